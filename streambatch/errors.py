@@ -1,0 +1,70 @@
+"""The errors streambatch raises. Each is built from one string, so it survives a DataLoader worker."""
+
+import difflib
+import importlib
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+
+class Error(Exception):
+    """Base of every error that streambatch raises."""
+
+
+class OptionError(Error, ValueError):
+    """An option is missing, misspelt or at odds with the data."""
+
+
+class ExampleError(Error):
+    """One example cannot be read. This is the only kind that `on_error="skip"` skips."""
+
+
+class ShardError(Error):
+    """A shard or its index is missing, cut, changed or unreachable."""
+
+
+class MissingExtraError(Error, ImportError):
+    """A feature needs a package that is not installed."""
+
+
+def need(module: str, extra: str) -> Any:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"This needs the package '{module.partition('.')[0]}' ({error}). Install streambatch's '{extra}' extra: "
+            f"pip install '.[{extra}]' in its checkout."
+        ) from error
+
+
+def choices(wrong: object, names: Iterable[str]) -> str:
+    """The end of a message about a misspelt name: the nearest real one, then all of them."""
+    names = list(names)
+    near = difflib.get_close_matches(str(wrong), names, n=1)
+    listed = ", ".join(map(repr, names[:40])) + (", ..." if len(names) > 40 else "")
+    return (f"Did you mean {near[0]!r}? " if near else "") + f"Choose from: {listed or 'nothing'}."
+
+
+def one_of(option: str, value: object, allowed: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in allowed:
+        raise OptionError(f"{option}={value!r} is not known. {choices(value, allowed)}")
+
+
+def whole(option: str, value: Any, least: int = 1) -> int:
+    """`value` as an int. Floats such as 8e6 pass, since people write budgets that way."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | int) or not least <= value < 2**63 or value % 1:
+        raise OptionError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+    return int(float(value)) if isinstance(value, float) else int(value)  # type: ignore[call-overload]
+
+
+def positive(option: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < float("inf"):
+        raise OptionError(f"{option} must be a number above 0, not {value!r}.")
+    return float(value)
+
+
+def fraction(option: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise OptionError(f"{option} must lie between 0 and 1, not {value!r}.")
+    return float(value)

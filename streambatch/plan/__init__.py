@@ -1,0 +1,1 @@
+"""Every decision about batches, taken on integer tables. Pure NumPy: no torch and no I/O."""

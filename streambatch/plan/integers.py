@@ -1,0 +1,90 @@
+"""Random draws and sorts on integers, with the same result on every CPU and NumPy version."""
+
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[Any]
+
+GOLDEN = 0x9E3779B97F4A7C15  # 2**64 / phi: its multiples cover the range more evenly than any other step's.
+
+
+def seed_of(*parts: object) -> int:
+    """A 64-bit seed that names `parts`, which are JSON data."""
+    return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest(), "little")
+
+
+def draw(seed: int, ids: Ints) -> Ints:
+    """A uniform 32-bit number for each id (SplitMix64), so any row can be drawn without the others."""
+    x = np.asarray(ids, np.int64).view(np.uint64) * np.uint64(GOLDEN)
+    x += np.uint64(seed)
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(0xBF58476D1CE4E5B9)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(0x94D049BB133111EB)
+    x >>= np.uint64(32)
+    return x.view(np.int64)
+
+
+def below(seed: int, ids: Ints, bound: Ints | int) -> Ints:
+    """A uniform number in [0, bound) for each id, for bounds under 2**31."""
+    return draw(seed, ids) * bound >> 32
+
+
+def even_draw(seed: int, ids: Ints) -> Ints:
+    """Like `draw`, but any run of consecutive ids covers the range evenly."""
+    return ((ids.astype(np.uint64) * np.uint64(GOLDEN) + np.uint64(seed)) >> np.uint64(32)).view(np.int64)
+
+
+def stable_order(*keys: Ints) -> Ints:
+    """The order that sorts by non-negative `keys`, the first mattering most. Ties keep their order."""
+    count = len(keys[0])
+    widths = [int(key.max(initial=0)).bit_length() for key in keys]
+    shift = tail = count.bit_length()
+    if sum(widths) + tail > 63:
+        return np.lexsort(keys[::-1])
+    # With the position packed in, all values differ, so the fast unstable sort has only one answer.
+    packed = np.arange(count, dtype=np.int64)
+    for key, width in zip(keys[::-1], widths[::-1], strict=True):
+        if width:
+            packed |= key.astype(np.int64, copy=False) << shift
+            shift += width
+    packed.sort()
+    packed &= (1 << tail) - 1
+    return packed
+
+
+def permutation(seed: int, count: int) -> Ints:
+    return stable_order(draw(seed, np.arange(count)))
+
+
+def ranks(values: Ints) -> Ints:
+    """Each value's place in the stable ascending order."""
+    places = np.empty(len(values), np.int64)
+    places[np.argsort(values, kind="stable")] = np.arange(len(values))
+    return places
+
+
+def edges_of(sizes: Ints) -> Ints:
+    """The n + 1 boundaries of n runs laid end to end."""
+    edges = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=edges[1:])
+    return edges
+
+
+def run_edges(*keys: Ints) -> Ints:
+    """The boundaries of the runs over which all `keys` stay the same."""
+    change = np.ones(len(keys[0]) + 1, bool)
+    change[1:-1] = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
+    return np.flatnonzero(change)
+
+
+def spread(starts: Ints, sizes: Ints) -> Ints:
+    """The ranges [start, start + size), concatenated."""
+    edges = edges_of(sizes)
+    out: Ints = np.repeat(starts - edges[:-1], sizes)
+    out += np.arange(edges[-1])
+    return out

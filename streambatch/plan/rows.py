@@ -1,0 +1,132 @@
+"""What the planner knows of a corpus, and the table of rows that it plans on."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from streambatch.errors import OptionError, choices
+from streambatch.plan.integers import Ints
+
+T = TypeVar("T")
+
+NORMAL_SPEED = 1000  # Speed factors are held in thousandths, so lengths stay exact integers.
+
+
+def stretched(samples: Any, speed: Any) -> Any:
+    """The length of `samples` when played at `speed`, rounded half up."""
+    return (2 * NORMAL_SPEED * samples + speed) // (2 * speed)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The time axis of one sequence field."""
+
+    name: str
+    rate: float | None = None  # Frames a second.
+    hop: int = 1  # A field computed from audio has (samples + bias) // hop frames.
+    bias: int = 0
+    timed: bool = True  # False for tokens, which a plain chunk size leaves whole.
+    audio: bool = False
+    elements: int = 1  # Numbers in one frame.
+    pad_to: int = 0
+    pad_multiple: int = 1
+    growth: tuple[Callable[[Any], Any], ...] = ()  # Length changes that transforms have declared.
+
+    def frames(self, stored: Any) -> Any:
+        return stored if self.hop == 1 else (stored + self.bias) // self.hop
+
+    def stored_span(self, start: Any, size: Any, stored: Any) -> Any:
+        """The stored units behind `size` frames from `start`. The last frame owns the remainder."""
+        if self.hop == 1:
+            return size
+        return np.where(start + size == self.frames(stored), stored - start * self.hop, size * self.hop)
+
+    def padded(self, frames: Any) -> Any:
+        if self.pad_to:
+            frames = np.maximum(frames, self.pad_to)
+        return frames if self.pad_multiple == 1 else -(-frames // self.pad_multiple) * self.pad_multiple
+
+
+def by_axis(option: str, value: T | Mapping[str, T], axes: Sequence[Axis]) -> dict[int, T]:
+    """A per-field option by axis number: a mapping covers the fields it names, anything else covers all."""
+    names = [axis.name for axis in axes]
+    if not names:
+        raise OptionError(f"{option} needs a sequence field (Array, Audio, Fbank or Tokens), but there is none.")
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(range(len(axes)), value)
+    for name in value:
+        if name not in names:
+            raise OptionError(f"{option} names {name!r}, which is not a sequence field. {choices(name, names)}")
+    return {number: value[name] for number, name in enumerate(names) if name in value}
+
+
+@dataclass(frozen=True)
+class Table:
+    """One corpus as numbers. Its examples lie in blocks, the units of shuffling."""
+
+    lengths: Sequence[Ints]  # Per axis, each example's stored length.
+    blocks: Ints  # The example at which each block starts, and the end.
+    block_bytes: Ints
+    seekable: Ints  # Per block: whether a part of it can be read without the rest.
+    keep: Ints | None = None  # A mask over the examples.
+    groups: Ints | None = None
+    rates: Ints | None = None  # Each example's lead rate, where they differ.
+    weight: float | None = None
+
+    def __len__(self) -> int:
+        return int(self.blocks[-1])
+
+    @staticmethod
+    def join(tables: Sequence["Table"]) -> "Table":
+        def column(name: str, absent: Any) -> Ints | None:
+            found = [getattr(table, name) for table in tables]
+            if all(values is None for values in found):
+                return None
+            return np.concatenate(
+                [np.full(len(t), absent) if v is None else v for t, v in zip(tables, found, strict=True)]
+            )
+
+        firsts = np.cumsum([0, *map(len, tables)])
+        return Table(
+            lengths=[np.concatenate(parts) for parts in zip(*(table.lengths for table in tables), strict=True)],
+            blocks=np.concatenate(
+                [*(t.blocks[:-1] + first for t, first in zip(tables, firsts, strict=False)), firsts[-1:]]
+            ),
+            block_bytes=np.concatenate([table.block_bytes for table in tables]),
+            seekable=np.concatenate([table.seekable for table in tables]),
+            keep=column("keep", True),
+            groups=column("groups", 0),
+            rates=column("rates", 0),
+        )
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Examples or chunks on their way into batches. The last axis of every column is the row."""
+
+    tag: Ints  # Names the row in random draws.
+    example: Ints  # Numbered across all corpora.
+    window: Ints
+    start: Ints  # (axes, rows): the span to read, in frames. Context may reach outside the example.
+    size: Ints
+    length: Ints  # (axes, rows): frames after speed change and other declared growth.
+    speed: Ints
+    group: Ints
+    rate: Ints  # Lead frames a second, 0 if unknown.
+
+    def __len__(self) -> int:
+        return len(self.tag)
+
+    def __getitem__(self, which: Ints | slice) -> "Rows":
+        return Rows(*(column[..., which] for column in vars(self).values()))
+
+    def but(self, **columns: Ints) -> "Rows":
+        return replace(self, **columns)
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        if len(parts) == 1:
+            return parts[0]
+        return Rows(*(np.concatenate([getattr(part, f.name) for part in parts], axis=-1) for f in fields(Rows)))
