@@ -1,0 +1,1 @@
+"""Fields: from stored bytes to a length, and to an array or value."""

@@ -1,0 +1,135 @@
+"""Waveforms, with resampling and a choice of channels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import soxr
+
+from streambatch.errors import ExampleError, OptionError, whole
+from streambatch.fields import codecs
+from streambatch.fields.base import Cell, Form, SequenceField, guarded
+from streambatch.fields.headers import probe
+from streambatch.plan.integers import Ints
+from streambatch.plan.rows import Axis
+from streambatch.shards.files import Blob
+from streambatch.shards.part import Part
+from streambatch.shards.shard import Column, Shard
+
+_FILTER_REACH = 256  # Samples of the lower rate beyond which soxr's filter has no effect.
+
+
+def resampled_length(samples: Any, old: Any, new: Any) -> Any:
+    return (2 * samples * new + old) // (2 * old)  # soxr rounds half up.
+
+
+def resample(samples: Ints, old: float, new: float, out: Ints, skip: int = 0) -> None:
+    """Fills `out` with the resampled signal from `skip` on. Time is first."""
+    result = soxr.resample(samples, old, new)[skip : skip + len(out)]
+    out[: len(result)], out[len(result) :] = result, 0
+
+
+class Audio(SequenceField):
+    """Gives float32 (B, T), or (B, C, T) for several channels. Audio at another `rate` is resampled.
+
+    `channels=1` averages the channels, `channels=n` repeats mono n times, and a list such as `[0]` picks some.
+    """
+
+    reads = ("audio", "lists", "bytes", "video", "array")
+    channels_first = True
+
+    def __init__(
+        self,
+        stored: str | None = None,
+        *,
+        rate: int | None = None,
+        channels: int | Sequence[int] | str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(stored, rate=None if rate is None else whole("rate", rate), **options)
+        self.channels: int | tuple[int, ...] | None = None
+        if channels == "mono":
+            self.channels = 1
+        elif isinstance(channels, list | tuple | range) and len(channels):
+            self.channels = tuple(whole("A channel number", channel, 0) for channel in channels)
+        elif channels is not None:
+            self.channels = whole("channels (a count; pick channels with a list such as [0])", channels)
+
+    @property
+    def part(self) -> str:
+        return f"audio:{self.stored}"
+
+    @property
+    def signature(self) -> str:
+        return f"{self.part}:{self.rate}:{self.channels}"
+
+    def in_index(self, column: Column) -> bool:
+        return False
+
+    def measure(self, data: Blob) -> tuple[int, Form, int]:
+        if data.read(0, 6) == b"\x93NUMPY":
+            raise OptionError(
+                f"{self.stored!r} holds .npy arrays, which have no sample rate. Use sb.Array(..., rate=...)."
+            )
+        return probe(data)
+
+    def waveform(self, form: Form) -> Form:
+        held = math.prod(form.shape)
+        count = len(self.channels) if isinstance(self.channels, tuple) else self.channels or held
+        return Form("", "<f4", (count,) if count > 1 else (), self.rate or form.rate)
+
+    def output(self, form: Form) -> Form:
+        return self.waveform(form)
+
+    def mismatch(self, one: Form, other: Form) -> str:
+        if one.rate != other.rate:
+            return f"Resample them with sb.{type(self).__name__}(..., rate=16000)."
+        return "Choose the channels: sb.Audio(..., channels=1) averages them, and channels=[0] takes the first."
+
+    def lengths(self, length: Ints, form: Ints, forms: Sequence[Form]) -> Ints:
+        rates = np.array([found.rate or self.rate or 1 for found in forms] + [1, 1], np.int64)[form]
+        return resampled_length(length.astype(np.int64), rates, int(self.rate)) if self.rate else length
+
+    def axis(self, name: str, output: Form) -> Axis:
+        return replace(super().axis(name, output), audio=True)
+
+    def seeks(self, form: Form) -> bool:
+        return form.codec in codecs.SEEKABLE and form.via != "gzip"
+
+    def _decode(self, cell: Cell, start: int, out: Ints) -> None:
+        """Samples at the stored rate, in the chosen channels."""
+        held, wanted = math.prod(cell.form.shape), out.size // len(out)
+        if held == wanted and not isinstance(self.channels, tuple) and out.flags.c_contiguous:
+            guarded(codecs.decode, cell, start, out)
+            return
+        if (
+            max(self.channels) >= held
+            if isinstance(self.channels, tuple)
+            else 1 not in (held, wanted) and held != wanted
+        ):
+            raise ExampleError(f"it has {held} channel(s), which cannot give channels={self.channels}. Choose others.")
+        guarded(codecs.decode, cell, start, stored := np.empty((len(out), held), np.float32))
+        if isinstance(self.channels, tuple):
+            stored = stored[:, self.channels]
+        elif wanted == 1:
+            stored = sum(stored.T[1:], stored[:, 0])[:, None] / np.float32(held)  # Far faster than a mean along rows.
+        out[...] = stored if out.ndim == 2 else stored[:, 0]
+
+    def read_samples(self, cell: Cell, start: int, out: Ints) -> None:
+        old, new = int(cell.form.rate), int(self.rate or 0)
+        if not len(out):
+            return
+        if not old or new in (0, old):
+            self._decode(cell, start, out)
+            return
+        # Starting on a whole period of both rates, and early enough, gives the samples that the whole file would.
+        common, reach = math.gcd(old, new), _FILTER_REACH * max(1, -(-new // old))
+        periods = max(start - reach, 0) // (new // common)
+        first, last = periods * (old // common), min((start + len(out) + reach) * old // new + 1, cell.length)
+        self._decode(cell, first, stored := np.empty((last - first, *out.shape[1:]), np.float32))
+        resample(stored, old, new, out, start - periods * (new // common))
+
+    def read(self, cell: Cell, start: int, out: Ints) -> None:
+        self.read_samples(cell, start, out)

@@ -1,0 +1,201 @@
+"""All the sources of a dataset, with their examples numbered as one."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+import xxhash
+
+from streambatch.errors import ExampleError, OptionError
+from streambatch.fields.base import Field, Form, SequenceField
+from streambatch.index.corpus import Found, remembered
+from streambatch.index.selection import IndexTable, group_numbers, mixed_forms, select
+from streambatch.index.source import OpenSource
+from streambatch.plan.integers import Ints, edges_of
+from streambatch.plan.rows import Axis, Table
+from streambatch.shards.part import Part
+from streambatch.shards.storage import Storage, digest
+
+log = logging.getLogger("streambatch")
+
+FORGIVEN = 8  # Unreadable examples that never count as too many.
+
+
+class Examples(Protocol):
+    """What a reader needs to know of numbered examples. `examples` are ascending and distinct."""
+
+    fields: dict[str, Field]
+
+    def find(self, name: str, examples: Ints) -> Iterator[Found]: ...
+
+    def keys(self, examples: Ints) -> list[str]: ...
+
+    def tags(self, examples: Ints) -> dict[str, list[Any]]: ...
+
+    def describe(self, example: int) -> str: ...
+
+
+def too_many(failed: int, seen: int, rate: float, last: str) -> None:
+    if failed > max(FORGIVEN, rate * seen):
+        raise ExampleError(
+            f"{failed} of {seen} examples are unreadable, above max_error_rate={rate}. Repair the data, or raise "
+            f"the rate. One of them is {last}"
+        )
+
+
+class Library:
+    def __init__(self, sources: Sequence[OpenSource], storage: Storage) -> None:
+        self.storage, self.sources = storage, sources
+        if len({source.weight is None for source in sources}) > 1:
+            raise OptionError("Some Sources have a weight and some have none. Give all of them one, or none.")
+        names = [source.name for source in self.sources]
+        for at, source in enumerate(self.sources):
+            source.name += f" (source {at})" * (names.count(source.name) > 1)
+        self.firsts = edges_of(np.array([len(source) for source in self.sources]))
+        self.fields: dict[str, Field] = {}
+        for source in self.sources:
+            self.fields |= {name: field for name, field in source.fields.items() if name not in self.fields}
+        first = self.sources[0]
+        sequences = [name for name, field in self.fields.items() if isinstance(field, SequenceField)]
+        for source in self.sources:
+            if set(source.sequences) != set(sequences):
+                raise OptionError(
+                    f"{source.name} has the sequence fields {source.sequences}, but the mix has {sequences}. "
+                    "Name the fields, and map them for each corpus with sb.Source(..., fields=...)."
+                )
+        if first.inferred and sequences:  # The lead is the longest.
+            lead = max(sequences, key=lambda name: first.home(name).about_lengths(name)[1])
+            self.fields = {lead: self.fields[lead], **self.fields}
+        self.sequences = {name: field for name, field in self.fields.items() if isinstance(field, SequenceField)}
+        self.dropped: Counter[str] = Counter()
+        self.first_unreadable = ""
+        self._keep: list[Ints | None] = [None] * len(sources)
+        self._groups: Sequence[Ints | None] = [None] * len(sources)
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    def index_tables(self) -> list[IndexTable]:
+        return [IndexTable(source, next(iter(self.sequences), None)) for source in self.sources]
+
+    def select(
+        self, wheres: Sequence[Any], group_by: str | Sequence[str] | None, *, skip: bool, max_error_rate: float
+    ) -> None:
+        tables = self.index_tables()
+        for at, (source, table, where) in enumerate(zip(self.sources, tables, wheres, strict=True)):
+            selection = select(source, table, where, skip=skip)
+            self._keep[at] = selection.keep
+            self.dropped += selection.dropped
+            if failed := selection.dropped["unreadable"]:
+                example = int(source.unusable()[0])
+                self.first_unreadable = sample = f"{source.main.describe(example)}: {source.complaint(example)}"
+                too_many(failed, len(source), max_error_rate, sample)
+                log.warning("Skipping %d unreadable example(s), such as %s", failed, sample)
+        if group_by is not None:
+            self._groups = group_numbers(tables, group_by)
+
+    def outputs(self, name: str) -> dict[Form, int]:
+        """The outputs that kept examples have, each with one of those examples."""
+        found: dict[Form, int] = {}
+        for source, keep, first in zip(self.sources, self._keep, self.firsts.tolist(), strict=False):
+            forms, number = source.outputs(name)
+            for at, form in enumerate(forms):
+                has = True if number is None else number == at
+                has = np.atleast_1d(has if keep is None else has & keep)
+                if has.any():
+                    found.setdefault(form, first + int(has.argmax()))
+        return found
+
+    def output_of(self, name: str, example: int) -> Form:
+        ((source, _, own),) = self._split(np.array([example]))
+        forms, number = source.outputs(name)
+        return (forms or [Form()])[0 if number is None else number[own[0]]]
+
+    def axes(self, *, apart: bool) -> list[Axis]:
+        """The time axes. Unless batches keep unlike examples `apart`, those are an error now and not mid-job."""
+        axes = []
+        for name, field in self.sequences.items():
+            outputs = self.outputs(name) or {field.output(Form()): 0}
+            if len(outputs) > 1 and not apart:
+                one, other, *_ = ((self.describe(example), form) for form, example in list(outputs.items())[:2])
+                raise mixed_forms(name, field, one, other)
+            if len({field.axis(name, form).hop for form in outputs}) > 1:
+                raise OptionError(
+                    f"The audio of {name!r} has several sample rates. Choose one: sb.Fbank(..., rate=16000)."
+                )
+            axis = max((field.axis(name, form) for form in outputs), key=lambda axis: axis.elements)
+            axes.append(axis if len({form.rate for form in outputs}) == 1 else replace(axis, rate=None))
+        return axes
+
+    def tables(self, axes: Sequence[Axis]) -> list[Table]:
+        """One table for each corpus of a weighted mix, or else one for all."""
+        tables = [
+            Table(
+                lengths=[source.lengths(name) for name in self.sequences],
+                blocks=source.main.layout["blocks"],
+                block_bytes=source.block_bytes(),
+                seekable=source.main.layout["seekable"].view(bool),
+                keep=keep,
+                groups=groups,
+                rates=index[f"{axes[0].name}_rate"]
+                if axes and axes[0].rate is None and len(self.outputs(axes[0].name)) > 1
+                else None,
+                weight=source.weight,
+            )
+            for source, keep, groups, index in zip(
+                self.sources, self._keep, self._groups, self.index_tables(), strict=True
+            )
+        ]
+        return tables if len(tables) == 1 or tables[0].weight else [Table.join(tables)]
+
+    def fingerprint(self) -> str:
+        """Names the examples, their lengths and their selection, wherever the files lie."""
+        marks: list[Any] = []
+        for source, keep, groups in zip(self.sources, self._keep, self._groups, strict=True):
+            layout = source.main.layout
+            columns = [layout["blocks"], source.block_bytes(), keep, groups]
+            columns += [source.lengths(name) for name in self.sequences if source.home(name) is not source.main]
+            own = [source.main.about_lengths(name)[0] for name in self.sequences if source.home(name) is source.main]
+            marks += [
+                source.main.keys_hash,
+                source.weight,
+                own,
+                [c is None or xxhash.xxh3_64_hexdigest(np.ascontiguousarray(c)) for c in columns],
+            ]
+        return digest(marks)
+
+    def remember(self, key: int, compute: Callable[[], Ints]) -> Ints:
+        def build() -> tuple[dict[str, Part], dict[str, Any]]:
+            result = compute()
+            return {"result": Part({"numbers": result.ravel()})}, {"shape": result.shape}
+
+        parts, meta = remembered(self.storage, ("plan", key), build)
+        return np.asarray(parts["result"]["numbers"].reshape(meta["shape"]))
+
+    def _split(self, examples: Ints) -> Iterator[tuple[OpenSource, int, Ints]]:
+        edges = np.searchsorted(examples, self.firsts)
+        for source, low, high, first in zip(self.sources, edges, edges[1:], self.firsts, strict=False):
+            if high > low:
+                yield source, low, examples[low:high] - first
+
+    def find(self, name: str, examples: Ints) -> Iterator[Found]:
+        for source, low, own in self._split(examples):
+            for found in source.find(name, own) if name in source.fields else ():
+                yield found._replace(places=found.places + low)
+
+    def keys(self, examples: Ints) -> list[str]:
+        return [key for source, _, own in self._split(examples) for key in source.main.keys(own)]
+
+    def tags(self, examples: Ints) -> dict[str, list[Any]]:
+        names = dict.fromkeys(name for source in self.sources for name in source.tags)
+        return {
+            name: [tag for source, _, own in self._split(examples) for tag in [source.tags.get(name)] * len(own)]
+            for name in names
+        }
+
+    def describe(self, example: int) -> str:
+        ((source, _, own),) = self._split(np.array([example]))
+        return source.main.describe(int(own[0]))

@@ -1,0 +1,163 @@
+"""Turns paths, folders, globs, braces and URLs into a list of files."""
+
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from streambatch.errors import OptionError, ShardError
+from streambatch.shards import bounds
+from streambatch.shards.files import File, LocalFile, is_url, public_name
+from streambatch.shards.remote import RemoteFile, retrying
+from streambatch.shards.storage import Storage
+from streambatch.shards.transports import CONNECTIONS, transport
+
+Location = str | os.PathLike[str]
+
+UNFINISHED = ".streambatch-unfinished"  # Lies in a folder for as long as shards are being written to it.
+INDEX_SUFFIX = ".sbindex"
+SHARD_NAME = re.compile(r"[^.].*\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst|parquet|parq|pq)$", re.IGNORECASE)
+
+
+def file_name(location: str) -> str:
+    return public_name(location).rpartition("/")[2]
+
+
+def sibling(location: str, name: str) -> str:
+    path, mark, query = location.partition("?") if is_url(location) else (location, "", "")
+    return f"{path.rpartition('/')[0]}/{name}{mark}{query}"
+
+
+def index_location(location: str) -> str:
+    """Hidden, so that globs and other libraries see only shards in the folder."""
+    return sibling(location, f".{file_name(location)}{INDEX_SUFFIX}")
+
+
+def find_file(location: str, storage: Storage) -> File | None:
+    try:
+        return RemoteFile.at(location, storage) if is_url(location) else LocalFile.at(location)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ShardError(f"Cannot open {location}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def find_companion(location: str, storage: Storage) -> File | None:
+    """A file that may lie beside a shard. Stores answer 403 for what is missing, and a signed URL has no neighbours."""
+    try:
+        return None if is_url(location) and "?" in location else find_file(location, storage)
+    except ShardError as error:
+        if "PermissionError" in str(error):
+            return None
+        raise
+
+
+def _natural(location: str) -> list[tuple[str, int]]:
+    return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d*)", location)]
+
+
+def expand(pattern: str) -> list[str]:
+    """A pattern with its braces spelt out. A file whose name merely holds braces is left alone."""
+    if "{" not in pattern or os.path.exists(pattern):
+        return [pattern]
+    span = max((abs(int(b) - int(a)) for a, b in re.findall(r"\{(\d+)\.\.(\d+)", pattern)), default=0)
+    try:
+        names = (
+            []
+            if span > bounds.SHARDS
+            else list(itertools.islice(braceexpand(pattern, escape=False), bounds.SHARDS + 1))
+        )
+    except UnbalancedBracesError:
+        raise OptionError(f"The braces in {public_name(pattern)!r} do not pair up.") from None
+    if not 0 < len(names) <= bounds.SHARDS:
+        raise OptionError(f"{public_name(pattern)!r} names over {bounds.SHARDS:,} shards. Check the numbers in it.")
+    return names
+
+
+def _matches(pattern: str, storage: Storage) -> list[File]:
+    """The files of one path, folder or glob."""
+    if is_url(pattern):
+        web = pattern.lower().startswith("http")
+        wild = not web and glob.has_magic(pattern)
+        if not wild and (file := find_file(pattern, storage)):
+            return [file]
+        if web and "*" not in pattern:
+            return []
+        link, listed = transport(pattern, storage), {}
+        for wanted in [pattern] if wild else [f"{pattern.rstrip('/')}/*", f"{pattern.rstrip('/')}/**"]:
+            try:
+                found = retrying(pattern, link, lambda: link.glob(wanted))  # noqa: B023
+            except FileNotFoundError:
+                break
+            if listed := {name: found[name] for name in _shards_among(found, named=wild)}:
+                break
+        return [RemoteFile(name, *stat, storage) for name, stat in listed.items()]
+    path = os.path.abspath(os.path.expanduser(pattern.removeprefix("file://")))
+    if os.path.isdir(path):
+        refuse_unfinished(f"{path}/", storage)
+        # Subfolders count only if the folder itself holds no shard, so that train/ never takes in train/old/.
+        names = _shards_among(glob.glob(f"{glob.escape(path)}/*"), named=False)
+        names = names or _shards_among(glob.glob(f"{glob.escape(path)}/**", recursive=True), named=False)
+    elif os.path.exists(path):
+        names = [path]
+    else:
+        names = _shards_among(glob.glob(path, recursive=True), named=True)
+    return [file or _missing(name) for name in names if not os.path.isdir(name) for file in [find_file(name, storage)]]
+
+
+def _shards_among(names: Iterable[str], *, named: bool) -> list[str]:
+    """The shards among these files. If a glob `named` them and none looks like a shard, all of them."""
+    visible = sorted((name for name in names if not file_name(name).startswith(".")), key=_natural)
+    return [name for name in visible if SHARD_NAME.match(file_name(name))] or visible[: len(visible) * named]
+
+
+def _missing(pattern: str) -> File:
+    where = "" if is_url(pattern) or os.path.isabs(pattern) else f" from {os.getcwd()}"
+    raise ShardError(
+        f"No shards match {public_name(pattern)!r}{where}. Give .tar or .parquet files, a folder of them, a glob "
+        "or a brace pattern. To make shards from a corpus, run `streambatch convert`."
+    )
+
+
+def refuse_unfinished(location: str, storage: Storage) -> None:
+    if find_companion(sibling(location, UNFINISHED), storage):
+        raise ShardError(
+            f"{public_name(location).rpartition('/')[0]} is unfinished: writing it was interrupted or still runs. "
+            "Run the same conversion again to complete it."
+        )
+
+
+def _patterns(shards: object) -> Iterator[str]:
+    if isinstance(shards, str | os.PathLike):
+        yield from expand(os.fspath(shards).removeprefix("file://"))
+    elif isinstance(shards, Iterable) and not isinstance(shards, bytes | dict):
+        for item in shards:
+            yield from _patterns(item)
+    else:
+        raise OptionError(f"A shard is a path or URL, not {type(shards).__name__}. Pass paths, or Sources only.")
+
+
+def find_shards(shards: object, storage: Storage) -> list[File]:
+    """The files that `shards` names, in a fixed order. Every pattern must match, and no file may come twice."""
+    patterns = list(_patterns(shards))
+    if not patterns:
+        raise ShardError("No shards were given: the list is empty. Check the glob that made it.")
+    if command := next((pattern for pattern in patterns if pattern.startswith("pipe:")), None):
+        raise OptionError(
+            f"{command[:12]!r}... is a shell command, which streambatch never runs. Give the URL itself, or start "
+            "the command yourself and pass its stdout as a stream."
+        )
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        run = pool.map if any(map(is_url, patterns)) else map
+        matches = list(run(lambda pattern: _matches(pattern, storage) or [_missing(pattern)], patterns))
+    files: dict[str, File] = {}
+    for file in itertools.chain.from_iterable(matches):
+        if files.setdefault(file.location, file) is not file:
+            raise OptionError(f"{file.name} is listed twice, which would repeat its examples. Use sb.Source weights.")
+    for location in {sibling(location, ""): location for location in files}.values():
+        refuse_unfinished(location, storage)
+    return list(files.values())

@@ -1,0 +1,207 @@
+"""Examples given as Python dicts: what their values are, and a window of them as a shard."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from streambatch.errors import ExampleError, OptionError
+from streambatch.plan.integers import Ints
+from streambatch.shards.files import Blob, File, Memory
+from streambatch.shards.part import Part
+from streambatch.shards.shard import Column, Lists, Stored, follow, sniff, suffix_kind
+from streambatch.shards.tar import MemberShard
+
+KEY_NAMES = ("__key__", "key", "id")
+
+_SLOT_BITS = 36  # Each value gets a range of the stream to itself, larger than any value.
+
+
+class Wave(NamedTuple):
+    """Decoded audio: (samples,) or (samples, channels)."""
+
+    samples: Ints
+    rate: int
+
+
+def _wave(samples: Any, rate: Any) -> Wave:
+    samples = np.asarray(samples)
+    return Wave(samples.T if samples.ndim == 2 and samples.shape[0] < samples.shape[1] else samples, int(rate))
+
+
+def plain_value(value: Any) -> Any:
+    """A value as bytes, a Wave, a numeric array, or JSON-like data."""
+    if value is None or isinstance(value, bytes | str | int | float | Wave):
+        return value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, os.PathLike):
+        try:
+            return Path(value).read_bytes()
+        except OSError as error:
+            raise ExampleError(f"the file {value} cannot be read ({error.strerror}). Check the path.") from error
+    if isinstance(value, Mapping):
+        if value.keys() >= {"array", "sampling_rate"}:
+            return _wave(value["array"], value["sampling_rate"])
+        if value.keys() == {"bytes", "path"}:
+            return plain_value(value["bytes"] or (value["path"] and Path(value["path"])))
+        return dict(value)
+    if isinstance(value, tuple) and len(value) == 2 and np.ndim(value[0]) and isinstance(value[1], int | np.integer):
+        return _wave(*value)
+    if isinstance(value, list | tuple) and (not value or isinstance(value[0], str | dict | None)):
+        return list(value)
+    if isinstance(value, list | tuple) or hasattr(value, "__array__"):
+        try:
+            array = np.asarray(value.numpy(force=True) if hasattr(value, "requires_grad") else value)
+        except ValueError:  # Ragged lists.
+            return value
+        return array if array.dtype.kind in "biufc" and array.ndim else array.tolist()
+    return value
+
+
+def split_key(example: Any, key: str | None = None) -> tuple[str | None, dict[str, Any]]:
+    """An example's key, and its other values made plain."""
+    if not isinstance(example, Mapping):
+        raise OptionError(
+            f"An example must be a dict, not {type(example).__name__}. In a pipeline, leave out to_tuple and batched."
+        )
+    if key is not None and key not in example:
+        raise OptionError(f"An example has no key={key!r}. It has {list(example)}.")
+    name = key or next((name for name in KEY_NAMES if example.get(name) is not None), None)
+    found = None if name is None else str(example[name])
+    try:
+        return found, {
+            n: plain_value(value)
+            for n, value in example.items()
+            if n != name and not (n.startswith("__") and n.endswith("__"))
+        }
+    except ExampleError as error:
+        raise ExampleError(f"Example {found!r}: {error}") from error
+
+
+def value_kind(name: str, value: Any) -> str:
+    if isinstance(value, bytes):
+        return suffix_kind(name) if suffix_kind(name) != "bytes" else suffix_kind(sniff(value[:64]))
+    if isinstance(value, np.ndarray | Wave):
+        return "lists"
+    return "text" if isinstance(value, str) else "json" if isinstance(value, dict | list) else "value"
+
+
+def value_bytes(value: Any) -> int:
+    """About the memory that a value takes."""
+    value = value.samples if isinstance(value, Wave) else value
+    return 64 + (
+        len(value)
+        if isinstance(value, bytes | str)
+        else value.nbytes
+        if isinstance(value, np.ndarray)
+        else len(repr(value))
+    )
+
+
+def column_kinds(examples: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """Each name's kind, going by its first value that is not None or an empty list."""
+    kinds: dict[str, str | None] = {}
+    for example in examples:
+        for name, value in example.items():
+            if not kinds.get(name):
+                kinds[name] = (
+                    None if value is None or (isinstance(value, list) and not value) else value_kind(name, value)
+                )
+    return {name: kind or "json" for name, kind in kinds.items()}
+
+
+class _Values(File):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, 2**62, "")
+        self._held: list[Memory] = [Memory(b"")]
+
+    def add(self, data: Any) -> int:
+        self._held.append(Memory(data))
+        return len(self._held) - 1 << _SLOT_BITS
+
+    def read(self, offset: int, size: int) -> Any:
+        return self._held[offset >> _SLOT_BITS].read(offset & (1 << _SLOT_BITS) - 1, size)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        out[:] = self.read(offset, len(out))
+
+
+class MemoryShard(MemberShard):
+    file: _Values
+
+    def __init__(self, keys: Sequence[str], examples: Sequence[Mapping[str, Any]], about: Mapping[str, Any]) -> None:
+        """`about` holds what the shards that the examples came from have noted: `ours` and `rates`."""
+        super().__init__(_Values("the stream"))
+        self._keys, self._examples, self._about = keys, examples, about
+
+    def scan(self) -> Part:
+        kinds = column_kinds(self._examples)
+        waves = [
+            name
+            for name in kinds
+            if isinstance(next((e[name] for e in self._examples if e.get(name) is not None), None), Wave)
+        ]
+        base = Part({"key": pa.array(self._keys, pa.large_string())}, {
+            "format": "memory",
+            "stored": kinds,
+            "nested": {f"{name}.sampling_rate": "value" for name in waves},
+            "counts": {name: sum(example.get(name) is not None for example in self._examples) for name in kinds},
+            "ours": False,
+            "rates": {},
+            **self._about,
+        })  # fmt: skip
+        base.meta["json"] = self._json_names(base)
+        return base
+
+    def _column(self, column: Column) -> list[Any]:
+        first, *others = column.names
+        values = [example.get(first) for example in self._examples]
+        for name in others:
+            values = [
+                example.get(name) if value is None else value
+                for value, example in zip(values, self._examples, strict=True)
+            ]
+        return values
+
+    def blobs(self, base: Part, column: Column, extents: list[Any]) -> Iterator[Stored | ExampleError | None]:
+        for value in self._column(column):
+            data = value.encode() if isinstance(value, str) else value
+            if isinstance(data, bytes):
+                offset = self.file.add(data)
+                yield Stored(Blob(self.file, offset, len(data)), offset)
+            else:
+                yield (
+                    None
+                    if data is None
+                    else ExampleError(f"it is {type(data).__name__}, where other examples have bytes.")
+                )
+
+    def values(self, base: Part, column: Column) -> list[Any]:
+        values = self._column(column)
+        if any(isinstance(value, bytes) for value in values):
+            return super().values(base, column)
+        if column.path and base.meta["stored"][column.names[0]] == "text":
+            return super().values(base, column)
+        return [follow(value.tolist() if isinstance(value, np.ndarray) else value, column.path) for value in values]
+
+    def lists(self, base: Part, column: Column, extents: list[Any]) -> Lists:
+        values, noted = self._column(column), base.meta["rates"].get(column.names[0], 0)
+        forms: dict[tuple[str, tuple[int, ...], float], int] = {}
+        table, errors = [], {}
+        for row, value in enumerate(values):
+            array, rate = value if isinstance(value, Wave) else (value, noted)
+            if isinstance(array, np.ndarray):
+                form = forms.setdefault((array.dtype.str, array.shape[1:], rate), len(forms))
+                table.append((self.file.add(np.ascontiguousarray(array).reshape(-1).view(np.uint8)), len(array), form))
+            else:
+                table.append((0, -1 if array is None else 0, 0))
+                errors |= (
+                    {}
+                    if array in (None, [])
+                    else {row: f"it is {type(array).__name__}, where other examples have an array."}
+                )
+        return Lists(*np.array(table, np.int64).reshape(-1, 3).T, list(forms), errors)

@@ -1,0 +1,142 @@
+"""Reads a shard once from start to end, as dicts, with no index."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from streambatch.errors import ExampleError, ShardError
+from streambatch.shards import columns
+from streambatch.shards.files import Blob, File
+from streambatch.shards.formats import format_of
+from streambatch.shards.inflate import DAMAGE, gunzip, opener
+from streambatch.shards.parquet import ParquetShard, key_column
+from streambatch.shards.shard import parse_json
+from streambatch.shards.storage import Storage
+from streambatch.shards.tar import own_record
+from streambatch.shards.tarnames import field_words, is_example, split_names, split_own, without_gz
+from streambatch.shards.tarstream import Member, members
+
+_LOOK_MEMBERS, _LOOK_BYTES = 64, 8 << 20  # Read before deciding which dots belong to keys.
+
+
+class _Forward:
+    """Ranges of a stream that cannot seek, at rising offsets."""
+
+    def __init__(self, stream: Any, name: str) -> None:
+        self._stream, self._name, self._at = stream, name, 0
+
+    def _take(self, size: int) -> bytes:
+        pieces = []
+        try:
+            # In bounded steps, so that a header which lies about its size cannot reserve that much.
+            while size and (piece := self._stream.read(min(size, 64 << 20))):
+                pieces.append(piece)
+                size, self._at = size - len(piece), self._at + len(piece)
+        except DAMAGE as error:
+            raise ShardError(f"{self._name} is cut or damaged: {error}. Fetch or write it again.") from error
+        return b"".join(pieces)
+
+    def read(self, offset: int, size: int) -> bytes:
+        while self._at < offset and self._take(min(offset - self._at, 1 << 20)):
+            pass
+        return self._take(size)
+
+
+def _contents(stream: Any, name: str) -> Iterator[tuple[Member, bytes]]:
+    inflate = opener(stream.peek(512)[:512])
+    source = _Forward(inflate(stream) if inflate else stream, name)
+    for member in members(source.read, name):
+        if is_example(member.name):
+            if member.link is not None:
+                raise ShardError(
+                    f"{name}: {member.name!r} is a link, which a stream cannot follow. Read it without stream=True."
+                )
+            data = source.read(member.offset, member.size)
+            if len(data) < member.size:
+                raise ShardError(f"{name} is cut short inside {member.name!r}. Fetch or write the shard again.")
+            if without_gz(member.name) != member.name:
+                try:
+                    member, data = member._replace(name=without_gz(member.name)), gunzip(Blob.of(data)).read()
+                except ExampleError as error:
+                    raise ShardError(f"{name}: {member.name!r}: {error}") from error
+            yield member, data
+
+
+def tar_examples(stream: BinaryIO, name: str) -> Iterator[dict[str, Any]]:
+    """The examples of a buffered stream, whose members must be adjacent."""
+    contents, first, size = _contents(stream, name), [], 0
+    for member, data in contents:
+        first.append((member, data))
+        if len(first) >= _LOOK_MEMBERS or (size := size + len(data)) > _LOOK_BYTES:
+            break
+    record = own_record(first[0][0].ours if first else None, name)
+    words = field_words([member.name for member, _ in first])
+    about = {"__url__": name, "__about__": {"ours": True, "rates": record["rates"]} if record else {}}
+    example: dict[str, Any] = {}
+    ended: set[str] = set()
+    for member, data in itertools.chain((first.pop(0) for _ in range(len(first))), contents):
+        key, field = split_own(member.name) if record else split_names([member.name], words)[0]
+        if key != example.get("__key__") or field in example:
+            if example:
+                ended.add(f"{example['__key__']}/{example['__archive__']}")
+                yield example
+            if f"{key}/{member.archive}" in ended:
+                raise ShardError(
+                    f"{name}: the members of {key!r} are repeated or not adjacent. Read it without stream=True."
+                )
+            ended = ended if len(ended) < 100_000 else set()
+            example = {"__key__": key, "__archive__": member.archive, **about}
+        example[field] = data
+    yield from [example] if example else ()
+
+
+def _python(array: pa.Array, kind: str) -> list[Any]:
+    if kind == "lists" and not pa.types.is_struct(array.type):
+        shapes, values = columns.ListShapes(), columns.flatten(array)[0]
+        shapes.add(array, 0)
+        lists = shapes.result(0)
+        if not lists.errors:
+            spans = zip(
+                (lists.offset // values.itemsize).tolist(), lists.length.tolist(), lists.form.tolist(), strict=True
+            )
+            sizes = [(int(np.prod(shape)), shape) for _, shape, _ in lists.forms]
+            return [
+                None if n < 0 else values[at : at + n * sizes[form][0]].reshape(n, *sizes[form][1])
+                for at, n, form in spans
+            ]
+    return [parse_json(value) if kind == "json" and value is not None else value for value in array.to_pylist()]
+
+
+def parquet_examples(shard: ParquetShard) -> Iterator[dict[str, Any]]:
+    kinds, record, count = columns.kinds(shard.schema), shard.record, itertools.count()
+    key = key_column(kinds)
+    about = {"__url__": shard.file.name, "__about__": {"rates": record["rates"]} if record else {}}
+    for batch in shard.batches(None):
+        names = batch.schema.names
+        for row in zip(
+            *(_python(array, kinds[name]) for name, array in zip(names, batch.columns, strict=True)), strict=True
+        ):
+            example = dict(zip(names, row, strict=True))
+            number, found = next(count), example.pop(key) if key else None
+            for name, value in example.items():
+                if kinds[name] == "audio" and value and value["bytes"] is None and value.get("path"):
+                    outside = shard.outside(value["path"])
+                    if isinstance(outside, ExampleError):
+                        raise ExampleError(f"{shard.file.name}: example {found or number!r}: {outside}")
+                    example[name] = outside.blob.read()
+            yield {
+                "__key__": f"{shard.file.name.rpartition('/')[2]}/{number}" if found is None else found,
+                **about,
+                **example,
+            }
+
+
+def shard_examples(file: File, storage: Storage) -> Iterator[dict[str, Any]]:
+    if format_of(file) == "parquet":
+        yield from parquet_examples(ParquetShard(file, storage))
+    else:
+        yield from tar_examples(file.blob().open(4 << 20 if file.remote else 4096), file.name)
+    file.check()

@@ -1,0 +1,104 @@
+"""How shards are reached, and the cache folder that all jobs on a machine share."""
+
+import contextlib
+import errno
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import filelock
+import platformdirs
+import xxhash
+
+from streambatch.errors import Error
+
+_INFLATED_CACHE_BYTES = 32 << 30
+
+
+def digest(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Writes a file that appears whole or not at all. Callers make sure that only one writes it at a time."""
+    partial = path.with_name(f".{path.name}.partial")  # A fixed name: the next writer reuses what a killed one left.
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise Error(
+                f"Cannot write {path}: the disk is full ({error}). Free space or use another folder."
+            ) from error
+        if error.errno in (errno.EACCES, errno.EROFS, errno.EPERM) and error.filename == str(partial):
+            raise Error(f"Cannot write {path}: {error.strerror}. Use a folder that you may write to.") from error
+        raise
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+@dataclass(frozen=True)
+class Storage:
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # They may hold credentials.
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_bytes: int | None = None  # If set, remote bytes are kept on disk too.
+    root: str | os.PathLike[str] | None = None  # Where the audio paths in a Parquet column start.
+
+    @cached_property
+    def folder(self) -> Path:
+        chosen = self.cache_dir or os.environ.get("STREAMBATCH_CACHE")
+        spare = Path(tempfile.gettempdir(), f"streambatch-{os.getuid()}")  # For a read-only home.
+        for folder in [Path(chosen).expanduser()] if chosen else [platformdirs.user_cache_path("streambatch"), spare]:
+            with contextlib.suppress(OSError):
+                folder.mkdir(mode=0o777 if chosen else 0o700, parents=True, exist_ok=True)
+                if os.access(folder, os.W_OK) and (folder != spare or folder.lstat().st_uid == os.getuid()):
+                    return folder.absolute()
+        raise Error(f"Cannot write to the cache folder {folder}. Name another with cache_dir= or STREAMBATCH_CACHE.")
+
+    def path(self, kind: str, name: str) -> Path:
+        try:
+            (self.folder / kind).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise Error(f"Cannot write to {self.folder}: {error}. Free space or name another cache_dir.") from error
+        return self.folder / kind / name
+
+    @contextlib.contextmanager
+    def lock(self, kind: str, name: str) -> Iterator[None]:
+        """Excludes other processes and threads. The system releases it if the holder is killed."""
+        lock = filelock.FileLock(self.path("locks", f"{kind}-{digest(name)[:3]}"))
+        try:
+            lock.acquire(poll_interval=0.01)
+        except OSError as error:
+            raise Error(f"Cannot lock {lock.lock_file}: {error}. Free space or name another cache_dir.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def make_room(self, added: int, keep: Path) -> None:
+        """Counts `added` bytes of cached payload, and evicts the least recently used files when over the cap."""
+        cap, ledger = self.cache_bytes or _INFLATED_CACHE_BYTES, self.path("locks", "payload-bytes")
+        with self.lock("payload", ""):
+            noted = ledger.read_text() if ledger.exists() else ""
+            total = int(noted) + added if noted.isdecimal() else cap + 1
+            if total > cap:
+                files = []
+                for entry in os.scandir(keep.parent):
+                    with contextlib.suppress(FileNotFoundError):
+                        files.append((entry.stat().st_mtime, entry.stat().st_size, Path(entry.path)))
+                total, newest = sum(size for _, size, _ in files), max((time for time, _, _ in files), default=0)
+                for time, size, path in sorted(files):
+                    being_written = re.match(r"\..*\.partial", path.name) and time > newest - 600
+                    if total > cap * 0.9 and path != keep and not being_written:
+                        path.unlink(missing_ok=True)
+                        total -= size
+            with replacing(ledger) as file:
+                file.write(b"%d" % total)

@@ -1,0 +1,249 @@
+"""Writes one shard, as tar or Parquet. The same examples always give the same bytes."""
+
+import io
+import json
+import re
+import tarfile
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import soundfile
+
+from streambatch.errors import ExampleError
+from streambatch.plan.integers import Ints, edges_of, run_edges
+from streambatch.shards import parquet, tarstream
+from streambatch.shards.files import Blob
+from streambatch.shards.memory import Wave, column_kinds, value_bytes
+from streambatch.shards.part import FORMAT_VERSION, arrow
+from streambatch.shards.shard import output_name, sniff, suffix_kind
+from streambatch.shards.tar import decode_small
+from streambatch.shards.tarnames import escape_key
+
+Values = Mapping[str, Any]
+
+_GROUP_BYTES, _GROUP_ROWS = 8 << 20, 8192
+_SCALARS = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "str": pa.string()}
+
+
+@dataclass
+class Notes:
+    """What holds for all shards of a corpus."""
+
+    rates: dict[str, float] = field(default_factory=dict)  # Frames a second, by array field.
+    types: dict[str, str] = field(default_factory=dict)  # So that all Parquet shards agree on their small columns.
+
+    def learn(self, values: Values) -> None:
+        for name, value in values.items():
+            kind, known = type(value).__name__, self.types.get(name)
+            if kind != known and isinstance(value, bool | int | float | str | dict | list) and value != []:
+                kind = kind if kind in _SCALARS and not (kind == "int" and abs(value) >= 2**63) else "json"  # type: ignore[arg-type]
+                self.types[name] = (
+                    kind if known in (None, kind) else "float" if {kind, known} == {"int", "float"} else "json"
+                )
+
+
+def encode_wave(wave: Wave, codec: str | None = None) -> bytes:
+    """By default FLAC if that loses nothing, else WAV of floats."""
+    samples = wave.samples
+    if samples.dtype.kind != "f":
+        samples = samples / np.float32(2 ** (8 * min(samples.itemsize, 4) - 1)) - (samples.dtype.kind == "u")
+    samples = samples.astype(np.float32, copy=False)
+    steps = np.rint(samples * 32768).clip(-32768, 32767)
+    exact = bool((steps == samples * 32768).all())
+    container, subtype = {
+        "flac": ("FLAC", "PCM_16"),
+        "wav": ("WAV", "PCM_16"),
+        "mp3": ("MP3", None),
+        "opus": ("OGG", "OPUS"),
+        "ogg": ("OGG", "VORBIS"),
+    }.get(codec or ("flac" if exact and samples.size <= 8 * len(samples) else ""), ("WAV", "FLOAT"))
+    out = io.BytesIO()
+    try:
+        with soundfile.SoundFile(
+            out, "w", wave.rate, samples.size // max(len(samples), 1) or 1, subtype, format=container
+        ) as audio:
+            for low in range(0, len(samples), 1 << 16):  # libvorbis overflows its stack on long writes.
+                audio.write(
+                    steps[low : low + (1 << 16)].astype(np.int16)
+                    if subtype == "PCM_16"
+                    else samples[low : low + (1 << 16)]
+                )
+    except (soundfile.SoundFileError, ValueError) as error:
+        raise ExampleError(
+            f"it cannot be encoded as {codec or container} at {wave.rate} Hz ({error}). Choose another rate or codec."
+        ) from None
+    return _repeatable(out.getvalue())
+
+
+def _repeatable(data: bytes) -> bytes:
+    """Without what libsndfile takes from the clock: the time in a WAV's PEAK chunk, and an Ogg stream's serial number."""
+    if data.startswith(b"RIFF") and (at := data.find(b"PEAK", 0, 100)) > 0:
+        return data[: at + 12] + bytes(4) + data[at + 16 :]
+    if not data.startswith(b"OggS"):
+        return data
+    pages, at, mirror = [], 0, bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+    while at < len(data):
+        end = at + 27 + data[at + 26] + sum(data[at + 27 : at + 27 + data[at + 26]])
+        page = bytearray(data[at:end])
+        page[14:18], page[22:26] = b"\1\0\0\0", bytes(4)
+        # Ogg's CRC is zlib's with the bits of each byte mirrored, and no inversions.
+        page[22:26] = (zlib.crc32(page.translate(mirror), 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4, "big").translate(mirror)
+        pages.append(page)
+        at = end
+    return b"".join(pages)
+
+
+def _dumps(value: Any) -> str:
+    def plain(other: Any) -> Any:
+        if hasattr(other, "tolist"):
+            return other.tolist()
+        if hasattr(other, "isoformat"):
+            return other.isoformat()
+        raise ExampleError(
+            f"a {type(other).__name__} cannot be stored. Give bytes, text, numbers, arrays or JSON data."
+        )
+
+    return json.dumps(value, ensure_ascii=False, default=plain)
+
+
+def _members(values: Values) -> dict[str, Sequence[Any]]:
+    """An example's members by suffix, each as pieces of bytes. Small values share the member `json`."""
+    members: dict[str, Sequence[Any]] = {}
+    small: dict[str, Any] = {}
+    for name, given in values.items():
+        if not re.fullmatch(r"[^/\\\0]+", name):
+            raise ExampleError(f"the field name {name!r} cannot be part of a file name. Rename it.")
+        value, kind = (
+            encode_wave(given, name if name in ("flac", "wav") else None) if isinstance(given, Wave) else given,
+            suffix_kind(name),
+        )
+        named = kind != "bytes" and ("." in name or kind not in ("text", "number") or name in ("txt", "cls"))
+        if isinstance(value, bytes):
+            suffix = sniff(value[:64])
+            members[name if named else suffix if output_name(suffix) == name else f"{name}.{suffix}"] = [value]
+        elif isinstance(value, np.ndarray):
+            head, array = io.BytesIO(), np.ascontiguousarray(value)
+            np.lib.format.write_array_header_1_0(head, np.lib.format.header_data_from_array_1_0(array))
+            members[name if kind == "array" else f"{name}.npy"] = [head.getvalue(), array.reshape(-1).view(np.uint8)]
+        elif name == "json" and isinstance(value, dict):
+            small |= value
+        elif isinstance(value, str) and (name == "text" or (named and kind == "text")):
+            members["txt" if name == "text" else name] = [value.encode()]
+        elif named and kind in ("number", "json") and value is not None:
+            members[name] = [_dumps(value).encode()]
+        elif value is not None:
+            small[name] = value
+    if small and "json" in members:
+        small = {**json.loads(members["json"][0]), **small}
+    return members | {"json": [_dumps(small).encode()]} if small or not members else members
+
+
+def write_tar(out: BinaryIO, keys: Sequence[str], examples: Sequence[Values], notes: Notes) -> None:
+    record = json.dumps(
+        {"version": FORMAT_VERSION, "rates": {f"{name}.npy": rate for name, rate in notes.rates.items()}}
+    )
+    out.write(tarfile.TarInfo.create_pax_global_header({tarstream.OURS: record}))
+    for key, values in zip(keys, examples, strict=True):
+        try:
+            members = _members(values)
+        except ExampleError as error:
+            raise ExampleError(f"Example {key!r}: {error}") from None
+        for suffix, pieces in members.items():
+            header = tarfile.TarInfo(f"{escape_key(key)}.{suffix}")
+            header.size = sum(map(len, pieces))
+            out.writelines([header.tobuf(tarfile.PAX_FORMAT), *pieces, bytes(-header.size % tarstream.BLOCK)])
+    out.write(bytes(2 * tarstream.BLOCK))
+
+
+def _column_values(values: Values) -> dict[str, Any]:
+    """Tar-style names and members as columns: `flac` is audio, `x.npy` is x, and `json` is taken apart."""
+    out: dict[str, Any] = {}
+    for name, given in values.items():
+        value, kind = encode_wave(given) if isinstance(given, Wave) else given, suffix_kind(name)
+        if isinstance(value, bytes) and kind in ("text", "number", "json"):
+            value = decode_small(Blob.of(value), kind, exact=False)
+        elif isinstance(value, bytes) and kind == "array":
+            value = np.load(io.BytesIO(value), allow_pickle=False)
+        if name == "json" and isinstance(value, dict):
+            out = {**value, **out}
+        else:
+            out[output_name(name) if kind != "bytes" and output_name(name) not in out else name] = value
+    return {"key_" if name == "key" else name: value for name, value in out.items()}
+
+
+def _lists(name: str, keys: Sequence[str], values: Sequence[Any], like: Ints) -> pa.Array:
+    arrays = [like[:0] if value is None or not len(value) else value for value in values]
+    for key, array in zip(keys, arrays, strict=True):
+        if not isinstance(array, np.ndarray) or (array.dtype, array.shape[1:]) != (like.dtype, like.shape[1:]):
+            raise ExampleError(
+                f"Example {key!r}: {name!r} is not {like.dtype} with frames of {like.shape[1:]}, as one Parquet column needs. Use tar."
+            )
+    flat = np.concatenate(arrays).reshape(-1)
+    column = pa.array(flat) if flat.dtype.kind == "b" else arrow(flat)
+    for size in reversed(like.shape[1:]):
+        column = pa.FixedSizeListArray.from_arrays(column, size)
+    edges, missing = edges_of(np.array([len(array) for array in arrays])), [value is None for value in values]
+    return pa.ListArray.from_arrays(
+        arrow(edges.astype(np.int32)), column, mask=pa.array(missing) if any(missing) else None
+    )
+
+
+def write_parquet(out: BinaryIO, keys: Sequence[str], examples: Sequence[Values], notes: Notes) -> None:
+    """Payload is stored plainly and uncompressed, so that a reader finds each example as a byte range."""
+    rows = [_column_values(values) for values in examples]
+    for row in rows:
+        notes.learn(row)
+    kinds = {**dict.fromkeys(notes.types, "value"), **column_kinds(rows)}
+    kinds = {name: kinds[name] for name in sorted(kinds, key=lambda name: (name in notes.types, name))}
+    firsts = {
+        name: next((row[name] for row in rows if isinstance(row.get(name), bytes | np.ndarray)), None) for name in kinds
+    }
+    payload = {name: first for name, first in firsts.items() if first is not None}
+    as_json = [name for name in kinds if name not in payload and notes.types.get(name, "json") == "json"]
+
+    def column(name: str, low: int, high: int) -> pa.Array:
+        values, names = [row.get(name) for row in rows[low:high]], keys[low:high]
+        if isinstance(payload.get(name), np.ndarray):
+            return _lists(name, names, values, payload[name])
+        if name in payload and (
+            odd := [key for key, v in zip(names, values, strict=True) if not isinstance(v, bytes | None)]
+        ):
+            raise ExampleError(f"Example {odd[0]!r}: {name!r} is not bytes, as in other examples. Store them alike.")
+        if name in payload and kinds[name] == "audio":  # The layout of Hugging Face datasets.
+            files = [
+                value and {"bytes": value, "path": f"{key}.{sniff(value[:64])}"}
+                for key, value in zip(names, values, strict=True)
+            ]
+            return pa.array(files, pa.struct({"bytes": pa.binary(), "path": pa.string()}))
+        if name in as_json:
+            return pa.array([None if value is None else _dumps(value) for value in values], pa.string())
+        return pa.array(values, pa.binary() if name in payload else _SCALARS[notes.types[name]])
+
+    sizes = np.array([sum(value_bytes(row[name]) for name in payload if name in row) for row in rows], np.int64)
+    edges = run_edges(edges_of(sizes)[:-1] // _GROUP_BYTES, np.arange(len(rows)) // _GROUP_ROWS).tolist()
+    record = json.dumps({"version": FORMAT_VERSION, "rates": notes.rates, "json": as_json})
+    writer, small = None, ["key", *(name for name in kinds if name not in payload)]
+    for low, high in pairwise(edges) if rows else [(0, 0)]:
+        table = pa.table(
+            {"key": pa.array(keys[low:high], pa.string()), **{name: column(name, low, high) for name in kinds}},
+            metadata={parquet.OURS: record},
+        )
+        writer = writer or pq.ParquetWriter(
+            out,
+            table.schema,
+            compression=dict.fromkeys(small, "zstd"),
+            use_dictionary=small[1:],
+            write_statistics=small,
+        )
+        writer.write_table(table, row_group_size=max(high - low, 1))
+    assert writer is not None
+    writer.close()
+
+
+WRITERS = {"tar": write_tar, "parquet": write_parquet}
