@@ -1,0 +1,1 @@
+"""Transforms: speed, volume, noise, SpecAugment and normalisation."""

@@ -1,0 +1,121 @@
+"""The batch, and its way from a worker to the training process."""
+
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from streambatch.collate import slots
+from streambatch.errors import Error, OptionError
+from streambatch.plan.integers import Ints
+
+_INLINE_BYTES = 1 << 16  # Smaller tensors go through the pipe, which is cheaper than a shared file for each.
+
+
+def _moved(value: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, dict):
+        return type(value)({name: _moved(inner, move) for name, inner in value.items()})
+    if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
+        return [_moved(inner, move) for inner in value]
+    return move(value) if isinstance(value, torch.Tensor) else value
+
+
+def _summary(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{str(value.dtype)[6:]}{list(value.shape)}" + ("" if value.is_cpu else f" on {value.device}")
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{name}: {_summary(inner)}" for name, inner in value.items()) + "}"
+    if isinstance(value, list) and len(value) > 1:
+        return f"[{value[0]!r:.40}, +{len(value) - 1} more]"
+    return f"{value!r:.60}"
+
+
+class Batch(dict[str, Any]):
+    """A dict of tensors and lists. It stays yours for as long as you keep it."""
+
+    def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
+        """A copy with every tensor on `device`."""
+        moved: Batch = _moved(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return moved
+
+    def __copy__(self) -> "Batch":
+        return Batch(self)
+
+    def __repr__(self) -> str:
+        return f"Batch({_summary(self)[1:-1]})"
+
+
+class _Claim:
+    """Pickles as a ticket for a slot, and unpickles as that slot's bytes."""
+
+    def __init__(self, ticket: slots.Ticket) -> None:
+        self.ticket = ticket
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return slots.receive, (self.ticket,)
+
+
+def _view(
+    memory: Ints, offset: int, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...] | None
+) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, dtype, memory, offset, strides))
+
+
+def _load(payload: bytes) -> Batch:
+    return Batch(pickle.loads(payload))  # noqa: S301 (written by this job's own worker)
+
+
+def _fail(message: str) -> None:
+    raise Error(message)
+
+
+def _reduce(batch: Batch) -> tuple[Any, ...]:
+    """Sends tensors that lie in a slot by reference, and small ones by value."""
+    stream, claims = io.BytesIO(), dict[int, _Claim]()
+    pickler: Any = ForkingPickler(stream)
+    ordinary = pickler.dispatch_table[torch.Tensor]
+
+    def reduce_tensor(tensor: torch.Tensor) -> Any:
+        try:
+            array = tensor.numpy()
+        except (TypeError, RuntimeError):  # On a GPU, with a gradient, or of a type that NumPy lacks.
+            return ordinary(tensor)
+        slot = slots.find_slot(tensor.data_ptr()) if array.size else None
+        if slot and (slot.fd in claims or not slot.sent):  # One flag can stand for one message only.
+            if slot.fd not in claims:
+                claims[slot.fd] = _Claim(slots.send(slot))
+            return _view, (
+                claims[slot.fd],
+                tensor.data_ptr() - slot.address,
+                array.dtype.str,
+                array.shape,
+                array.strides,
+            )
+        if array.nbytes <= _INLINE_BYTES:
+            return _view, (bytearray(array.tobytes()), 0, array.dtype.str, array.shape, None)
+        return ordinary(tensor)
+
+    pickler.dispatch_table[torch.Tensor] = reduce_tensor
+    try:
+        pickler.dump(dict(batch))
+    except Exception as error:  # Raised here, in the queue's thread, it would only be printed, and the job would hang.
+        return _fail, (f"A batch cannot leave its worker: {error!r}. Make transforms and fields return plain data.",)
+    return _load, (stream.getvalue(),)
+
+
+def _collate(batches: list[Batch], **_: Any) -> Batch:
+    """A DataLoader left at batch_size=1 passes batches through unchanged."""
+    if len(batches) > 1:
+        raise OptionError(
+            "streambatch yields whole batches, which cannot be batched again. Use DataLoader(batch_size=None)."
+        )
+    return batches[0]
+
+
+ForkingPickler.register(Batch, _reduce)
+default_collate_fn_map[Batch] = _collate

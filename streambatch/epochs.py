@@ -1,0 +1,92 @@
+"""The epochs of an indexed dataset: what each reader serves, and what can be said about that beforehand."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from streambatch.errors import OptionError
+from streambatch.index.library import Library
+from streambatch.index.source import OpenSource, Source
+from streambatch.options import Options
+from streambatch.plan.batches import Job
+from streambatch.plan.integers import Ints, seed_of
+from streambatch.plan.items import block_target
+from streambatch.plan.legs import Leg
+from streambatch.plan.planner import Corpora
+from streambatch.plan.rows import Rows
+from streambatch.plan.schedule import Position, Schedule
+from streambatch.reader.share import Assignment
+from streambatch.report import Plan
+from streambatch.shards.storage import Storage
+
+
+def open_library(sources: Sequence[Source], options: Options, storage: Storage) -> Library:
+    target, decoded = block_target(options.budget.buffer_bytes), options.chunking is not None
+    library = Library(
+        [OpenSource(source, options.fields, storage, target=target, decoded=decoded) for source in sources], storage
+    )
+    wheres = [options.where if source.where is None else source.where for source in sources]
+    library.select(wheres, options.group_by, skip=options.skip, max_error_rate=options.max_error_rate)
+    return library
+
+
+class Epochs:
+    def __init__(self, sources: Sequence[Source], options: Options, storage: Storage, epoch_steps: int | None) -> None:
+        self.library = library = open_library(sources, options, storage)
+        if not len(library):
+            raise OptionError(f"{library.sources[0].name} holds no examples, so an epoch would have zero steps.")
+        self.recipe, self.transforms = options.settle(library)
+        self.remote = any(file.remote for source in library.sources for file in source.main.files)
+        corpora = Corpora(
+            library.tables(self.recipe.axes),
+            options.fingerprint(library, self.recipe),
+            library.describe,
+            library.remember,
+        )
+        self.schedule = Schedule(corpora, self.recipe, options.budget, epoch_steps)
+
+    def position(self, epoch: int, known: Any, workers: int) -> Position:
+        """Where a pass over `epoch` starts, given the saved state of a `known` position."""
+        place = known and self.schedule.load(known)
+        return place if place and place.epoch == epoch else self.schedule.start(epoch, place, workers)
+
+    def assignment(self, leg: Leg, jobs: list[Job]) -> Assignment:
+        seed = seed_of(self.recipe.seed, "transforms", leg.number if self.recipe.shuffle else 0)
+        return Assignment(self.library, self.recipe, self.transforms, jobs, seed, leg.neighbours)
+
+    def assignments(self, position: Position, rank: int, workers: int, turn: int) -> Iterator[Assignment]:
+        return (self.assignment(leg, jobs) for leg, jobs in self.schedule.shares(position, rank, workers, turn))
+
+    def counts(self, position: Position, workers: int) -> Counter[str]:
+        return self.schedule.leg(position, workers)[0].counts() + self.library.dropped
+
+    def plan(self, position: Position, rank: int, workers: int) -> Plan:
+        steps, lanes = self.schedule.left(position, rank, workers), max(workers, 1)
+
+        def jobs() -> list[Job]:
+            served = [
+                [job for _, share in self.schedule.shares(position, rank, workers, turn) for job in share]
+                for turn in range(lanes)
+            ]
+            return [served[step % lanes][step // lanes] for step in range(steps)]
+
+        return Plan(self.library, self.schedule, position.epoch, steps, jobs, lambda: self.counts(position, workers))
+
+    def job_of(self, keys: Sequence[str]) -> Job:
+        """A batch of these examples, with all their chunks, whatever the limits say."""
+        places: dict[str, int] = dict.fromkeys(keys, -1)
+        for low in range(0, len(self.library), 1 << 20):
+            found = self.library.keys(np.arange(low, min(low + (1 << 20), len(self.library))))
+            places |= {key: low + at for at, key in enumerate(found) if places.get(key) == -1}
+        parts = [Rows.join([items.of_example(places[key]) for items in self.schedule.planner.items]) for key in keys]
+        if missing := [key for key, rows in zip(keys, parts, strict=True) if not len(rows)] or [""][: not keys]:
+            raise OptionError(
+                f"The dataset has no example {missing[0]!r}, or leaves it out. See `streambatch inspect` for its keys."
+            )
+        rows = Rows.join(parts)
+        line: Ints | None = None
+        if packing := self.recipe.packing:
+            line = np.arange(len(rows)) * (packing.row_frames is not None)
+        return Job(rows, line)

@@ -1,0 +1,1 @@
+"""A worker's loop: from planned batches to filled ones."""

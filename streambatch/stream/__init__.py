@@ -1,0 +1,1 @@
+"""Streams: data read once, in order, with no index."""

@@ -1,0 +1,49 @@
+"""A window of a stream as a corpus, so that it is indexed, filtered and read as shards are."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from streambatch.fields.base import Field
+from streambatch.index.catalog import build_catalog
+from streambatch.index.corpus import Corpus
+from streambatch.index.shard_index import Indexed
+from streambatch.shards.memory import MemoryShard
+from streambatch.shards.part import Part
+from streambatch.shards.storage import Storage
+
+Held = tuple[str, dict[str, Any], str]  # Key, values, and the shard that it came from.
+
+
+class WindowCorpus(Corpus):
+    def __init__(self, held: Sequence[Held], about: Mapping[str, Any], storage: Storage, *, settled: bool) -> None:
+        """Once the fields are `settled`, a window need not hold all of them."""
+        shard = MemoryShard([key for key, _, _ in held], [values for _, values, _ in held], about)
+        super().__init__([shard.file], storage)
+        self._held, self._settled = held, settled
+        self._indexed = Indexed(shard, {"base": shard.scan()})
+
+    @cached_property
+    def bases(self) -> list[Part]:
+        return [self._indexed.base]
+
+    def bind(self, name: str, field: Field, *, search: bool = False) -> Field | None:
+        return field.renamed(field.stored or name) if self._settled else super().bind(name, field)
+
+    def index_with(self, number: int, fields: Sequence[Field], *, verify: bool = False) -> Indexed:
+        self._indexed.build(fields)
+        return self._indexed
+
+    @cached_property
+    def _catalog(self) -> tuple[dict[str, Part], dict[str, Any]]:
+        parts, meta = build_catalog(self.files, self.indexed, self.fields, 2**62, decoded=False)
+        return parts, {**meta, "found": list(self.fields)} if self._settled else meta
+
+    def describe(self, example: int) -> str:
+        key, _, shard = self._held[example]
+        return f"{shard}: example {key!r}"
+
+    def keys(self, examples: np.ndarray[Any, Any]) -> list[str]:
+        return [self._held[example][0] for example in examples.tolist()]
