@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.augment.transform import Transform
+from streambatch.augment.transform import STAGES, Transform
 from streambatch.collate.pad import check_pad_value
 from streambatch.errors import OptionError
 from streambatch.fields.base import Form
@@ -63,7 +63,7 @@ class Options:
                 f"Supervisions are in seconds, so the lead {axes[0].name!r} needs a frame rate. Give it rate=."
             )
         transforms = [transform.prepared(axes, forms, library.storage) for transform in self.transforms]
-        for transform in transforms:
+        for transform in sorted(transforms, key=lambda transform: STAGES.index(transform.stage)):
             for at, grow in transform.growth(axes).items():
                 axes[at] = replace(axes[at], growth=(*axes[at].growth, grow))
         speeds = [transform.speeds for transform in transforms if transform.speeds]

@@ -12,10 +12,33 @@ from streambatch.shards.storage import Storage
 STAGES = ("waveform", "features", "batch")
 
 
+def uniform_below(rng: np.random.Generator, bound: int) -> int:
+    """Only `random` is used, because NumPy may change what its other methods draw."""
+    return int(rng.random() * bound)
+
+
+class Range:
+    """An option that is one number, or a (low, high) pair to draw from."""
+
+    def __init__(self, option: str, value: Any) -> None:
+        ends = np.ravel(value)
+        if ends.dtype.kind not in "iuf" or len(ends) not in (1, 2) or not ends[0] <= ends[-1]:
+            raise OptionError(f"{option} must be a number or a (low, high) pair, not {value!r}.")
+        self.low, self.high = float(ends[0]), float(ends[-1])
+
+    def draw(self, rng: np.random.Generator) -> float:
+        return self.low + (self.high - self.low) * rng.random()
+
+
+def chosen_axis(name: str | None, axes: Sequence[Axis], transform: object) -> Axis:
+    """The field that a transform names, or the lead."""
+    return axes[next(iter(by_axis(f"{transform}", {name: 0} if name else 0, axes)))]
+
+
 class Example(dict[str, Any]):
     """One row on its way into a batch: its `key`, and its fields as NumPy arrays and plain values.
 
-    Audio is (T,) or (C, T). All else has time first.
+    Sequences are laid out as in the batch: audio is (T,) or (C, T), and features are (T, F).
     """
 
     def __init__(self, *fields: Any) -> None:
@@ -25,6 +48,11 @@ class Example(dict[str, Any]):
         self.lens: dict[str, int] = {}  # True lengths, where a transform has filled the padding too.
         self.speed = NORMAL_SPEED
         self.timed: list[str] = []  # The fields that hold supervisions.
+        self.time_last: list[str] = []
+
+    def frames(self, name: str) -> Any:
+        """A view of a sequence with time first."""
+        return self[name].T if name in self.time_last else self[name]
 
 
 class Transform:
@@ -80,5 +108,4 @@ def as_transforms(transforms: Any) -> list[Transform]:
             raise OptionError(
                 f"transforms holds {transform!r}. Give functions fn(example, rng), or objects such as sb.Volume()."
             )
-    wrapped = [transform if isinstance(transform, Transform) else Transform(transform) for transform in listed]
-    return sorted(wrapped, key=lambda transform: STAGES.index(transform.stage))
+    return [transform if isinstance(transform, Transform) else Transform(transform) for transform in listed]

@@ -2,13 +2,14 @@
 
 import io
 import pickle
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.collate import default_collate_fn_map, default_convert
 
 from streambatch.collate import slots
 from streambatch.errors import Error, OptionError
@@ -35,6 +36,26 @@ def _summary(value: Any) -> str:
     return f"{value!r:.60}"
 
 
+def _converted(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or (type(value) is list and len(value) > 0 and type(value[0]) is str)
+
+
+def sequence_names(batch: Mapping[str, Any]) -> list[str]:
+    """The fields that have lengths, the lead first."""
+    names = [name for name in batch if f"{name}_lens" in batch]
+    if not names:
+        raise OptionError(f"This needs a sequence field, but the batch has only {list(batch)}.")
+    return names
+
+
+def _reordered(value: Any, order: torch.Tensor) -> Any:
+    if isinstance(value, dict):
+        return {name: _reordered(inner, order) for name, inner in value.items()}
+    if isinstance(value, list) and len(value) == len(order):
+        return [value[at] for at in order.tolist()]
+    return value[order] if getattr(value, "shape", ())[:1] == order.shape else value
+
+
 class Batch(dict[str, Any]):
     """A dict of tensors and lists. It stays yours for as long as you keep it."""
 
@@ -43,8 +64,22 @@ class Batch(dict[str, Any]):
         moved: Batch = _moved(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
         return moved
 
+    def longest_first(self, name: str) -> tuple["Batch", torch.Tensor]:
+        """The batch sorted by a field's lengths, and the order. With sort_in_batch="descending" nothing is copied."""
+        if "cu_seqlens" in self:
+            raise OptionError("A packed batch cannot be sorted by length. Leave out packing for this batch shape.")
+        order = torch.argsort(self[f"{name}_lens"], descending=True, stable=True)
+        return self if bool((order.diff() > 0).all()) else Batch(_reordered(self, order)), order
+
+    def __iter__(self) -> Iterator[str]:
+        # DataLoader's default_convert copies a batch, then visits every key and text in it to change nothing. With
+        # short rows that takes longer than reading them, so it is shown only the entries that it could change.
+        if sys._getframe(1).f_code is default_convert.__code__:
+            return iter([name for name, value in self.items() if not _converted(value)])
+        return super().__iter__()
+
     def __copy__(self) -> "Batch":
-        return Batch(self)
+        return Batch(self.items())
 
     def __repr__(self) -> str:
         return f"Batch({_summary(self)[1:-1]})"
@@ -102,7 +137,7 @@ def _reduce(batch: Batch) -> tuple[Any, ...]:
 
     pickler.dispatch_table[torch.Tensor] = reduce_tensor
     try:
-        pickler.dump(dict(batch))
+        pickler.dump(list(batch.items()))
     except Exception as error:  # Raised here, in the queue's thread, it would only be printed, and the job would hang.
         return _fail, (f"A batch cannot leave its worker: {error!r}. Make transforms and fields return plain data.",)
     return _load, (stream.getvalue(),)

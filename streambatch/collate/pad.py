@@ -20,13 +20,14 @@ class Layout(NamedTuple):
     lens: Ints
     rows: int
     width: int
+    plain: bool = False  # Whether each piece starts a row of its own.
 
     @staticmethod
     def padded(lens: Ints, axis: Axis, side: str = "right") -> "Layout":
         """One piece to a row. With padding on "both" sides, an odd frame goes on the left."""
         width = int(axis.padded(lens.max(initial=0)))
-        offset = np.zeros_like(lens) if side == "right" else width - lens if side == "left" else (width - lens + 1) // 2
-        return Layout(np.arange(len(lens)), offset, lens, len(lens), width)
+        offset = np.zeros(len(lens), np.int64) if side == "right" else width - lens if side == "left" else (width - lens + 1) // 2
+        return Layout(np.arange(len(lens)), offset, lens, len(lens), width, side == "right")
 
     @staticmethod
     def packed(lens: Ints, axis: Axis, row: Ints, offset: Ints) -> "Layout":
@@ -43,8 +44,10 @@ class Layout(NamedTuple):
 
     def blank(self, out: Ints, value: Any) -> None:
         """Writes `value` wherever no piece lies in `out`, which is (rows, width, ...). May overwrite the rest."""
+        if self.plain and self.lens.min() == self.width:
+            return
         starts = self.starts
-        low, high = np.concatenate([[0], starts + self.lens]), np.append(starts, self.rows * self.width)
+        low, high = np.concatenate([[0], starts + self.lens]), np.concatenate([starts, [self.rows * self.width]])
         holes = np.flatnonzero(high > low)
         if len(holes) * _FILL_BYTES > out.nbytes or not out.flags.c_contiguous:
             out[...] = value

@@ -77,10 +77,8 @@ def as_shard(file: File, storage: Storage, key: str | None, column: str | None) 
         if not path.exists():
             rows = _rows(file, key, column)
             with replacing(path) as out:
-                keys = [row.pop("key") for row in rows]
-                write_parquet(
-                    out, keys, [{name: plain_value(value) for name, value in row.items()} for row in rows], Notes()
-                )
+                plain = ((row.pop("key"), {name: plain_value(value) for name, value in row.items()}) for row in rows)
+                write_parquet(out, plain, Notes())
     status = os.stat(path)
     shard = SideFile(str(path), status.st_size, str(status.st_mtime_ns))
     shard.origin = file.name

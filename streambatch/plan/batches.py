@@ -170,7 +170,7 @@ class Batcher:
         bounds = run_edges(*(key[order] for key in keys))
         least = recipe.min_cuts
         return order, self.cutter.cut(
-            bounds, caps[order], rows.length[:, order], multiple=recipe.row_multiple, least=least
+            bounds, caps[order], rows.length.take(order, axis=1), multiple=recipe.row_multiple, least=least
         )
 
     def _pack(self, packer: Packer, rows: Rows, seed: int, oversize: Rows) -> Arranged:

@@ -78,7 +78,7 @@ class Cutter:
         """The edges of the batches. A segment's short last batch borrows rows, up to `least`, if the limits allow."""
 
         def fits(at: Ints) -> Ints:
-            block = length[:, at]
+            block = length.take(at, axis=1)
             count = np.arange(1, at.shape[1] + 1)
             return self._fits(count, np.maximum.accumulate(block, axis=2), np.cumsum(block, axis=2))
 

@@ -18,7 +18,7 @@ from streambatch.plan.windows import Laps, Mix, Windows
 
 WINDOW_BYTES = (128 << 20, 512 << 20)
 _WINDOW_BATCHES = 64
-_PROBES, _PROBE_ROWS, _TRIES = 4, 1_000_000, 8
+_PROBES, _PROBE_ROWS, _TRIES = 4, 200_000, 8
 _REMEMBER_ROWS = 2_000_000  # From here on, counting a pass costs more than fetching the counts from another process.
 
 BATCHES, PIECES, OVERSIZE, RANDOM_DROP = range(4)  # The rows of a tally, which has one column per window.
@@ -202,7 +202,7 @@ class Planner:
         recipe = self.recipe
         varies = recipe.shuffle and bool(self.mix or self._lengths_vary or recipe.ordering != "stored")
         wanted = _PROBES * (4 if self.mix else 1) if varies else 1
-        probes = [self._draw(number) for number in range(min(wanted, max(_PROBE_ROWS // int(self._rows + 1), 1)))]
+        probes = [self._draw(number) for number in range(min(wanted, max(wanted * _PROBE_ROWS // int(_PROBES * self._rows + 1), 1)))]
         counts = [int(self.tally(probe)[BATCHES].sum()) for probe in probes]
         if not max(counts):
             raise OptionError(

@@ -102,7 +102,13 @@ class Table:
         )
 
 
-@dataclass(frozen=True)
+def _take(column: Ints, which: Ints) -> Ints:
+    if column.size and not column.strides[-1]:  # A constant stays one, and takes no memory.
+        return np.broadcast_to(column[..., :1], (*column.shape[:-1], len(which)))
+    return np.asarray(column.take(which, axis=-1))
+
+
+@dataclass
 class Rows:
     """Examples or chunks on their way into batches. The last axis of every column is the row."""
 
@@ -120,7 +126,10 @@ class Rows:
         return len(self.tag)
 
     def __getitem__(self, which: Ints | slice) -> "Rows":
-        return Rows(*(column[..., which] for column in vars(self).values()))
+        if isinstance(which, slice):
+            return Rows(*[column[..., which] for column in vars(self).values()])
+        which = np.flatnonzero(which) if which.dtype == bool else which
+        return Rows(*[_take(column, which) for column in vars(self).values()])
 
     def but(self, **columns: Ints) -> "Rows":
         return replace(self, **columns)

@@ -117,6 +117,7 @@ class Reader:
                 share.buffer.remote or (self._reading.threads > 1 and not share.heavy)
             )
             for turn in range(count):
+                share.buffer.hint(turn)
                 yield share, turn
                 if early and turn == (count // 2 if share.heavy else 0):
                     upcoming = next(shares, None)

@@ -61,7 +61,7 @@ class Share:
         self.edges = edges_of(np.array([len(job) for job in jobs]))
         turn = np.repeat(np.arange(len(jobs)), np.diff(self.edges))
         distinct, self._which = np.unique(rows.example, return_inverse=True)
-        self._keys = np.array(examples.keys(distinct), object)
+        self._keys = examples.keys(distinct)
         self._tags = examples.tags(distinct)
         self._cells = {name: Cells(examples.find(name, distinct), len(distinct)) for name in examples.fields}
         self._sequences = {name: field for name, field in examples.fields.items() if isinstance(field, SequenceField)}
@@ -99,6 +99,8 @@ class Share:
 
     def _values(self, rows: Ints) -> dict[str, list[Any]]:
         """The fields that have no time axis, row by row."""
+        if len(self._cells) == len(self._tracks) and not self._tags:
+            return {}
         which, values = self._which[rows].tolist(), {}
         for name, field in self.assignment.examples.fields.items():
             if name not in self._tracks:
@@ -134,18 +136,15 @@ class Share:
             raise mixed_forms(name, self._sequences[name], one, other)
         return next(iter(forms), None) or self._tracks[name].output or self._sequences[name].output(Form())
 
-    def _check_files(self, rows: Ints) -> None:
+    def _check_files(self, turn: int, rows: Ints) -> None:
         """Makes sure that no shard was rewritten while these rows were read from it."""
-        checked = set()
-        for cells in filter(lambda cells: cells.payload, self._cells.values()):
-            shards = cells.shard[self._which[rows]]
-            for shard in np.flatnonzero(np.bincount(shards)).tolist():
-                if (file := cells.files[shard]) and file not in checked:
-                    checked.add(file)
-                    try:
-                        file.check()
-                    except Error as error:
-                        raise RowError(int(rows[shards == shard][0]), error) from None
+        for file in self.buffer.files(turn):
+            try:
+                file.check()
+            except Error as error:
+                everything = np.concatenate([rows, np.arange(len(self.rows))]).tolist()
+                held = (row for row in everything for c in self._cells.values() if c.files and c.files[c.shard[self._which[row]]] is file)
+                raise RowError(next(held), error) from None
 
     def batch(self, turn: int, keep: Ints | None, pool: Pool) -> Batch:
         """The batch of this turn, or only the rows at `keep` in it. Raises RowError for a row that cannot be read."""
@@ -153,7 +152,7 @@ class Share:
         rows = np.arange(self.edges[turn], self.edges[turn + 1])
         if keep is not None:
             job, rows = job[keep], rows[keep]
-        keys, values = self._keys[self._which[rows]].tolist(), self._values(rows)
+        keys, values = list(map(self._keys.__getitem__, self._which[rows].tolist())), self._values(rows)
         outputs = {name: self._output(name, rows) for name in self._tracks}
         arrays = {
             name: [track.array(row, outputs[name]) for row in rows.tolist()]
@@ -178,7 +177,7 @@ class Share:
         )
         batch = Batch(keys=keys)
         self._fill(batch, rows, placed, arrays, outputs, lens, pool)
-        self._check_files(rows)
+        self._check_files(turn, rows)
         self._collate_values(batch, job, values, next(iter(placed.values()), None))
         self._describe_pieces(batch, job, placed)
         return self._transforming.finish(batch, job)
@@ -243,7 +242,9 @@ class Share:
                 batch[f"{name}_offsets"] = torch.from_numpy(layout.offset.copy())
                 batch[f"{name}_cu_seqlens"] = torch.from_numpy(edges_of(layout.lens).astype(np.int32))
             lead = recipe.axes[0].name
-            batch["rows"], batch["cu_seqlens"] = torch.from_numpy(placed[lead].row), batch[f"{lead}_cu_seqlens"]
+            batch["cu_seqlens"] = batch[f"{lead}_cu_seqlens"]
+            if recipe.packing.row_frames is not None:
+                batch["rows"] = torch.from_numpy(placed[lead].row)
         if self._provenance:
             batch["pieces"] = {
                 name: {

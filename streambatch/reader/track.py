@@ -1,5 +1,6 @@
 """Moves one sequence field of a window's rows from the shards to their places."""
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -12,6 +13,7 @@ from streambatch.fields.base import RAW, Form, SequenceField
 from streambatch.index.cells import Cells
 from streambatch.plan.integers import Ints, edges_of, run_edges, spread, stable_order
 from streambatch.plan.rows import Axis
+from streambatch.shards.batched import read_batched
 from streambatch.shards.buffer import Buffer, Lazy, merge
 from streambatch.shards.files import Ranges
 
@@ -204,11 +206,13 @@ class Track:
                 return
             layout.blank(out, pad)
             if verbatim and not self._context:
+                threaded = threading.current_thread() is not threading.main_thread()
                 frame, sources, memory = self._form.frame_bytes, self.cells.sources, out.data.cast("B")
-                starts = layout.starts * frame
-                columns = rows, self._shard[rows], self._first[rows], starts, starts + layout.lens * frame
-                for row, shard, first, low, high in zip(*(column.tolist() for column in columns), strict=True):  # noqa: B007
-                    sources[shard].read_into(first, memory[low:high])
+                shards, firsts, places, sizes = self._shard[rows], self._first[rows], layout.starts * frame, layout.lens * frame
+                if not (threaded and read_batched(sources, shards, firsts, out, places, sizes)):
+                    columns = (column.tolist() for column in (rows, shards, firsts, places, places + sizes))
+                    for row, shard, first, low, high in zip(*columns, strict=True):  # noqa: B007
+                        sources[shard].read_into(first, memory[low:high])
                 return
             for row, view in zip(rows.tolist(), layout.views(out), strict=True):
                 self._read(row, view)
@@ -217,10 +221,11 @@ class Track:
 
     def _gather(self, memory: Ints, rows: Ints, out: Ints, layout: Layout, pad: float) -> None:
         frame, dtype, first = self._form.frame_bytes, self._form.dtype, self._first[rows]
-        if layout.rows == len(rows) and not layout.offset.any():  # Copy full rows, then blank what overshot.
+        if layout.plain:  # Copy full rows, then blank what overshot.
             out[...] = _records(memory, layout.width * frame)[first].view(dtype).reshape(out.shape)
-            short = int(layout.lens.min())
-            out[:, short:][np.arange(short, layout.width) >= layout.lens[:, None]] = pad
+            if (short := int(layout.lens.min())) < layout.width:
+                overshot = np.arange(short, layout.width, dtype=np.int32) >= layout.lens.astype(np.int32)[:, None]
+                np.copyto(out[:, short:], pad, "unsafe", overshot.reshape(overshot.shape + (1,) * (out.ndim - 2)))
         else:
             out[...] = pad
             steps = spread(np.zeros_like(first), layout.lens)

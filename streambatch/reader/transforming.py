@@ -77,6 +77,7 @@ class Transforming:
         for at, key in enumerate(keys):
             example = Example({"key": key, **{name: column[at] for name, column in values.items()}})
             example.speed, example.timed = int(rows.speed[at]), timed
+            example.time_last = [name for name, field in self._fields.items() if field.channels_first]
             rng = _generator(self._seed, int(rows.tag[at]), int(rows.start[0, at]) if axes else 0)
             for axis in axes:
                 name, wave = axis.name, self.wants_waveform(axis)

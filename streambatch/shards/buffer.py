@@ -1,20 +1,22 @@
 """The rolling buffer: bytes that must be fetched or decoded, held from their first use to their last."""
 
 import bisect
+import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from streambatch.errors import ExampleError
-from streambatch.plan.integers import Ints, run_edges, spread
+from streambatch.errors import ExampleError, ShardError
+from streambatch.plan.integers import Ints, run_edges, spread, stable_order
 from streambatch.shards.files import File, Memory, Ranges
 
 T = TypeVar("T")
 
 _REQUEST_BYTES = 4 << 20
+_HINT_BYTES, _HINT_TURNS = 1 << 20, 3
 _REQUEST_GAP = 2048  # The headers between two tar members.
 
 
@@ -50,11 +52,11 @@ class Lazy(Generic[T]):
 
 def merge(low: Ints, high: Ints, gap: Ints | int, most: int = 2**62) -> tuple[Ints, Ints, Ints]:
     """Joins ranges that overlap or lie within `gap`, up to about `most` bytes. Also gives each one's new number."""
-    order = np.argsort(low, kind="stable")
+    order = np.argsort(low)
     low, high = low[order], np.maximum.accumulate(high[order])
     apart = np.ones(len(low), bool)
     space = low[1:] - high[:-1]
-    apart[1:] = (space > np.broadcast_to(gap, low.shape)[order][1:]) | ((space >= 0) & (np.diff(low // most) > 0))
+    apart[1:] = (space > (gap if isinstance(gap, int) else gap[order[1:]])) | ((space >= 0) & (np.diff(low // most) > 0))
     number = np.empty(len(low), np.int64)
     number[order] = np.cumsum(apart) - 1
     return low[apart], high[np.roll(apart, -1)], number
@@ -93,26 +95,20 @@ class Extents:
             out = out[count:]
 
 
-class Outlet:
-    """Stands for a shard's bytes until the buffer knows all that is wanted of it."""
-
-    def __init__(self, file: File) -> None:
-        self.file = file
-        self.source: Ranges = file
-        self.wanted: list[Ints] = []  # Each (3, n): low, high and turn.
-
-
 class Buffer:
     """What the batches of one window need. A batch's number in the window is its turn."""
 
     def __init__(self) -> None:
-        self._outlets: dict[File, Outlet] = {}
+        self._wanted: dict[File, list[Ints]] = defaultdict(list)  # Each (3, n): low, high and turn.
+        self._sources: dict[File, Ranges] = {}
+        self._touched: dict[int, dict[File, None]] = defaultdict(dict)
+        self._hints: dict[int, list[tuple[File, int, int]]] | None = None
         self._loads: list[tuple[int, Lazy[Any]]] = []
         self._drops: dict[int, list[Lazy[Any]]] = defaultdict(list)
 
     @property
     def remote(self) -> bool:
-        return any(file.remote for file in self._outlets)
+        return any(file.remote for file in self._wanted)
 
     def hold(self, lazy: Lazy[Any], last: int, first: int | None = None) -> None:
         """Keeps a value until turn `last`. With a `first` turn, it may be loaded ahead."""
@@ -125,7 +121,7 @@ class Buffer:
         count = np.maximum(np.searchsorted(extents.starts, high) - first, 0)
         number, turn = spread(first, count), np.repeat(turn, count)
         if len(number):
-            order = np.argsort(number, kind="stable")
+            order = stable_order(number)
             number, turn = number[order], turn[order]
             starts = run_edges(number)[:-1]
             spans = number[starts], np.maximum.reduceat(turn, starts), np.minimum.reduceat(turn, starts)
@@ -135,23 +131,22 @@ class Buffer:
     def want(self, file: File, low: Ints, high: Ints, turn: Ints) -> None:
         """Notes ranges of a file that will be read. Call it for all fields, then `source`."""
         inside = (low < file.size) & (high > low)
-        outlet = self._outlets.setdefault(file, Outlet(file))
-        if inside.any():
-            outlet.wanted.append(np.stack([low, np.minimum(high, file.size), turn])[:, inside])
+        self._wanted[file].append(np.stack([low, np.minimum(high, file.size), turn])[:, inside])
+        for due in np.flatnonzero(np.bincount(turn)).tolist():
+            self._touched[due][file] = None
+
+    def files(self, turn: int) -> Iterable[File]:
+        return self._touched.get(turn, ())
 
     def source(self, file: File) -> Ranges:
         """A file's bytes. Neighbouring ranges of a remote one come in one request."""
-        outlet = self._outlets.setdefault(file, Outlet(file))
-        if file.remote and outlet.wanted:
-            low, high, turn = np.concatenate(outlet.wanted, axis=1)
+        if file.remote and file not in self._sources and file in self._wanted:
+            low, high, turn = np.concatenate(self._wanted[file], axis=1)
             first, last, _ = merge(low, high, np.maximum((high - low) // 16, _REQUEST_GAP), _REQUEST_BYTES)
             starts, stops = first.tolist(), last.tolist()
-            outlet.source = Extents(
-                starts, stops, lambda at: Memory(file.read(starts[at], stops[at] - starts[at])), file
-            )
-            outlet.wanted = []
-            self._hold_touched(outlet.source, low, high, turn)
-        return outlet.source
+            self._sources[file] = fetched = Extents(starts, stops, lambda at: Memory(file.read(starts[at], stops[at] - starts[at])), file)
+            self._hold_touched(fetched, low, high, turn)
+        return self._sources.get(file, file)
 
     def decoded(
         self, file: File, extents: Sequence[Any], load: Callable[[Any], Ranges], wanted: Sequence[Ints]
@@ -164,10 +159,26 @@ class Buffer:
         self._hold_touched(stream, *wanted)
         return stream
 
-    def local_ranges(self) -> Iterator[tuple[File, Ints]]:
-        for file, outlet in self._outlets.items():
-            if outlet.wanted and not file.remote:
-                yield file, np.concatenate(outlet.wanted, axis=1)
+    def _cold_ranges(self) -> dict[int, list[tuple[File, int, int]]]:
+        """By turn, the ranges of local files that are not in the page cache yet, going by a few of each file."""
+        hints = defaultdict(list)
+        for file, wanted in self._wanted.items():
+            if not file.remote and any(not file.cached(at) for own in wanted for at in own[1, :: own.shape[1] // 2 + 1].tolist()):
+                low, high, turn = np.concatenate(wanted, axis=1)
+                first, last, number = merge(low, high, _REQUEST_GAP, _HINT_BYTES)
+                due = np.full(len(first), turn.max())
+                np.minimum.at(due, number, turn)
+                for at, start, stop in zip(due.tolist(), first.tolist(), last.tolist(), strict=True):
+                    hints[at].append((file, start, stop - start))
+        return hints
+
+    def hint(self, turn: int) -> None:
+        """Has the system fetch the next batches from a cold disk, all at once and while this one is decoded."""
+        with contextlib.suppress(ShardError):  # The read itself reports it, with the example's key.
+            self._hints = self._cold_ranges() if self._hints is None else self._hints
+            for due in range(turn, turn + _HINT_TURNS) if self._hints else ():
+                for file, start, size in self._hints.pop(due, ()):
+                    file.expect(start, size)
 
     def ahead(self) -> list[Lazy[Any]]:
         """What can be loaded before it is needed, first batches first."""

@@ -1,5 +1,6 @@
 """Byte ranges of a file. Every read is complete and comes from the version that was indexed, or it raises."""
 
+import contextlib
 import io
 import os
 import re
@@ -132,6 +133,10 @@ class File:
     def check(self) -> None:
         """Raises if what was read so far may come from another version."""
 
+    def cached(self, end: int) -> bool:
+        """Whether the byte before `end` can be read without waiting for a disk."""
+        return True
+
     def expect(self, offset: int, size: int) -> None:
         """A hint that this range will be read soon."""
 
@@ -177,7 +182,7 @@ class LocalFile(File):
         except OSError as error:
             raise ShardError(f"Cannot open {self.name}: {error.strerror}. Check its permissions.") from error
 
-    def _handle(self) -> Handle:
+    def handle(self) -> Handle:
         handle = self._held
         if handle is None:
             handle = self._open()
@@ -194,15 +199,22 @@ class LocalFile(File):
             raise self.changed()
 
     def check(self) -> None:
-        self._verify(self._handle())
+        self._verify(self.handle())
+
+    def cached(self, end: int) -> bool:
+        handle = self.handle()
+        try:
+            return not hasattr(os, "RWF_NOWAIT") or os.preadv(handle.fd, [bytearray(1)], end - 1, os.RWF_NOWAIT) > 0
+        except OSError:  # It would wait, or the file system cannot tell.
+            return False
 
     def expect(self, offset: int, size: int) -> None:
-        if hasattr(os, "posix_fadvise"):
-            handle = self._handle()
+        handle = self.handle()
+        with contextlib.suppress(OSError):
             os.posix_fadvise(handle.fd, offset, size, os.POSIX_FADV_WILLNEED)
 
     def read(self, offset: int, size: int) -> Any:
-        handle = self._held or self._handle()
+        handle = self._held or self.handle()
         try:
             data = os.pread(handle.fd, size, offset)
         except OSError:
@@ -210,7 +222,7 @@ class LocalFile(File):
         return data if len(data) == size else super().read(offset, size)
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        handle = self._held or self._handle()
+        handle = self._held or self.handle()
         try:
             while (count := os.preadv(handle.fd, [out], offset)) < len(out):
                 if not count:

@@ -93,7 +93,7 @@ def tar_examples(stream: BinaryIO, name: str) -> Iterator[dict[str, Any]]:
     yield from [example] if example else ()
 
 
-def _python(array: pa.Array, kind: str) -> list[Any]:
+def python_values(array: pa.Array, kind: str) -> list[Any]:
     if kind == "lists" and not pa.types.is_struct(array.type):
         shapes, values = columns.ListShapes(), columns.flatten(array)[0]
         shapes.add(array, 0)
@@ -117,7 +117,7 @@ def parquet_examples(shard: ParquetShard) -> Iterator[dict[str, Any]]:
     for batch in shard.batches(None):
         names = batch.schema.names
         for row in zip(
-            *(_python(array, kinds[name]) for name, array in zip(names, batch.columns, strict=True)), strict=True
+            *(python_values(array, kinds[name]) for name, array in zip(names, batch.columns, strict=True)), strict=True
         ):
             example = dict(zip(names, row, strict=True))
             number, found = next(count), example.pop(key) if key else None

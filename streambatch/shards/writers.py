@@ -5,7 +5,7 @@ import json
 import re
 import tarfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, BinaryIO
@@ -144,12 +144,12 @@ def _members(values: Values) -> dict[str, Sequence[Any]]:
     return members | {"json": [_dumps(small).encode()]} if small or not members else members
 
 
-def write_tar(out: BinaryIO, keys: Sequence[str], examples: Sequence[Values], notes: Notes) -> None:
+def write_tar(out: BinaryIO, examples: Iterable[tuple[str, Values]], notes: Notes) -> None:
     record = json.dumps(
         {"version": FORMAT_VERSION, "rates": {f"{name}.npy": rate for name, rate in notes.rates.items()}}
     )
     out.write(tarfile.TarInfo.create_pax_global_header({tarstream.OURS: record}))
-    for key, values in zip(keys, examples, strict=True):
+    for key, values in examples:
         try:
             members = _members(values)
         except ExampleError as error:
@@ -161,7 +161,7 @@ def write_tar(out: BinaryIO, keys: Sequence[str], examples: Sequence[Values], no
     out.write(bytes(2 * tarstream.BLOCK))
 
 
-def _column_values(values: Values) -> dict[str, Any]:
+def column_values(values: Values) -> dict[str, Any]:
     """Tar-style names and members as columns: `flac` is audio, `x.npy` is x, and `json` is taken apart."""
     out: dict[str, Any] = {}
     for name, given in values.items():
@@ -194,11 +194,13 @@ def _lists(name: str, keys: Sequence[str], values: Sequence[Any], like: Ints) ->
     )
 
 
-def write_parquet(out: BinaryIO, keys: Sequence[str], examples: Sequence[Values], notes: Notes) -> None:
+def write_parquet(out: BinaryIO, examples: Iterable[tuple[str, Values]], notes: Notes) -> None:
     """Payload is stored plainly and uncompressed, so that a reader finds each example as a byte range."""
-    rows = [_column_values(values) for values in examples]
-    for row in rows:
-        notes.learn(row)
+    keys, rows = [], []
+    for key, values in examples:
+        keys.append(key)
+        rows.append(column_values(values))
+        notes.learn(rows[-1])
     kinds = {**dict.fromkeys(notes.types, "value"), **column_kinds(rows)}
     kinds = {name: kinds[name] for name in sorted(kinds, key=lambda name: (name in notes.types, name))}
     firsts = {

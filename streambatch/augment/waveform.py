@@ -1,0 +1,66 @@
+"""Speed and volume."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from streambatch.augment.transform import Example, Range, Transform
+from streambatch.errors import OptionError, fraction, positive
+from streambatch.fields.audio import resample
+from streambatch.fields.supervisions import moved
+from streambatch.plan.rows import NORMAL_SPEED, Axis, stretched
+from streambatch.shards.storage import Storage
+
+
+class _OnAudio(Transform):
+    """A transform of every field that is read from audio."""
+
+    thread_safe = True
+
+    def __init__(self) -> None:
+        super().__init__(stage="waveform")
+        self._names: list[str] = []
+
+    def prepared(self, axes: Sequence[Axis], forms: Mapping[str, Any], storage: Storage) -> Self:
+        ready = copy.copy(self)
+        ready._names = [axis.name for axis in axes if axis.audio]
+        if not ready._names:
+            raise OptionError(f"{self} needs audio, but the fields are {[axis.name for axis in axes]}. Use sb.Audio or sb.Fbank.")
+        return ready
+
+
+class Speed(_OnAudio):
+    """Plays each row at one of `factors`, which changes length and pitch. The planner draws it, so limits hold."""
+
+    def __init__(self, factors: float | Sequence[float] = (0.9, 1.0, 1.1)) -> None:
+        super().__init__()
+        self.speeds = tuple(round(positive("A speed factor", factor) * NORMAL_SPEED) for factor in np.ravel(factors).tolist())
+        if not self.speeds or not NORMAL_SPEED // 10 <= min(self.speeds) <= max(self.speeds) <= NORMAL_SPEED * 10:
+            raise OptionError(f"Speed needs factors between 0.1 and 10, not {factors}.")
+
+    def __call__(self, example: Example, rng: np.random.Generator) -> None:
+        if example.speed == NORMAL_SPEED:
+            return
+        for name in self._names:
+            samples = np.ascontiguousarray(example[name].T, np.float32)
+            out = np.empty((stretched(len(samples), example.speed), *samples.shape[1:]), np.float32)
+            resample(samples, example.speed, NORMAL_SPEED, out)
+            example[name] = out.T
+        for name in example.timed:
+            example[name] = moved(example[name] or [], scale=NORMAL_SPEED / example.speed)
+
+
+class Volume(_OnAudio):
+    """With probability `p`, multiplies the audio by `factor`: a number, or a range to draw from."""
+
+    def __init__(self, factor: float | tuple[float, float] = (0.125, 2.0), *, p: float = 1.0) -> None:
+        super().__init__()
+        self.factor, self.p = Range("factor", factor), fraction("p", p)
+
+    def __call__(self, example: Example, rng: np.random.Generator) -> None:
+        if rng.random() < self.p:
+            factor = np.float32(self.factor.draw(rng))
+            for name in self._names:
+                example[name] = example[name] * factor
