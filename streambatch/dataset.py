@@ -288,7 +288,8 @@ class BatchDataset(IterableDataset[Batch]):
         library = self._epochs.library
         shards = sum(len(source.main.files) for source in library.sources)
         return (
-            f"BatchDataset({len(library):,} examples in {shards:,} shard(s), fields={library.fields}, limits=[{limits}], "
+            f"BatchDataset({len(library):,} examples in {shards:,} shard(s), fields={library.fields}, "
+            f"limits=[{limits}], "
             f"{len(self):,} steps, epoch {self.epoch}, rank {self.rank} of {self.world_size})"
         )
 

@@ -76,11 +76,8 @@ class Epochs:
 
     def job_of(self, keys: Sequence[str]) -> Job:
         """A batch of these examples, with all their chunks, whatever the limits say."""
-        places: dict[str, int] = dict.fromkeys(keys, -1)
-        for low in range(0, len(self.library), 1 << 20):
-            found = self.library.keys(np.arange(low, min(low + (1 << 20), len(self.library))))
-            places |= {key: low + at for at, key in enumerate(found) if places.get(key) == -1}
-        parts = [Rows.join([items.of_example(places[key]) for items in self.schedule.planner.items]) for key in keys]
+        corpora = self.schedule.planner.items
+        parts = [Rows.join([items.of_example(number) for items in corpora]) for number in self.library.numbers(keys)]
         if missing := [key for key, rows in zip(keys, parts, strict=True) if not len(rows)] or [""][: not keys]:
             raise OptionError(
                 f"The dataset has no example {missing[0]!r}, or leaves it out. See `streambatch inspect` for its keys."

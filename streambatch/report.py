@@ -252,4 +252,7 @@ class Plan(Sequence[PlannedBatch]):
 
     def __repr__(self) -> str:
         fill = "" if self.fill is None else f", fill={self.fill:.1%}"
-        return f"Plan(epoch={self.epoch}, steps={self.steps}, padding={self.padding:.1%}{fill}, dropped={self.dropped}, repeated={self.repeated})"
+        return (
+            f"Plan(epoch={self.epoch}, steps={self.steps}, padding={self.padding:.1%}{fill}, dropped={self.dropped}, "
+            f"repeated={self.repeated})"
+        )

@@ -81,7 +81,9 @@ class _Clips:
         if not len(self.usable):
             raise OptionError(f"{source.name} holds no noise. Give shards with audio or features.")
         self.form = next(iter(library.outputs("noise")))
-        self._kept: dict[int, Ints] | None = {} if int(self.frames.sum()) * self.form.frame_bytes <= _KEPT_BYTES else None
+        self._kept: dict[int, Ints] | None = (
+            {} if int(self.frames.sum()) * self.form.frame_bytes <= _KEPT_BYTES else None
+        )
 
     def _decode(self, clip: int, start: int, count: int) -> Ints:
         cells, buffer, zero = Cells(self._library.find("noise", np.array([clip])), 1), Buffer(), np.zeros(1, np.int64)
@@ -115,7 +117,14 @@ class Noise(Transform):
     thread_safe = True
 
     def __init__(
-        self, shards: Any, *, snr: float | tuple[float, float] = (10, 20), p: float = 0.5, pad: bool = False, field: str | None = None, stored: str | None = None
+        self,
+        shards: Any,
+        *,
+        snr: float | tuple[float, float] = (10, 20),
+        p: float = 0.5,
+        pad: bool = False,
+        field: str | None = None,
+        stored: str | None = None,
     ) -> None:
         super().__init__(stage="waveform")
         self.shards, self.snr, self.p, self.pad = shards, Range("snr", snr), fraction("p", p), pad
@@ -127,7 +136,9 @@ class Noise(Transform):
         if axis.audio and not axis.rate:
             raise OptionError(f"Noise needs one sample rate in {axis.name!r}. Give the field rate=.")
         if not axis.audio and (len(form.shape) != 1 or np.dtype(form.dtype or "f4").kind != "f"):
-            raise OptionError(f"Noise needs audio or (T, F) log-mel features, which {axis.name!r} is not. Name one with field=.")
+            raise OptionError(
+                f"Noise needs audio or (T, F) log-mel features, which {axis.name!r} is not. Name one with field=."
+            )
         arrays = [found.stored for found in infer_fields(corpus.bases).values() if isinstance(found, Array)]
         named = self.stored and resolve(self.stored, (), corpus.bases[0].meta)
         noise: SequenceField
@@ -137,9 +148,16 @@ class Noise(Transform):
             noise = Array(self.stored or arrays[0], dtype="float32")
         else:
             noise = Fbank(self.stored, bins=form.shape[0])
-        ready.field, ready.stage, ready._clips = axis.name, "waveform" if axis.audio else "features", _Clips(corpus, noise)
+        ready.field, ready.stage, ready._clips = (
+            axis.name,
+            "waveform" if axis.audio else "features",
+            _Clips(corpus, noise),
+        )
         if not axis.audio and ready._clips.form.shape != form.shape:
-            raise OptionError(f"The noise has frames of {ready._clips.form.shape}, but {axis.name!r} of {form.shape}. Compute them alike.")
+            raise OptionError(
+                f"The noise has frames of {ready._clips.form.shape}, but {axis.name!r} of {form.shape}. "
+                "Compute them alike."
+            )
         return ready
 
     def __call__(self, example: Example, rng: np.random.Generator) -> None:

@@ -54,14 +54,23 @@ class SpecAugment(Transform):
     ) -> None:
         super().__init__()
         self.warp = whole("time_warp_factor", time_warp_factor or 0, 0)
-        self.bands = whole("num_feature_masks", num_feature_masks, 0), whole("features_mask_size", features_mask_size, 0)
+        self.bands = (
+            whole("num_feature_masks", num_feature_masks, 0),
+            whole("features_mask_size", features_mask_size, 0),
+        )
         self.spans = whole("num_frame_masks", num_frame_masks, 0), whole("frames_mask_size", frames_mask_size, 0)
-        self.most, self.p, self.field = fraction("max_frames_mask_fraction", max_frames_mask_fraction), fraction("p", p), field
+        self.most, self.p, self.field = (
+            fraction("max_frames_mask_fraction", max_frames_mask_fraction),
+            fraction("p", p),
+            field,
+        )
 
     def prepared(self, axes: Sequence[Axis], forms: Mapping[str, Form], storage: Storage) -> Self:
         axis, ready = chosen_axis(self.field, axes, self), copy.copy(self)
         if forms[axis.name].dtype and (len(forms[axis.name].shape) != 1 or (axis.audio and axis.hop == 1)):
-            raise OptionError(f"SpecAugment needs (T, F) features, which {axis.name!r} is not. Use sb.Fbank, or name one with field=.")
+            raise OptionError(
+                f"SpecAugment needs (T, F) features, which {axis.name!r} is not. Use sb.Fbank, or name one with field=."
+            )
         ready.field = axis.name
         return ready
 
@@ -75,14 +84,22 @@ class SpecAugment(Transform):
         features = example.frames(name)[: example.lens.get(name)]
         if rng.random() >= self.p or not len(features):
             return
-        segments, rate = [segment for timed in example.timed[:1] for segment in example[timed] or ()], example.rates[name]
+        segments, rate = (
+            [segment for timed in example.timed[:1] for segment in example[timed] or ()],
+            example.rates[name],
+        )
         # Overlapping supervisions are cut at each other's edges, which then all stay in place.
-        edges = sorted({max(round(time * rate), 0) for s in segments for time in (s["start"], s["start"] + s["duration"])})
+        edges = sorted(
+            {max(round(time * rate), 0) for s in segments for time in (s["start"], s["start"] + s["duration"])}
+        )
         for low, high in zip(edges, edges[1:], strict=False) if segments else [(0, len(features))]:
             self._warp(features[low:high], rng)
         mean, allowed = features.mean(dtype=np.float32), self.most * len(features)
         count = min(self.spans[0], math.ceil(allowed / max(self.spans[1], 1)))
-        for view, masks, size in ((features.T, *self.bands), (features, count, min(self.spans[1], int(allowed // max(count, 1))))):
+        for view, masks, size in (
+            (features.T, *self.bands),
+            (features, count, min(self.spans[1], int(allowed // max(count, 1)))),
+        ):
             for _ in range(masks):
                 width = uniform_below(rng, min(size, len(view)))
                 start = uniform_below(rng, len(view) - width + 1)

@@ -27,7 +27,9 @@ class _OnAudio(Transform):
         ready = copy.copy(self)
         ready._names = [axis.name for axis in axes if axis.audio]
         if not ready._names:
-            raise OptionError(f"{self} needs audio, but the fields are {[axis.name for axis in axes]}. Use sb.Audio or sb.Fbank.")
+            raise OptionError(
+                f"{self} needs audio, but the fields are {[axis.name for axis in axes]}. Use sb.Audio or sb.Fbank."
+            )
         return ready
 
 
@@ -36,7 +38,9 @@ class Speed(_OnAudio):
 
     def __init__(self, factors: float | Sequence[float] = (0.9, 1.0, 1.1)) -> None:
         super().__init__()
-        self.speeds = tuple(round(positive("A speed factor", factor) * NORMAL_SPEED) for factor in np.ravel(factors).tolist())
+        self.speeds = tuple(
+            round(positive("A speed factor", factor) * NORMAL_SPEED) for factor in np.ravel(factors).tolist()
+        )
         if not self.speeds or not NORMAL_SPEED // 10 <= min(self.speeds) <= max(self.speeds) <= NORMAL_SPEED * 10:
             raise OptionError(f"Speed needs factors between 0.1 and 10, not {factors}.")
 

@@ -18,7 +18,9 @@ IGNORE_INDEX = -100
 
 def as_arrays(values: Iterable[Any], ndims: tuple[int, ...] = (), what: str = "") -> list[Ints]:
     arrays = [
-        (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+        (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        if isinstance(value, Tensor)
+        else np.asarray(value)
         for value in values
     ]
     if ndims and (wrong := [at for at, array in enumerate(arrays) if array.ndim not in ndims]):
@@ -26,7 +28,9 @@ def as_arrays(values: Iterable[Any], ndims: tuple[int, ...] = (), what: str = ""
     return arrays
 
 
-def pad_like(values: Iterable[Any], value: Any, side: str, ndims: tuple[int, ...], what: str, **how: Any) -> tuple[Tensor, Tensor]:
+def pad_like(
+    values: Iterable[Any], value: Any, side: str, ndims: tuple[int, ...], what: str, **how: Any
+) -> tuple[Tensor, Tensor]:
     """A padded batch on the device of `values`, and int32 lengths."""
     values = list(values)
     batch, lens = pad(as_arrays(values, ndims, what), value, side, **how)
@@ -43,21 +47,30 @@ def _matching(batch: Tensor, lens: Tensor, required: bool = True) -> Tensor:
 
 
 def collate_vectors(
-    tensors: Iterable[Any], padding_value: float = IGNORE_INDEX, pad_direction: str = "right", matching_shapes: bool = False
+    tensors: Iterable[Any],
+    padding_value: float = IGNORE_INDEX,
+    pad_direction: str = "right",
+    matching_shapes: bool = False,
 ) -> Tensor:
     """(T,) items as (B, T), in their own type."""
     one_of("pad_direction", pad_direction, ("right", "left"))
     return _matching(*pad_like(tensors, padding_value, pad_direction, (1,), "a vector"), matching_shapes)
 
 
-def collate_matrices(tensors: Iterable[Any], padding_value: float = 0, matching_shapes: bool = False, pad_direction: str = "right") -> Tensor:
+def collate_matrices(
+    tensors: Iterable[Any], padding_value: float = 0, matching_shapes: bool = False, pad_direction: str = "right"
+) -> Tensor:
     """(T, F) items as (B, T, F), in their own type."""
     return _matching(*pad_like(tensors, padding_value, pad_direction, (2,), "a matrix"), matching_shapes)
 
 
-def collate_features(features: Iterable[Any], pad_direction: str = "right", features_dtype: Any = None) -> tuple[Tensor, Tensor]:
+def collate_features(
+    features: Iterable[Any], pad_direction: str = "right", features_dtype: Any = None
+) -> tuple[Tensor, Tensor]:
     """(T, F) log energies as (B, T, F), padded with ln(1e-10), and their lengths."""
-    return pad_like(features, LOG_EPSILON, pad_direction, (2,), "(T, F)", dtype=parse_dtype(features_dtype or "float32"))
+    return pad_like(
+        features, LOG_EPSILON, pad_direction, (2,), "(T, F)", dtype=parse_dtype(features_dtype or "float32")
+    )
 
 
 def collate_multi_channel_features(features: Iterable[Any], pad_direction: str = "right") -> tuple[Tensor, Tensor]:
@@ -68,11 +81,18 @@ def collate_multi_channel_features(features: Iterable[Any], pad_direction: str =
 
 def _with_channels(arrays: list[Ints], silence: float) -> list[Ints]:
     most = max(map(len, arrays), default=0)
-    return [a if len(a) == most else np.concatenate([a, np.full((most - len(a), *a.shape[1:]), silence, a.dtype)]) for a in arrays]
+    return [
+        a if len(a) == most else np.concatenate([a, np.full((most - len(a), *a.shape[1:]), silence, a.dtype)])
+        for a in arrays
+    ]
 
 
 def collate_audio(
-    audio: Iterable[Any | Callable[[], Any]], pad_direction: str = "right", *, mono_downmix: bool | None = None, fault_tolerant: bool = False
+    audio: Iterable[Any | Callable[[], Any]],
+    pad_direction: str = "right",
+    *,
+    mono_downmix: bool | None = None,
+    fault_tolerant: bool = False,
 ) -> tuple[Tensor, Tensor] | tuple[Tensor, Tensor, list[int]]:
     """(T,) or (C, T) items, or functions that load them, as float32 (B, T) or (B, C, T), and their lengths.
 
@@ -119,7 +139,9 @@ def collate_custom_field(
     arrays = as_arrays(values)
     if temporal_dim is None:
         floats = any(type(value) is float for value in values)
-        return pad_like([array[None] for array in arrays], 0, "right", (), "", dtype=np.float32 if floats else None)[0][:, 0]
+        return pad_like([array[None] for array in arrays], 0, "right", (), "", dtype=np.float32 if floats else None)[0][
+            :, 0
+        ]
     wide = np.int64 if all(array.dtype.kind in "iu" for array in arrays) else None
     axis = temporal_dim + (arrays[0].ndim if temporal_dim < 0 and arrays else 0)
     return pad_like(values, pad_value, pad_direction, (), "", dtype=wide, time_axis=axis)

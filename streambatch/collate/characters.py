@@ -37,14 +37,18 @@ class TokenCollater:
         self._specials = [pad_symbol, unk_symbol, *[bos_symbol] * self.add_bos, *[eos_symbol] * self.add_eos]
         self.idx2token = [*self._specials, *letters]
         self.token2idx = {token: number for number, token in enumerate(self.idx2token)}
-        self._ids = np.ones(ord(letters[-1]) + 2 if letters else 1, np.int64)  # By code point. The last is for all higher.
+        self._ids = np.ones(
+            ord(letters[-1]) + 2 if letters else 1, np.int64
+        )  # By code point. The last is for all higher.
         self._ids[list(map(ord, letters))] = np.arange(len(self._specials), len(self.idx2token))
 
     def __len__(self) -> int:
         return len(self.idx2token)
 
     def _letters(self, text: str) -> Ints:
-        return np.asarray(self._ids.take(np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32), mode="clip"))
+        return np.asarray(
+            self._ids.take(np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32), mode="clip")
+        )
 
     def encode(self, text: Text) -> list[int]:
         return [*[2] * self.add_bos, *self._letters(_joined(text)).tolist(), *[len(self._specials) - 1] * self.add_eos]
@@ -65,4 +69,7 @@ class TokenCollater:
     def inverse(self, tokens: Any, tokens_lens: Any) -> list[str]:
         """The texts again, without padding, bos and eos."""
         rows = zip(torch.as_tensor(tokens).tolist(), torch.as_tensor(tokens_lens).tolist(), strict=True)
-        return ["".join([self.idx2token[token] for token in row[self.add_bos : length - self.add_eos]]) for row, length in rows]
+        return [
+            "".join([self.idx2token[token] for token in row[self.add_bos : length - self.add_eos]])
+            for row, length in rows
+        ]

@@ -26,7 +26,13 @@ class Layout(NamedTuple):
     def padded(lens: Ints, axis: Axis, side: str = "right") -> "Layout":
         """One piece to a row. With padding on "both" sides, an odd frame goes on the left."""
         width = int(axis.padded(lens.max(initial=0)))
-        offset = np.zeros(len(lens), np.int64) if side == "right" else width - lens if side == "left" else (width - lens + 1) // 2
+        offset = (
+            np.zeros(len(lens), np.int64)
+            if side == "right"
+            else width - lens
+            if side == "left"
+            else (width - lens + 1) // 2
+        )
         return Layout(np.arange(len(lens)), offset, lens, len(lens), width, side == "right")
 
     @staticmethod

@@ -104,7 +104,7 @@ _worker_pool: Pool | None = None
 
 def worker_pool() -> Pool:
     """A worker's pool. It lasts as long as the worker, because its batches may still be in the queue."""
-    global _worker_pool  # noqa: PLW0603
+    global _worker_pool
     if _worker_pool is None or _worker_pool.pid != os.getpid():
         _worker_pool = Pool(shared=True)
     return _worker_pool

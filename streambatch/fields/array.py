@@ -13,8 +13,7 @@ from streambatch.errors import ExampleError, OptionError
 from streambatch.fields.base import RAW, Cell, Form, SequenceField
 from streambatch.plan.integers import Ints
 from streambatch.shards.files import Blob
-from streambatch.shards.part import Part
-from streambatch.shards.shard import Column, Shard
+from streambatch.shards.shard import Column
 
 _PLAIN_HEADER = re.compile(
     rb"\{'descr': '([<|][biufc]\d+)', 'fortran_order': False, 'shape': \((\d+(?:, \d+)*),?\), \} *\n"

@@ -15,8 +15,7 @@ from streambatch.fields.headers import probe
 from streambatch.plan.integers import Ints
 from streambatch.plan.rows import Axis
 from streambatch.shards.files import Blob
-from streambatch.shards.part import Part
-from streambatch.shards.shard import Column, Shard
+from streambatch.shards.shard import Column
 
 _FILTER_REACH = 256  # Samples of the lower rate beyond which soxr's filter has no effect.
 

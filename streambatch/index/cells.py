@@ -1,12 +1,12 @@
 """One field of the examples in a window: where each value lies, and how to get at it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from streambatch.errors import ExampleError
-from streambatch.fields.base import MISSING, Cell, Field, Form, part_forms, part_values
+from streambatch.fields.base import MISSING, Cell, Field, Form, SequenceField, part_forms, part_values
 from streambatch.index.corpus import Found, complaint
 from streambatch.plan.integers import Ints, stable_order
 from streambatch.shards.buffer import Buffer
@@ -110,3 +110,28 @@ class Cells:
     def value(self, at: int) -> Any:
         cell = self.cell(at)
         return None if cell is None else self.field(at).load(cell)
+
+
+def whole_values(found: Found) -> Iterator[Any]:
+    """Each example's decoded value, one at a time: None if it has none, an ExampleError if it is unreadable."""
+    cells, buffer, turns = Cells([found], len(found.rows)), Buffer(), np.arange(len(found.rows))
+    cells.want(buffer, turns, turns)
+    cells.connect(buffer)
+    field = found.field
+    for at in turns.tolist():
+        try:
+            cell = cells.cell(at)
+            if cell and isinstance(field, SequenceField) and (output := field.output(cell.form)).dtype:
+                frames = field.axis("", output).frames(
+                    field.lengths(np.array([cell.length]), np.zeros(1, int), [cell.form])
+                )
+                value = np.empty((frames[0], *output.shape), output.dtype)
+                if len(value):
+                    field.read(cell, 0, value)
+            else:
+                value = cell and field.load(cell)
+        except ExampleError as error:
+            yield error
+        else:
+            yield value
+        buffer.finish(at)

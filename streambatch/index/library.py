@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from streambatch.index.corpus import Found, remembered
 from streambatch.index.selection import IndexTable, group_numbers, mixed_forms, select
 from streambatch.index.source import OpenSource
 from streambatch.plan.integers import Ints, edges_of
+from streambatch.plan.items import slices
 from streambatch.plan.rows import Axis, Table
 from streambatch.shards.part import Part
 from streambatch.shards.storage import Storage, digest
@@ -188,6 +189,16 @@ class Library:
 
     def keys(self, examples: Ints) -> list[str]:
         return [key for source, _, own in self._split(examples) for key in source.main.keys(own)]
+
+    def numbers(self, keys: Sequence[str]) -> list[int]:
+        """The first example with each of these keys, or -1."""
+        places = dict.fromkeys(keys, -1)
+        for part in slices(len(self)):
+            found = self.keys(np.arange(part.start, part.stop))
+            places |= {key: part.start + at for at, key in reversed(list(enumerate(found))) if places.get(key) == -1}
+            if -1 not in places.values():
+                break
+        return [places[key] for key in keys]
 
     def tags(self, examples: Ints) -> dict[str, list[Any]]:
         names = dict.fromkeys(name for source in self.sources for name in source.tags)

@@ -67,6 +67,12 @@ class IndexTable(Mapping[str, Ints]):
         values = np.array([form.rate if what == "rate" else (form.shape or (1,))[0] for form in forms or [Form()]])
         return np.broadcast_to(values[0], len(self._source)) if number is None else values[np.maximum(number, 0)]
 
+    def frame_rate(self, name: str) -> Ints:
+        """Each example's frames a second in a sequence field, or 0."""
+        field, rate = self._source.fields[name], self._by_output(name, "rate")
+        assert isinstance(field, SequenceField)
+        return rate / field.axis(name, (self._source.outputs(name)[0] or [Form()])[0]).hop
+
     def _column(self, name: str) -> Ints:
         source, (field, _, what) = self._source, name.rpartition("_")
         if name in ("key", "keys"):
@@ -83,7 +89,7 @@ class IndexTable(Mapping[str, Ints]):
                     source.lengths(field).astype(np.int64)
                 )
             )
-        if name == "duration" and self._lead and (rate := self._by_output(self._lead, "rate")).all():
+        if name == "duration" and self._lead and (rate := self.frame_rate(self._lead)).all():
             return np.asarray(self[self._lead] / rate)
         if (values := source.metadata(name)) is None:
             raise OptionError(f"{source.name} has no column {name!r} to filter or group by. {choices(name, self)}")

@@ -82,7 +82,7 @@ def write_parts(path: Path, parts: dict[str, Part], meta: dict[str, Any]) -> Non
         out.writelines(pack(parts, meta))
 
 
-def _beside(file: File, storage: Storage, *, verify: bool) -> dict[str, Part]:
+def read_beside(file: File, storage: Storage, *, verify: bool) -> dict[str, Part]:
     found = find_companion(index_location(file.location), storage)
     if found is None:
         return {}
@@ -108,7 +108,8 @@ def _beside(file: File, storage: Storage, *, verify: bool) -> dict[str, Part]:
         key = f", so {pick(keys, np.array([lost]))[0] or str(lost)!r} and others cannot be trusted" if len(keys) else ""
         how = "is cut short" if file.size < meta["size"] else "has changed"
         raise ShardError(
-            f"{file.name} {how} since it was indexed ({meta['size']:,} bytes then, {file.size:,} now){key}. The index is stale. {remedy}"
+            f"{file.name} {how} since it was indexed ({meta['size']:,} bytes then, {file.size:,} now){key}. "
+            f"The index is stale. {remedy}"
         )
     return parts
 
@@ -117,7 +118,7 @@ def open_index(file: File, storage: Storage, fields: Iterable[Field] = (), *, ve
     """A shard's index with the parts that `fields` need. What is missing is built once per machine, into the cache."""
     path, fields = _cache_path(file, storage), list(fields)
     cached = read_cached(path)[0]
-    parts = cached if "base" in cached else _beside(file, storage, verify=verify) | cached
+    parts = cached if "base" in cached else read_beside(file, storage, verify=verify) | cached
     if "base" in parts and all(field.part in parts for field in fields) and (cached or not file.remote):
         return Indexed(open_shard(file, storage, parts["base"].meta["format"]), parts)
     with storage.lock("index", path.name):

@@ -185,7 +185,10 @@ class OpenSource:
         for corpus, match in zip(self._corpora, self._matches, strict=True):
             row = example if match is None else int(match[example])
             if row < 0:
-                return f"its key is missing from {corpus.name}. Add it there, or leave it out with where= or on_error='skip'."
+                return (
+                    f"its key is missing from {corpus.name}. Add it there, "
+                    "or leave it out with where= or on_error='skip'."
+                )
             if row in corpus.layout["bad"]:
                 return corpus.complaint(row)
         raise AssertionError(example)

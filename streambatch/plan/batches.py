@@ -20,6 +20,7 @@ from streambatch.plan.integers import (
     spread,
     stable_order,
 )
+from streambatch.plan.mixing import even_order
 from streambatch.plan.order import Profile, order_rows
 from streambatch.plan.packing import Packer
 from streambatch.plan.recipe import Budget, Recipe
@@ -65,7 +66,7 @@ class Arranged:
 class Batches:
     """The batches of one window, in the order in which they are dealt."""
 
-    def __init__(self, batcher: "Batcher", arranged: Arranged, count: int, seed: int) -> None:
+    def __init__(self, batcher: "Batcher", arranged: Arranged, count: int, seed: int, *, corpora: int = 1) -> None:
         recipe = batcher.recipe
         self.oversize = arranged.oversize
         self._edges = edges = split(arranged.edges, count - len(arranged), recipe.row_multiple)
@@ -76,7 +77,9 @@ class Batches:
             order = order[stable_order(np.repeat(np.arange(count), np.diff(edges)), lead)]
         self._all = Job(arranged.rows[order], arranged.line)
         self._places: Ints = np.arange(count)
-        if count and not recipe.in_order:
+        if count and not recipe.in_order and corpora > 1:
+            self._places = even_order(self._all.rows, edges, corpora, recipe.weight_by, seed)
+        elif count and not recipe.in_order:
             self._places = stable_order(ranks(self._costs()))[self.cost_ranks(seed, count)]
         elif count and recipe.ordering == "stored" and not recipe.packing:
             # With groups or buckets, a batch leaves when it is full, and the unfinished ones at the end.
@@ -100,6 +103,10 @@ class Batches:
         longest = np.maximum.reduceat(rows.length[0], starts)
         scale = rows.rate[starts] * _QUADRATIC_SECONDS if rows.rate.all() else int(rows.length[0].sum()) / len(rows) + 1
         return np.asarray(np.diff(self._edges) * longest * (1 + longest / scale))
+
+    def costs(self) -> Ints:
+        """What the batch at each place costs a model."""
+        return np.asarray(self._costs()[self._places])
 
     def __len__(self) -> int:
         return len(self._places)

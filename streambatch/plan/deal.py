@@ -1,6 +1,6 @@
-"""Deals a pass's batches to ranks and workers. Pure arithmetic on the number of batches in each window."""
+"""Deals a pass's batches to ranks and workers. It needs little more than each window's number of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +31,7 @@ class Deal:
     total: int  # Steps over all ranks.
     world_size: int
     in_order: bool
+    mix_costs: Callable[[int], Ints] | None  # For a mix: the cost at each place of a window.
     seed: int
 
     def steps(self, rank: int) -> int:
@@ -53,10 +54,15 @@ class Deal:
             return window, turn, np.arange(first + turn, first + count)
         low, high = max(first, int(starts[window])), min(first + count, int(starts[window + 1]))
         places = np.arange(low, high)
+        if self.mix_costs and self.world_size == 1:
+            return window, low - first, places
+        if self.mix_costs:  # A mix is even only in the order of its places, so batches move no further than they must.
+            costs, rounds = ranks(self.mix_costs(window)), (places - first) // (2 * _STRATA)
+        else:
+            costs, rounds = Batches.cost_ranks(self.window_seed(window), int(self.sizes[window])), 0 * places
         # The wanted cost of a step depends on the step alone, so it is alike on all ranks.
-        costs = Batches.cost_ranks(self.window_seed(window), int(self.sizes[window]))[places - starts[window]]
-        wanted = ranks(_priorities(seed_of(self.seed, "lane", lane), places - first))
-        return window, low - first, places[np.argsort(costs)][wanted]
+        wanted = stable_order(rounds, _priorities(seed_of(self.seed, "lane", lane), places - first))
+        return window, low - first, places[stable_order(rounds, costs[places - starts[window]])][ranks(wanted)]
 
     def shares(self, rank: int, workers: int, step: int, stop: int) -> Iterator[tuple[int, Ints]]:
         """Steps `step`, `step + workers`, ... before `stop`, as windows and the places within them."""

@@ -23,6 +23,14 @@ def block_target(buffer_bytes: int | None) -> int:
     return max(1, min(BLOCK_BYTES, buffer_bytes // 16)) if buffer_bytes else BLOCK_BYTES
 
 
+def amounts(rows: Rows, weight_by: str) -> Ints:
+    """What each row adds to a mix: 1, or its lead's milliseconds (frames, if it has no rate)."""
+    if weight_by == "examples" or not len(rows.size):
+        return np.ones(len(rows), np.int64)
+    time = np.where(rows.rate > 0, rows.size[0] * 1000 / np.maximum(rows.rate, 1e-9), rows.size[0])
+    return np.asarray(np.maximum(np.rint(time), 1).astype(np.int64))
+
+
 class Items:
     """The rows of one corpus, in blocks. `seed` decides the chunk sizes if they vary."""
 
@@ -40,7 +48,7 @@ class Items:
         self.dropped: Counter[str] = Counter()
         self._first: Ints | None = None  # Each example's first row; None if they are one and the same.
         blocks, size = table.blocks, table.block_bytes.astype(np.float64)
-        if recipe.grid or table.keep is not None:
+        if recipe.grid or table.keep is not None or (recipe.packing and recipe.packing.split):
             used = self._count(name)
             assert self._first is not None
             # What is left unread of a seekable block takes no room in the buffer.
@@ -85,6 +93,9 @@ class Items:
             count = np.ones(len(examples), np.int64) if table.keep is None else table.keep[part].astype(np.int64)
             whole = frames[grid.chunked[0] if grid else 0] if len(frames) else np.ones_like(count)
             covered = whole * count
+            if not grid and self.recipe.packing and self.recipe.packing.split:  # An empty example has no place there.
+                self.dropped["too_short"] += int(count[whole == 0].sum())
+                count *= whole > 0
             if grid:
                 if problem := grid.misaligned(frames * count):
                     raise OptionError(f"{name(self.first_example + part.start + problem[0])} {problem[1]}")
@@ -159,14 +170,11 @@ class Items:
         return self.rows(ids, tag, window, speed=speed, crop_seed=crop_seed)
 
     def block_weights(self) -> Ints:
-        """What each block adds to a mix: its rows, or its lead's milliseconds (frames, if it has no rate)."""
-        if self.recipe.weight_by == "examples" or not self.recipe.axes:
-            return np.diff(self.blocks)
+        """What each block adds to a mix."""
         before, total = np.zeros(len(self.blocks), np.int64), 0
         for part in slices(len(self)):
             rows = self.longest(np.arange(part.start, part.stop))
-            amounts = np.where(rows.rate > 0, rows.size[0] * 1000 / np.maximum(rows.rate, 1e-9), rows.size[0])
-            sums = total + edges_of(np.maximum(np.rint(amounts), 1).astype(np.int64))
+            sums = total + edges_of(amounts(rows, self.recipe.weight_by))
             inside = slice(*np.searchsorted(self.blocks, [part.start, part.stop + 1]))
             before[inside], total = sums[self.blocks[inside] - part.start], sums[-1]
         return np.diff(before)

@@ -12,9 +12,10 @@ from streambatch.plan.batches import Batcher
 from streambatch.plan.integers import Ints, below, draw, seed_of
 from streambatch.plan.items import SLICE, Items, block_target, slices
 from streambatch.plan.limits import Cuts, save_limit
+from streambatch.plan.mixing import Mix
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Rows, Table
-from streambatch.plan.windows import Laps, Mix, Windows
+from streambatch.plan.windows import Laps, Windows
 
 WINDOW_BYTES = (128 << 20, 512 << 20)
 _WINDOW_BATCHES = 64
@@ -202,7 +203,10 @@ class Planner:
         recipe = self.recipe
         varies = recipe.shuffle and bool(self.mix or self._lengths_vary or recipe.ordering != "stored")
         wanted = _PROBES * (4 if self.mix else 1) if varies else 1
-        probes = [self._draw(number) for number in range(min(wanted, max(wanted * _PROBE_ROWS // int(_PROBES * self._rows + 1), 1)))]
+        probes = [
+            self._draw(number)
+            for number in range(min(wanted, max(wanted * _PROBE_ROWS // int(_PROBES * self._rows + 1), 1)))
+        ]
         counts = [int(self.tally(probe)[BATCHES].sum()) for probe in probes]
         if not max(counts):
             raise OptionError(

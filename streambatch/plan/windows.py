@@ -1,8 +1,7 @@
-"""Shuffles blocks into windows, the fills of the rolling buffer. A mix fills each window by quota."""
+"""Shuffles blocks into windows, the fills of the rolling buffer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 
@@ -83,27 +82,8 @@ class Windows:
             sizes = np.diff(edges)
             window = np.repeat(np.arange(high - low), sizes)
             if len(self.laps) > 1:
-                tags = tags * len(self.laps) + corpus
+                tags = tags * len(self.laps) + corpus  # So a tag tells its corpus.
                 progress.append((spread(np.zeros_like(sizes), sizes) * 2 + 1 << 20) // sizes[window])
             parts.append(laps.items.drawn(ids, tags, window, seed=self.seed, crop_seed=self.crop_seed))
         rows = Rows.join(parts)
         return rows[stable_order(rows.window, np.concatenate(progress))] if progress else rows
-
-
-class Mix:
-    """How much of each corpus a pass holds. A pass is as long as all the corpora together."""
-
-    def __init__(self, items: Sequence[Items]) -> None:
-        self._weights = [corpus.block_weights() for corpus in items]
-        totals = [int(weights.sum()) for weights in self._weights]
-        shares = [Fraction(corpus.table.weight or 1) for corpus in items]
-        self._quotas = [share / sum(shares) * sum(totals) for share in shares]
-        self.laps = [float(quota / total) for quota, total in zip(self._quotas, totals, strict=True)]
-
-    def edges(self, laps: Sequence[Laps], number: int, count: int) -> Ints:
-        """The edges of the `count` windows of pass `number`. Each corpus goes on where the pass before left it."""
-        marks = range(number * count, (number + 1) * count + 1)
-        return np.stack([
-            series.places([mark * quota.numerator // (count * quota.denominator) for mark in marks], weights)
-            for series, quota, weights in zip(laps, self._quotas, self._weights, strict=True)
-        ])  # fmt: skip

@@ -94,6 +94,10 @@ class Share:
             part.connect(self.buffer)
         self.heavy = any(track.heavy for track in self._tracks.values()) or any(cells.payload for cells in others)
 
+    @property
+    def decodes(self) -> bool:
+        return not all(track.copies for track in self._tracks.values())
+
     def describe(self, row: int) -> str:
         return self.assignment.examples.describe(int(self.rows.example[row]))
 
@@ -143,7 +147,12 @@ class Share:
                 file.check()
             except Error as error:
                 everything = np.concatenate([rows, np.arange(len(self.rows))]).tolist()
-                held = (row for row in everything for c in self._cells.values() if c.files and c.files[c.shard[self._which[row]]] is file)
+                held = (
+                    row
+                    for row in everything
+                    for c in self._cells.values()
+                    if c.files and c.files[c.shard[self._which[row]]] is file
+                )
                 raise RowError(next(held), error) from None
 
     def batch(self, turn: int, keep: Ints | None, pool: Pool) -> Batch:

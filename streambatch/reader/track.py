@@ -82,7 +82,7 @@ class Track:
         self._uniform = len({self.outputs[kind] for kind in used}) < 2
         self.output = self.outputs[used[0]] if used else next(iter(self.outputs), None)
         self._form = pairs[used[0]][1] if used else Form()
-        self._copies = (
+        self.copies = (
             bool(used)
             and self._uniform
             and all(pairs[k][0].copies(pairs[k][1]) and pairs[k][1] == self._form for k in used)
@@ -90,7 +90,7 @@ class Track:
         self._seeks = np.array([field.seeks(form) for field, form in pairs] + [False, False])[self._kind]
         self._raw = np.array([form.codec == RAW and not form.via for _, form in pairs] + [False, False])[self._kind]
         self.nbytes = int(self._count.sum()) * (self.output.frame_bytes if self.output else 0)
-        self._small = self._copies and self.nbytes < len(size) * _SMALL_BYTES
+        self._small = self.copies and self.nbytes < len(size) * _SMALL_BYTES
         self._reach, self._tile = reach, max(_TILE // (1 if waveform else axis.hop), 1)
         self._staged: Lazy[Ints] | None = None
         self._runs: dict[int, tuple[Callable[[], Ints], int]] = {}
@@ -112,7 +112,7 @@ class Track:
 
     def want(self, buffer: Buffer) -> None:
         cells, which = self.cells, self._which
-        if self._copies:
+        if self.copies:
             self._first = cells.skip[which] + self._low * self._form.frame_bytes
             low, high = self._first, self._first + self._count * self._form.frame_bytes
             cells.want(buffer, which, self._turn * (not self._small), low, high)
@@ -128,7 +128,7 @@ class Track:
 
     def connect(self, buffer: Buffer) -> None:
         self.cells.connect(buffer)
-        if self._copies:
+        if self.copies:
             self._shard, self._first = self.cells.shard[self._which], self._first + self.cells.offset[self._which]
             if self._small:
                 self._plan_stage(buffer)
@@ -200,7 +200,7 @@ class Track:
         """Writes these rows and their padding into `out`, which is (rows, width, ...)."""
         row = int(rows[0])
         try:
-            verbatim = self._copies and out.dtype == self._form.dtype and out.size and out.flags.c_contiguous
+            verbatim = self.copies and out.dtype == self._form.dtype and out.size and out.flags.c_contiguous
             if self._staged and out.size and not self._context:
                 self._gather(self._staged.get(), rows, out, layout, pad)
                 return
@@ -208,7 +208,12 @@ class Track:
             if verbatim and not self._context:
                 threaded = threading.current_thread() is not threading.main_thread()
                 frame, sources, memory = self._form.frame_bytes, self.cells.sources, out.data.cast("B")
-                shards, firsts, places, sizes = self._shard[rows], self._first[rows], layout.starts * frame, layout.lens * frame
+                shards, firsts, places, sizes = (
+                    self._shard[rows],
+                    self._first[rows],
+                    layout.starts * frame,
+                    layout.lens * frame,
+                )
                 if not (threaded and read_batched(sources, shards, firsts, out, places, sizes)):
                     columns = (column.tolist() for column in (rows, shards, firsts, places, places + sizes))
                     for row, shard, first, low, high in zip(*columns, strict=True):  # noqa: B007

@@ -56,7 +56,8 @@ class Transforming:
                 example.update(kept)
             if lost := [name for name in self._fields if name not in example and stage != "batch"]:
                 raise OptionError(
-                    f"The transform {transform} removed {lost[0]!r}. Keep every sequence field, or drop it in a collate_fn."
+                    f"The transform {transform} removed {lost[0]!r}. Keep every sequence field, "
+                    "or drop it in a collate_fn."
                 )
         return example
 
@@ -101,8 +102,10 @@ class Transforming:
             )
             if (grown := np.flatnonzero(true > lens[name])).size:
                 raise OptionError(
-                    f"{describe(int(grown[0]))}: a transform grew {name!r} to {true[grown[0]]} frames, beyond the planned "
-                    f"{lens[name][grown[0]]}, which could break a limit. Declare it: sb.Transform(function, lengths=...)."
+                    f"{describe(int(grown[0]))}: a transform grew {name!r} to {true[grown[0]]} frames, "
+                    "beyond the planned "
+                    f"{lens[name][grown[0]]}, which could break a limit. Declare it: sb.Transform(function, "
+                    "lengths=...)."
                 )
             # What a transform put past a row's end stays only where that is padding anyway.
             most = (

@@ -47,7 +47,11 @@ def read_batched(sources: Sequence[Ranges], which: Ints, offsets: Ints, out: Int
     """
     used = {number: sources[number] for number in set(which.tolist())}
     try:
-        handles = {number: file.handle() for number, file in used.items() if isinstance(file, LocalFile) and len(used) <= _MOST_FILES}
+        handles = {
+            number: file.handle()
+            for number, file in used.items()
+            if isinstance(file, LocalFile) and len(used) <= _MOST_FILES
+        }
     except ShardError:
         return False
     if not _usable or len(handles) < len(used) or places[-1] + sizes[-1] > out.nbytes or not (context := _context()):
@@ -55,10 +59,18 @@ def read_batched(sources: Sequence[Ranges], which: Ints, offsets: Ints, out: Int
     fds = np.zeros(len(sources), np.int64)
     fds[list(handles)] = [handle.fd << 32 for handle in handles.values()]
     requests, events = np.zeros((len(which), 8), np.int64), np.zeros((len(which), 4), np.int64)  # iocb and io_event.
-    requests[:, 2], requests[:, 3], requests[:, 4], requests[:, 5] = fds[which], places + out.ctypes.data, sizes, offsets
+    requests[:, 2], requests[:, 3], requests[:, 4], requests[:, 5] = (
+        fds[which],
+        places + out.ctypes.data,
+        sizes,
+        offsets,
+    )
     pointers = np.arange(len(which)) * 64 + requests.ctypes.data
     sent = done = 0
-    while sent < len(which) and (count := _call(_SUBMIT, context, min(len(which) - sent, _DEPTH), pointers.ctypes.data + 8 * sent)) > 0:
+    while (
+        sent < len(which)
+        and (count := _call(_SUBMIT, context, min(len(which) - sent, _DEPTH), pointers.ctypes.data + 8 * sent)) > 0
+    ):
         sent += count
         done += max(_call(_GET_EVENTS, context, count, count, events.ctypes.data + 32 * done, 0), 0)
         if done < sent:  # Interrupted. The context still holds events, so it is not used again.

@@ -11,7 +11,7 @@ import numpy as np
 
 from streambatch.errors import ExampleError, ShardError
 from streambatch.plan.integers import Ints, run_edges, spread, stable_order
-from streambatch.shards.files import File, Memory, Ranges
+from streambatch.shards.files import Blob, File, Memory, Ranges
 
 T = TypeVar("T")
 
@@ -56,7 +56,9 @@ def merge(low: Ints, high: Ints, gap: Ints | int, most: int = 2**62) -> tuple[In
     low, high = low[order], np.maximum.accumulate(high[order])
     apart = np.ones(len(low), bool)
     space = low[1:] - high[:-1]
-    apart[1:] = (space > (gap if isinstance(gap, int) else gap[order[1:]])) | ((space >= 0) & (np.diff(low // most) > 0))
+    apart[1:] = (space > (gap if isinstance(gap, int) else gap[order[1:]])) | (
+        (space >= 0) & (np.diff(low // most) > 0)
+    )
     number = np.empty(len(low), np.int64)
     number[order] = np.cumsum(apart) - 1
     return low[apart], high[np.roll(apart, -1)], number
@@ -144,7 +146,9 @@ class Buffer:
             low, high, turn = np.concatenate(self._wanted[file], axis=1)
             first, last, _ = merge(low, high, np.maximum((high - low) // 16, _REQUEST_GAP), _REQUEST_BYTES)
             starts, stops = first.tolist(), last.tolist()
-            self._sources[file] = fetched = Extents(starts, stops, lambda at: Memory(file.read(starts[at], stops[at] - starts[at])), file)
+            self._sources[file] = fetched = Extents(
+                starts, stops, lambda at: Memory(file.read(starts[at], stops[at] - starts[at])), file
+            )
             self._hold_touched(fetched, low, high, turn)
         return self._sources.get(file, file)
 
@@ -163,7 +167,9 @@ class Buffer:
         """By turn, the ranges of local files that are not in the page cache yet, going by a few of each file."""
         hints = defaultdict(list)
         for file, wanted in self._wanted.items():
-            if not file.remote and any(not file.cached(at) for own in wanted for at in own[1, :: own.shape[1] // 2 + 1].tolist()):
+            if not file.remote and any(
+                not file.cached(at) for own in wanted for at in own[1, :: own.shape[1] // 2 + 1].tolist()
+            ):
                 low, high, turn = np.concatenate(wanted, axis=1)
                 first, last, number = merge(low, high, _REQUEST_GAP, _HINT_BYTES)
                 due = np.full(len(first), turn.max())
@@ -179,6 +185,14 @@ class Buffer:
             for due in range(turn, turn + _HINT_TURNS) if self._hints else ():
                 for file, start, size in self._hints.pop(due, ()):
                     file.expect(start, size)
+
+    def due(self, turn: int) -> tuple[list[Lazy[Any]], list[Blob]]:
+        """What a turn is the first to load, and the local ranges that it reads."""
+        local = ((file, own) for file in self.files(turn) if not file.remote for own in self._wanted[file])
+        ranges = [
+            Blob(file, low, high - low) for file, own in local for low, high in own[:2, own[2] == turn].T.tolist()
+        ]
+        return [lazy for first, lazy in self._loads if first == turn], ranges
 
     def ahead(self) -> list[Lazy[Any]]:
         """What can be loaded before it is needed, first batches first."""

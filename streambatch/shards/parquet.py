@@ -72,17 +72,25 @@ class ParquetShard(Shard):
         metadata = self._footer[0]
         return [group for group in range(metadata.num_row_groups) if metadata.row_group(group).num_rows]
 
+    def _bytes(self, group: int, names: Sequence[str] | None) -> int:
+        about = self._footer[0].row_group(group)
+        chunks = (about.column(at) for at in range(about.num_columns))
+        return sum(c.total_uncompressed_size for c in chunks if not names or c.path_in_schema.startswith(tuple(names)))
+
+    def group_sizes(self, name: str) -> list[tuple[int, int, int]]:
+        """Number, rows and a column's bytes, for each row group that has rows."""
+        return [
+            (group, self._footer[0].row_group(group).num_rows, self._bytes(group, [name])) for group in self._groups()
+        ]
+
     def batches(self, names: Sequence[str] | None, groups: Sequence[int] | None = None) -> Iterator[pa.RecordBatch]:
         """Some columns, a bounded number of bytes at a time."""
         with self._reading(), self._open(self._footer[0]) as file:
             for group in self._groups() if groups is None else groups:
-                about = file.metadata.row_group(group)
-                chunks = (about.column(at) for at in range(about.num_columns))
-                size = sum(
-                    c.total_uncompressed_size for c in chunks if not names or c.path_in_schema.startswith(tuple(names))
+                rows = _READ_BYTES * file.metadata.row_group(group).num_rows // max(self._bytes(group, names), 1)
+                yield from file.iter_batches(
+                    min(max(rows, 1), 65536), row_groups=[group], columns=names, use_threads=False
                 )
-                rows = max(min(_READ_BYTES * about.num_rows // max(size, 1), 65536), 1)
-                yield from file.iter_batches(rows, row_groups=[group], columns=names, use_threads=False)
 
     def _arrays(self, name: str, groups: Sequence[int] | None = None) -> Iterator[pa.Array]:
         return (columns.select(batch, name) for batch in self.batches([name], groups))
@@ -91,11 +99,22 @@ class ParquetShard(Shard):
         arrays = [columns.plain(array) for array in self._arrays(name)]
         return pa.concat_arrays(arrays) if arrays else pa.nulls(0)
 
+    def _ragged(self, name: str) -> bool:
+        """Whether a column of short lists starts with rows that are no arrays, which makes it metadata."""
+        group, rows, size = next(iter(self.group_sizes(name)), (0, 0, 0))
+        if size >= rows * _PAGED_ROW_BYTES or pa.types.is_struct(self.schema.field(name).type):
+            return False
+        with self._reading(), self._open(self._footer[0]) as file:
+            (shapes := columns.ListShapes()).add(next(file.iter_batches(64, [group], [name], use_threads=False))[0], 0)
+        return bool(shapes.errors)
+
     def scan(self) -> Part:
         metadata, kinds = self._footer[0], columns.kinds(self.schema)
         key = key_column(kinds)
         for name in [name for name, kind in kinds.items() if kind == "bytes" and name in self.schema.names]:
             kinds[name] = columns.blob_kind(next(self._arrays(name), pa.nulls(0)))
+        for name in [name for name, kind in kinds.items() if kind == "lists" and name in self.schema.names]:
+            kinds[name] = "value" if self._ragged(name) else "lists"
         keys = self._whole(key).cast(pa.large_string()) if key else pa.nulls(metadata.num_rows, pa.large_string())
         paths = [f"{name}.path" for name, kind in kinds.items() if kind == "audio" and f"{name}.path" in kinds]
         if not key and paths:

@@ -93,7 +93,7 @@ def tar_examples(stream: BinaryIO, name: str) -> Iterator[dict[str, Any]]:
     yield from [example] if example else ()
 
 
-def python_values(array: pa.Array, kind: str) -> list[Any]:
+def _python(array: pa.Array, kind: str) -> list[Any]:
     if kind == "lists" and not pa.types.is_struct(array.type):
         shapes, values = columns.ListShapes(), columns.flatten(array)[0]
         shapes.add(array, 0)
@@ -110,14 +110,14 @@ def python_values(array: pa.Array, kind: str) -> list[Any]:
     return [parse_json(value) if kind == "json" and value is not None else value for value in array.to_pylist()]
 
 
-def parquet_examples(shard: ParquetShard) -> Iterator[dict[str, Any]]:
+def parquet_examples(shard: ParquetShard, groups: list[int] | None = None) -> Iterator[dict[str, Any]]:
     kinds, record, count = columns.kinds(shard.schema), shard.record, itertools.count()
     key = key_column(kinds)
     about = {"__url__": shard.file.name, "__about__": {"rates": record["rates"]} if record else {}}
-    for batch in shard.batches(None):
+    for batch in shard.batches(None, groups):
         names = batch.schema.names
         for row in zip(
-            *(python_values(array, kinds[name]) for name, array in zip(names, batch.columns, strict=True)), strict=True
+            *(_python(array, kinds[name]) for name, array in zip(names, batch.columns, strict=True)), strict=True
         ):
             example = dict(zip(names, row, strict=True))
             number, found = next(count), example.pop(key) if key else None

@@ -15,7 +15,28 @@ from streambatch.shards.files import Blob, File, Ranges
 from streambatch.shards.part import Part
 
 AUDIO_SUFFIXES = frozenset(
-    "wav wave flac mp3 ogg oga opus m4a aac sph nist aiff aif aifc au caf w64 rf64 wv1 wv2".split()
+    [
+        "wav",
+        "wave",
+        "flac",
+        "mp3",
+        "ogg",
+        "oga",
+        "opus",
+        "m4a",
+        "aac",
+        "sph",
+        "nist",
+        "aiff",
+        "aif",
+        "aifc",
+        "au",
+        "caf",
+        "w64",
+        "rf64",
+        "wv1",
+        "wv2",
+    ]
 )
 _SUFFIX_KINDS = {
     **dict.fromkeys(AUDIO_SUFFIXES, "audio"),

@@ -5,7 +5,7 @@ import gzip
 import io
 import itertools
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from streambatch.errors import ExampleError, ShardError
@@ -46,6 +46,20 @@ def keyed_lines(file: File) -> Iterator[tuple[str, str, str]]:
         yield where, key, "".join(rest)
 
 
+def aligned_lines(files: Sequence[File], count: int | None = None, listing: str = "") -> Iterator[tuple[str, ...]]:
+    """The lines that belong together by number. Blank ones count, except at the end of a file."""
+    sizes = [bytes(bool(line.strip()) for line in raw_lines(file)) for file in files]
+    used = [held.rfind(1) + 1 for held in sizes]
+    count, listing = (max(used), files[used.index(max(used))].name) if count is None else (count, listing)
+    for file, held, last in zip(files, sizes, used, strict=True):
+        if not last <= count <= len(held):
+            raise ShardError(
+                f"{file.name} has {last} lines, but {listing} has {count} examples. They must match line by line."
+            )
+    columns = [map(str.strip, itertools.islice(raw_lines(file), count)) for file in files]
+    return zip(*columns, strict=True) if files else itertools.repeat((), count)
+
+
 def json_rows(file: File) -> Iterator[tuple[str, dict[str, Any]]]:
     """The objects of a JSON-lines file, of one JSON array, or of one object that maps keys to objects."""
     found = lines(file)
@@ -73,7 +87,7 @@ def json_rows(file: File) -> Iterator[tuple[str, dict[str, Any]]]:
                 and all(isinstance(row, dict) for row in data.values())
             ):
                 rows = _by_key(file.name, data)
-        for where, row in itertools.chain(rows, found):  # noqa: B020
+        for where, row in itertools.chain(rows, found):
             value = parse_json(row) if isinstance(row, str) and ": entry " not in where else row
             if not isinstance(value, dict):
                 raise ExampleError(f"it is {value!r:.40}, not a JSON object. Write one object for each example.")
@@ -131,7 +145,7 @@ def cell_rows(file: File, mark: str, skip: int = 0) -> Iterator[tuple[str, list[
         for cells in reader:
             if any(stripped := [cell.strip() for cell in cells]):
                 if reader.line_num + skip > line and any(
-                    f"\n" in cell and cell.count(mark) >= len(cells) - 1 > 0 for cell in cells
+                    "\n" in cell and cell.count(mark) >= len(cells) - 1 > 0 for cell in cells
                 ):
                     raise csv.Error("a quote is opened and swallows the next rows")
                 yield f"{name}:{line}", stripped
@@ -164,7 +178,8 @@ def table_rows(file: File, known: Collection[str], texts: Collection[str]) -> It
         for where, cells in found:
             if any(cells[len(names) :]):
                 raise ShardError(
-                    f"{where}: the row has {len(cells)} cells but the header {len(names)}. Quote cells that hold {mark!r}."
+                    f"{where}: the row has {len(cells)} cells but the header {len(names)}. "
+                    f"Quote cells that hold {mark!r}."
                 )
             if cells != titles:  # Tables joined with cat repeat their header.
                 yield (

@@ -15,7 +15,7 @@ CONNECTIONS = 16
 Stat = tuple[int, str]  # Size and version.
 
 
-class Changed(Exception):  # noqa: N818
+class Changed(Exception):
     """The server holds another version than the one asked for."""
 
 

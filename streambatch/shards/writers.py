@@ -182,7 +182,8 @@ def _lists(name: str, keys: Sequence[str], values: Sequence[Any], like: Ints) ->
     for key, array in zip(keys, arrays, strict=True):
         if not isinstance(array, np.ndarray) or (array.dtype, array.shape[1:]) != (like.dtype, like.shape[1:]):
             raise ExampleError(
-                f"Example {key!r}: {name!r} is not {like.dtype} with frames of {like.shape[1:]}, as one Parquet column needs. Use tar."
+                f"Example {key!r}: {name!r} is not {like.dtype} with frames of {like.shape[1:]}, "
+                "as one Parquet column needs. Use tar."
             )
     flat = np.concatenate(arrays).reshape(-1)
     column = pa.array(flat) if flat.dtype.kind == "b" else arrow(flat)

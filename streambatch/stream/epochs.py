@@ -16,7 +16,7 @@ from streambatch.index.library import Library, too_many
 from streambatch.index.source import Source
 from streambatch.options import Options
 from streambatch.plan.batches import Arranged, Batcher, Batches
-from streambatch.plan.integers import Ints, draw, permutation, run_edges, seed_of, spread
+from streambatch.plan.integers import draw, permutation, run_edges, seed_of
 from streambatch.plan.items import Items
 from streambatch.plan.planner import WINDOW_BYTES, window_size
 from streambatch.plan.recipe import Recipe
@@ -74,7 +74,8 @@ class _Roller:
                 field = library.sequences[axis.name]
                 if field.axis(axis.name, form).rate != axis.rate:
                     raise OptionError(
-                        f"{library.describe(example)} has {axis.name!r} at another rate ({form.rate:g}) than the start of "
+                        f"{library.describe(example)} has {axis.name!r} at another rate ({form.rate:g}) than the "
+                        "start of "
                         f"the stream. Give the field a rate, as in sb.{type(field).__name__}(..., rate=16000)."
                     )
 
@@ -180,7 +181,8 @@ class StreamEpochs:
             if empty and (self.epoch_steps or seat.workers * seat.world_size == 1):
                 raise OptionError(
                     "The stream gave this reader no batch. A generator or pipe can be read only once: pass a function "
-                    "that makes it, or something that can be iterated again. Else check the filters, or use fewer workers."
+                    "that makes it, or something that can be iterated again. Else check the filters, "
+                    "or use fewer workers."
                 )
         if self.epoch_steps:
             raise OptionError(f"The stream ended before epoch_steps={self.epoch_steps}, and cannot be read again.")

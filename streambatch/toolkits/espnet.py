@@ -48,7 +48,10 @@ def _bin_ends(size: Ints, bins: int, least: int, *, padding: bool) -> Ints:
     """ESPnet closes a batch after the item that takes its cost past `bins`."""
     at = np.arange(len(size))
     if padding:  # Item j closes every batch that starts early enough, as the cost is rows x its own size.
-        closing = np.searchsorted(np.maximum.accumulate(at - np.maximum(np.where(size > 0, bins // np.maximum(size, 1), len(at)), least - 1)), at)
+        closing = np.searchsorted(
+            np.maximum.accumulate(at - np.maximum(np.where(size > 0, bins // np.maximum(size, 1), len(at)), least - 1)),
+            at,
+        )
     else:
         sums = edges_of(size)
         closing = np.maximum(np.searchsorted(sums, sums[:-1] + bins, "right") - 1, at + least - 1)
@@ -108,18 +111,39 @@ def build_batch_sampler(
     least, groups = whole("min_batch_size", min_batch_size), np.array([0, len(order)])
     if type == "folded":
         if len(fold_lengths) != len(files):
-            raise OptionError(f"fold_lengths has {len(fold_lengths)} entries for {len(files)} shape files. Give one for each.")
+            raise OptionError(
+                f"fold_lengths has {len(fold_lengths)} entries for {len(files)} shape files. Give one for each."
+            )
         if utt2category_file is not None:
             category = _categories(utt2category_file, first.keys, order)
             order, groups = order[stable_order(category)], run_edges(np.sort(category))
-        folds = np.max([own.length[order] // whole("A fold length", fold) for own, fold in zip(files, fold_lengths, strict=True)], axis=0)
+        folds = np.max(
+            [own.length[order] // whole("A fold length", fold) for own, fold in zip(files, fold_lengths, strict=True)],
+            axis=0,
+        )
         rows = np.maximum(batch_size // (1 + folds), least)
-        sizes = [_sizes(np.arange(high - low) + rows[low:high], drop_tail=drop_last and low > 0, least=least, back=2) for low, high in pairwise(groups)]
+        sizes = [
+            _sizes(np.arange(high - low) + rows[low:high], drop_tail=drop_last and low > 0, least=least, back=2)
+            for low, high in pairwise(groups)
+        ]
     else:
-        if type == "numel" and padding and (ragged := [path for path, own in zip(shape_files, files, strict=True) if own.ragged]):
-            raise OptionError(f"{ragged[0]}: items differ in the dimensions after the first. Make them equal, or set padding=False.")
+        if (
+            type == "numel"
+            and padding
+            and (ragged := [path for path, own in zip(shape_files, files, strict=True) if own.ragged])
+        ):
+            raise OptionError(
+                f"{ragged[0]}: items differ in the dimensions after the first. Make them equal, or set padding=False."
+            )
         size = np.sum([own.length * (own.elements if type == "numel" else 1) for own in files], axis=0)[order]
-        sizes = [_sizes(_bin_ends(size, whole("batch_bins", batch_bins), least, padding=padding), drop_tail=drop_last, least=least, back=1)]
+        sizes = [
+            _sizes(
+                _bin_ends(size, whole("batch_bins", batch_bins), least, padding=padding),
+                drop_tail=drop_last,
+                least=least,
+                back=1,
+            )
+        ]
     batches = []
     for (low, high), own in zip(pairwise(groups), sizes, strict=True):
         group = _cut(first.keys, order[low:high], edges_of(own), reverse_items=sort_in_batch == "descending")

@@ -19,7 +19,9 @@ def _shifted(tokens: Tensor, lens: Tensor, pad: int, eos: int | None, *, left: b
     """Each row with its last token moved to the front."""
     padded, length, rows = tokens.numpy(), lens.numpy(), np.arange(len(tokens))
     if not length.all():
-        raise OptionError(f"Target {int(length.argmin())} is empty, so it has no eos to move. End every target with eos.")
+        raise OptionError(
+            f"Target {int(length.argmin())} is empty, so it has no eos to move. End every target with eos."
+        )
     first = padded.shape[1] - length if left else 0 * length
     last, out = padded[rows, first + length - 1], np.full_like(padded, pad)
     if eos is not None and (last != eos).any():
@@ -45,7 +47,9 @@ def collate_tokens(
 ) -> Tensor:
     """Vectors as one padded matrix. `pad_to_length` and `pad_to_bsz` are least sizes."""
     side = "left" if left_pad else "right"
-    batch, lens = pad_like(values, pad_idx, side, (1,), "a vector", pad_to=pad_to_length or 0, pad_multiple=pad_to_multiple)
+    batch, lens = pad_like(
+        values, pad_idx, side, (1,), "a vector", pad_to=pad_to_length or 0, pad_multiple=pad_to_multiple
+    )
     if move_eos_to_beginning:
         batch = _shifted(batch.cpu(), lens, pad_idx, eos_idx, left=left_pad).to(batch.device)
     extra = (pad_to_bsz or 0) - len(batch)
@@ -60,20 +64,31 @@ class Seq2SeqCollater:
     """
 
     def __init__(
-        self, feature_index: int = 0, label_index: int = 1, pad_index: int = 1, eos_index: int | None = 2, move_eos_to_beginning: bool = True
+        self,
+        feature_index: int = 0,
+        label_index: int = 1,
+        pad_index: int = 1,
+        eos_index: int | None = 2,
+        move_eos_to_beginning: bool = True,
     ) -> None:
         self.feature_index, self.label_index, self.pad_index = feature_index, label_index, pad_index
         self.eos_index, self.move_eos_to_beginning = eos_index, move_eos_to_beginning
         self.skipped = 0
 
-    def _batch(self, ids: Tensor, source: Tensor, source_lens: Tensor, target: Tensor | None, target_lens: Tensor | None) -> Batch:
+    def _batch(
+        self, ids: Tensor, source: Tensor, source_lens: Tensor, target: Tensor | None, target_lens: Tensor | None
+    ) -> Batch:
         inputs = {"src_tokens": source, "src_lengths": source_lens.long()}
         if target is not None and target_lens is not None:
             shift = self.move_eos_to_beginning
-            inputs["prev_output_tokens"] = _shifted(target, target_lens, self.pad_index, self.eos_index) if shift else target.clone()
+            inputs["prev_output_tokens"] = (
+                _shifted(target, target_lens, self.pad_index, self.eos_index) if shift else target.clone()
+            )
             target_lens = target_lens.long()
         tokens = int((source_lens if target_lens is None else target_lens).sum())
-        return Batch(id=ids, ntokens=tokens, net_input=inputs, target=target, target_lengths=target_lens, nsentences=len(ids))
+        return Batch(
+            id=ids, ntokens=tokens, net_input=inputs, target=target, target_lengths=target_lens, nsentences=len(ids)
+        )
 
     def collate(self, samples: Iterable[Mapping[str, Any]]) -> Batch:
         """The batch of `{"id": int, "data": [source, target]}` samples: empty if none has a source."""
@@ -91,8 +106,7 @@ class Seq2SeqCollater:
             raise OptionError(f"Sample {bare[0]} has no target, but others have. Give all one, or none.")
         padded: tuple[Tensor | None, Tensor | None] = None, None
         if not bare:
-            own_type = None if isinstance(targets[0], Tensor) else np.int64
-            padded = pad_like(as_arrays(targets), self.pad_index, "right", (1,), "a vector of labels", dtype=own_type)
+            padded = pad_like(as_arrays(targets), self.pad_index, "right", (1,), "a vector of labels", dtype=np.int64)
         sources = pad_like((sample["data"][self.feature_index] for sample in kept), 0, "right", (), "")
         return self._batch(torch.tensor([sample["id"] for sample in kept]), *sources, *padded)
 

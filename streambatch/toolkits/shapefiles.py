@@ -49,7 +49,9 @@ def places(keys: pa.Array, among: pa.Array, file: File) -> Ints:
     """Where each of `keys` stands in a file's own."""
     found = pc.index_in(keys, among)
     if found.null_count:
-        raise OptionError(f"{file.name} lacks the id {keys.filter(found.is_null())[0].as_py()!r}. All files must list the same ids.")
+        raise OptionError(
+            f"{file.name} lacks the id {keys.filter(found.is_null())[0].as_py()!r}. All files must list the same ids."
+        )
     return numbers(found)
 
 
@@ -89,5 +91,8 @@ class Shapes:
             return Shapes(keys, length, elements, bool(ragged))
         at = places(order, keys, file)
         if len(keys) > len(order):
-            raise OptionError(f"{file.name} has {len(keys) - len(order)} id(s) that the first shape file lacks. All must list the same ids.")
+            raise OptionError(
+                f"{file.name} has {len(keys) - len(order)} id(s) that the first shape file lacks. "
+                "All must list the same ids."
+            )
         return Shapes(order, length[at], elements[at], bool(ragged))

@@ -1,0 +1,81 @@
+"""What the commands share: opening shards as the options say, and printing."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from streambatch.errors import OptionError, choices
+from streambatch.fields.audio import Audio
+from streambatch.fields.base import Field
+from streambatch.fields.infer import infer_fields
+from streambatch.index.corpus import Corpus
+from streambatch.index.source import Source
+from streambatch.shards.locations import find_shards
+from streambatch.shards.storage import Storage
+
+if TYPE_CHECKING:
+    from streambatch.dataset import BatchDataset
+
+
+def storage_of(arguments: argparse.Namespace) -> Storage:
+    return Storage(arguments.storage_options, root=arguments.root)
+
+
+def fields_of(arguments: argparse.Namespace) -> dict[str, Field] | None:
+    """The fields that the options ask for, or None if they ask for nothing but what is stored."""
+    if not (arguments.fields or arguments.rate or arguments.mono or arguments.fbank):
+        return None
+    storage = storage_of(arguments)
+    found = infer_fields(Corpus(find_shards(arguments.shards, storage), storage).bases)
+    names = (
+        arguments.fields.split(",")
+        if arguments.fields
+        else sorted(found, key=lambda name: not isinstance(found[name], Audio))
+    )
+    fields = {}
+    for name in names:
+        if name not in found:
+            raise OptionError(f"--fields names {name!r}, which these shards lack. {choices(name, found)}")
+        fields[name] = found[name]
+        if isinstance(found[name], Audio) and arguments.fbank:
+            from streambatch.fields.fbank import Fbank
+
+            fields[name] = Fbank(found[name].stored, rate=arguments.rate, bins=arguments.fbank)
+        elif isinstance(found[name], Audio):
+            fields[name] = Audio(found[name].stored, rate=arguments.rate, channels=1 if arguments.mono else None)
+    return fields
+
+
+def dataset_of(arguments: argparse.Namespace, **options: Any) -> "BatchDataset":
+    from streambatch.dataset import BatchDataset
+
+    shards, given = arguments.shards, vars(arguments)
+    if weights := given.get("weights"):
+        if len(weights) != len(shards):
+            raise OptionError(
+                f"--weights has {len(weights)} numbers for {len(shards)} SHARDS arguments. Give one for each."
+            )
+        shards = [Source(own, weight, name=own) for own, weight in zip(shards, weights, strict=True)]
+    names = ("max_frames", "max_duration", "max_cuts", "chunking", "ordering", "oversize", "seed", "tail")
+    settings = {"rank": 0, "world_size": given.get("world_size", 1), "buffer_bytes": given.get("buffer"), **options}
+    settings |= {name: given[name] for name in names if given.get(name) is not None}
+    return BatchDataset(
+        shards, fields_of(arguments), root=arguments.root, storage_options=arguments.storage_options, **settings
+    )
+
+
+def size_text(size: float) -> str:
+    unit = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**unit:.{1 if unit else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
+
+
+def hours_text(hours: float) -> str:
+    return f"{hours:,.1f} h" if hours >= 1 else f"{hours * 60:.1f} min" if hours >= 1 / 60 else f"{hours * 3600:.1f} s"
+
+
+def table(rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    cells = [[" ".join(str(cell).splitlines()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return (
+        "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells
+    )

@@ -1,0 +1,74 @@
+"""streambatch demo"""
+
+import argparse
+import csv
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+
+from streambatch.cli.bench import speed_text, throughput
+from streambatch.cli.common import size_text, table
+from streambatch.convert.corpus import convert
+from streambatch.dataset import BatchDataset
+from streambatch.loader import Loader
+
+_RATE, _CLIPS = 16_000, 1000
+_NOTES = ("do", "re", "mi", "fa", "so", "la", "ti")
+
+
+def _make_corpus(folder: Path) -> Path:
+    """Sung scales of 1 to 8 seconds, as FLAC files and a table."""
+    rng, time = np.random.default_rng(0), np.arange(_RATE // 4) / _RATE
+    tones = [
+        (6000 * np.hanning(len(time)) * np.sin(2 * np.pi * 262 * 2 ** (step / 12) * time)).astype(np.int16)
+        for step in (0, 2, 4, 5, 7, 9, 11)
+    ]
+    with (folder / "corpus.csv").open("w", newline="") as file:
+        rows = csv.writer(file)
+        rows.writerow(["path", "text"])
+        for number in range(_CLIPS):
+            tune = rng.integers(len(tones), size=rng.integers(4, 33))
+            soundfile.write(
+                folder / f"tune{number:04d}.flac",
+                np.concatenate([tones[note] for note in tune])[rng.integers(2000) :],
+                _RATE,
+            )
+            rows.writerow([f"tune{number:04d}.flac", " ".join(_NOTES[note] for note in tune)])
+    return folder / "corpus.csv"
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        converted = convert([_make_corpus(Path(folder))], Path(folder, "shards"), shard_bytes=8 << 20)
+        dataset = BatchDataset(
+            Path(folder, "shards"), max_duration=100, cache_dir=Path(folder, "cache"), rank=0, world_size=1
+        )
+        first: list[dict[str, Any]] = []
+
+        def noting(batch: Any) -> Any:
+            first.extend(
+                [{"shape": list(batch["audio"].shape), "key": batch["keys"][0], "text": batch["text"][0]}][
+                    : len(first) < 5
+                ]
+            )
+            return batch
+
+        speed = throughput(map(noting, Loader(dataset, num_workers=arguments.workers)), 60, _RATE)
+    return {"converted": converted, "first": first, **speed, "workers": arguments.workers}
+
+
+def show(result: dict[str, Any]) -> Iterator[str]:
+    converted = result["converted"]
+    yield (
+        f"Made {converted['examples']:,} FLAC clips and converted them into {len(converted['shards'])} indexed tar "
+        f"shards, {size_text(converted['bytes'])}."
+    )
+    yield "\nThe first batches at max_duration=100"
+    yield from table(
+        [(f"audio {tuple(batch['shape'])}", batch["key"], f"{batch['text']:.40}") for batch in result["first"]]
+    )
+    yield f"\n{speed_text(result)}\nPadding: {result['padding']:.1%}"

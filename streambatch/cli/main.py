@@ -1,0 +1,187 @@
+"""Parses the command line. Each command's module is imported only when it runs, so --help is instant."""
+
+import argparse
+import importlib
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from streambatch import __version__
+from streambatch.errors import Error, OptionError
+
+_EXIT = "Exit status: 0 done, 1 bad or unreachable data, 2 a wrong option, 130 interrupted."
+
+
+def _size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)i?b?", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write 500MB, 2G or a number of bytes.")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def _frames(text: str) -> Any:
+    """A number, or name=number pairs separated by commas."""
+    try:
+        return (
+            {name: float(value) for name, value in (pair.split("=") for pair in text.split(","))}
+            if "=" in text
+            else float(text)
+        )
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither a number nor pairs such as audio=3200000,tokens=4000."
+        ) from None
+
+
+def _options(text: str) -> Any:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError('give a JSON object, such as {"anon": true}.') from None
+
+
+def _parallel(parser: argparse.ArgumentParser, *, ray: bool = True) -> None:
+    parser.add_argument("-j", "--jobs", type=int, metavar="N", help="processes to use (default: one per core)")
+    if ray:
+        parser.add_argument(
+            "--ray",
+            nargs="?",
+            const="auto",
+            metavar="ADDRESS",
+            help="run on a Ray cluster whose nodes see the same paths",
+        )
+
+
+def _reading(parser: argparse.ArgumentParser, *, fields: bool = True) -> None:
+    parser.add_argument("shards", nargs="+", metavar="SHARDS", help="files, folders, globs, brace patterns or URLs")
+    parser.add_argument("--root", metavar="DIR", help="where the audio paths in a Parquet column start")
+    if fields:
+        parser.add_argument("--fields", metavar="A,B", help="read only these fields, the lead first")
+        parser.add_argument("--rate", type=int, metavar="HZ", help="resample audio")
+        parser.add_argument("--mono", action="store_true", help="average the channels")
+        parser.add_argument(
+            "--fbank", type=int, nargs="?", const=80, metavar="BINS", help="compute log-mel features from the audio"
+        )
+
+
+def _batching(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max-frames", type=_frames, metavar="N", help="cap on rows x longest row; or FIELD=N,...")
+    parser.add_argument("--max-duration", type=float, metavar="SECONDS", help="the same cap in seconds of the lead")
+    parser.add_argument("--max-cuts", type=int, metavar="N", help="cap on rows")
+    parser.add_argument("--chunking", metavar="SIZE[:STEP]", help="cut examples into chunks")
+    parser.add_argument(
+        "--ordering", default="bucketed", help="bucketed, random, stored, sorted, sorted_reverse or laplace"
+    )
+    parser.add_argument(
+        "--oversize", default="error", choices=("error", "skip", "alone"), help="for an example that alone breaks a cap"
+    )
+    parser.add_argument("--buffer", type=_size, metavar="SIZE", help="size of the rolling buffer")
+    parser.add_argument(
+        "--weights", type=float, nargs="+", metavar="W", help="mix the SHARDS arguments by these weights"
+    )
+    parser.add_argument("--seed", type=int, default=0)
+
+
+def _convert(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources", nargs="+", metavar="SOURCE", help="a corpus: a folder, table, manifest, archive or shards"
+    )
+    parser.add_argument("out", metavar="OUT", help="the folder or URL for the shards")
+    parser.add_argument("--root", metavar="DIR", help="where the corpus's relative paths start")
+    parser.add_argument("--format", default="tar", choices=("tar", "parquet"))
+    parser.add_argument(
+        "--from",
+        dest="source_format",
+        metavar="FORMAT",
+        help="fairseq, folder, kaldi, lhotse, parallel, returnn, shards or table (default: detected)",
+    )
+    parser.add_argument("--shard-size", type=_size, default="200MB", metavar="SIZE", help="default: 200MB")
+    parser.add_argument("--seed", type=int, default=0, help="of the shuffle")
+    parser.add_argument("--no-shuffle", action="store_true", help="keep the corpus's order")
+    parser.add_argument(
+        "--codec", choices=("flac", "wav", "opus", "mp3", "ogg"), help="encode the audio anew (default: copy its bytes)"
+    )
+    parser.add_argument("--rate", type=int, metavar="HZ", help="resample")
+    parser.add_argument("--mono", action="store_true", help="average the channels")
+    parser.add_argument(
+        "--fbank", type=int, nargs="?", const=80, metavar="BINS", help="store log-mel features in place of the audio"
+    )
+    parser.add_argument("--keep-audio", action="store_true", help="with --fbank, store the audio too")
+    parser.add_argument("--max-seconds", type=float, metavar="S", help="split longer recordings")
+    parser.add_argument(
+        "--skip-bad", action="store_true", help="leave out bad examples, and list them in OUT/_skipped.txt"
+    )
+    parser.add_argument("--allow-commands", action="store_true", help="run the shell commands that the corpus lists")
+    _parallel(parser)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="streambatch", description="Make, look into and time shards for streambatch.", epilog=_EXIT
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", epilog=_EXIT)
+        own.add_argument("--json", action="store_true", help="print the result as JSON")
+        if name != "demo":
+            own.add_argument("--storage-options", type=_options, default={}, metavar="JSON", help="for URLs")
+        return own
+
+    _convert(command("convert", "turn a corpus into indexed shards"))
+    _reading(own := command("index", "write an index beside each shard"), fields=False)
+    own.add_argument("--force", action="store_true", help="replace indexes that exist")
+    _parallel(own)
+    _reading(own := command("inspect", "show the fields and lengths of shards, and the code that loads them"))
+    own.add_argument("--key", help="show this one example")
+    _reading(own := command("check", "decode everything, and list each bad example"), fields=False)
+    _parallel(own, ray=False)
+    _reading(own := command("plan", "show the batches of an epoch without reading them"))
+    _batching(own)
+    own.add_argument("--world-size", type=int, default=1, metavar="N")
+    own.add_argument("--workers", type=int, default=4, metavar="N", help="per rank, for the memory estimate")
+    own.add_argument("--tail", default="split", choices=("split", "drop", "uneven"))
+    own.add_argument("--epoch", type=int, default=0)
+    own.add_argument("--plot", metavar="FILE", help="draw the lengths and some batches (needs the plot extra)")
+    _reading(own := command("bench", "time shards, and say whether reading, decoding or collating is the limit"))
+    _batching(own)
+    own.add_argument("--workers", type=int, default=2, metavar="N")
+    own.add_argument("--seconds", type=float, default=5, help="at most this long for each measurement")
+    _reading(own := command("stats", "compute the mean and deviation of features, for sb.Normalize"))
+    own.add_argument("--out", metavar="FILE", help="write them to this JSON file")
+    own.add_argument("--workers", type=int, default=0, metavar="N")
+    own = command("demo", "make a small corpus, convert it and stream it")
+    own.add_argument("--workers", type=int, default=2, metavar="N")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    try:
+        command = importlib.import_module(f"streambatch.cli.{arguments.command}")
+        result = command.run(arguments)
+        # A key or text from the data must not steer the terminal.
+        text = (
+            json.dumps(result, indent=1)
+            if arguments.json
+            else re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", "\n".join(command.show(result)))
+        )
+        sys.stdout.buffer.write(f"{text}\n".encode(errors="replace")) if hasattr(sys.stdout, "buffer") else print(text)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (Error, OSError) as error:
+        message = str(error)
+        if "Original Traceback" in message:  # From a DataLoader worker, which wraps it in a traceback.
+            message = message.rpartition(f"{type(error).__name__}: ")[2].strip()
+        print(f"streambatch {arguments.command}: {message}", file=sys.stderr)
+        if arguments.json:
+            print(json.dumps({"error": message}))
+        return 2 if isinstance(error, OptionError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 1 if result.get("problems") else 0

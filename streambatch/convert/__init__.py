@@ -1,0 +1,1 @@
+"""Writes indexed shards: from Python dicts, or from a corpus in another format."""

@@ -1,0 +1,92 @@
+"""Tar and Parquet shards: to change their format or size, or to shuffle them."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from streambatch.convert.entry import Broken, Context, Entry, FileBytes, Later, Ref
+from streambatch.errors import ExampleError
+from streambatch.fields.array import load_npy
+from streambatch.index.shard_index import Indexed, open_index
+from streambatch.shards.files import Blob, LocalFile
+from streambatch.shards.inflate import UnpackedFile, gunzip
+from streambatch.shards.locations import SHARD_NAME, find_shards
+from streambatch.shards.memory import plain_value
+from streambatch.shards.parquet import ParquetShard
+from streambatch.shards.sequential import parquet_examples
+from streambatch.shards.shard import Column, Stored, output_name
+from streambatch.shards.storage import Storage
+from streambatch.shards.writers import column_values
+
+RANK = 50
+
+
+def detect(paths: Sequence[Path]) -> bool:
+    names = [own.name for own in paths[0].iterdir()] if paths[0].is_dir() else [paths[0].name]
+    return any(map(SHARD_NAME.match, names))
+
+
+def _member(path: str, offset: int, size: int, unpacked: int | None, gzip: bool) -> Any:
+    blob = (
+        FileBytes(path, offset, size).blob()
+        if unpacked is None
+        else Blob(UnpackedFile(LocalFile.at(path), Storage(), unpacked), offset, size)
+    )
+    data = (gunzip(blob) if gzip else blob).read()
+    return load_npy(Blob.of(data)) if data.startswith(b"\x93NUMPY") else data
+
+
+@functools.lru_cache(1)
+def _row_group(path: str, version: str, root: Path | None, group: int) -> list[dict[str, Any]]:  # noqa: ARG001
+    return list(parquet_examples(ParquetShard(LocalFile.at(path), Storage(root=root)), [group]))
+
+
+def _cell(path: str, version: str, root: Path | None, group: int, row: int, name: str) -> Any:
+    return plain_value(_row_group(path, version, root, group)[row][name])
+
+
+def _payload(indexed: Indexed, column: Column, root: Path | None) -> Iterator[Ref | None]:
+    shard, about, file = indexed.shard, indexed.base.meta, indexed.shard.file
+    if isinstance(shard, ParquetShard):
+        for group, rows, size in shard.group_sizes(column.names[0]):
+            place = (file.location, file.version, root, group)
+            yield from (
+                Later(_cell, (*place, row, column.names[0]), size // rows, f"{file.location}:{group}")
+                for row in range(rows)
+            )
+        return
+    for found in shard.blobs(indexed.base, column, []):
+        if isinstance(found, Stored):
+            unpacked = about["unpacked_size"]
+            yield Later(
+                _member,
+                (file.location, found.offset, found.blob.size, unpacked, found.gzip),
+                found.blob.size,
+                unpacked and file.location,
+            )
+        else:
+            yield found and Broken(str(found))
+
+
+def read(paths: Sequence[Path], context: Context) -> Iterator[Entry]:
+    storage, number = Storage(root=context.root), 0
+    for file in find_shards(paths, storage):
+        indexed = open_index(file, storage)
+        about, columns = indexed.base.meta, {}
+        context.rates |= {output_name(name): rate for name, rate in about["rates"].items()}
+        for name, kind in about["stored"].items():
+            if kind in ("text", "number", "json", "value"):
+                values = indexed.shard.values(indexed.base, Column((name,), kind))
+                values = values.to_pylist() if isinstance(values, pa.Array) else values
+                columns[name] = [Broken(str(value)) if isinstance(value, ExampleError) else value for value in values]
+            else:
+                columns[name] = list(_payload(indexed, Column((name,), kind), context.root))
+        columns.pop(about.get("key"), None)
+        for row, key in enumerate(indexed.base["key"].to_pylist()):
+            values = {name: column[row] for name, column in columns.items() if column[row] is not None}
+            values = column_values(values) if about["format"] == "tar" else values
+            yield Entry(str(number) if key is None else key, f"{file.name}: row {row}", values)
+            number += 1

@@ -1,0 +1,50 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.corpora import SHARED
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile(
+    "long", deadline=None, database=None, max_examples=1500, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory) -> Path:
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ.update(
+        STREAMBATCH_CACHE=str(folder),
+        HF_HOME=os.environ.get("HF_HOME", str(folder / "hf")),
+        AWS_EC2_METADATA_DISABLED="true",
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shared() -> Path:
+    """The folder of real samples and recorded cases that may lie beside the checkout."""
+    if not SHARED.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{SHARED} is missing")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def samples(shared) -> Path:
+    return shared / "samples"
+
+
+def pytest_generate_tests(metafunc):
+    """A test marked `cases(file, keep)` runs once for each case of that shared file that `keep` accepts."""
+    if mark := metafunc.definition.get_closest_marker("cases"):
+        name, keep = mark.args
+        recorded = json.loads((SHARED / name).read_text()) if SHARED.is_dir() else {"cases": []}
+        found = [case for case in (recorded["cases"] if isinstance(recorded, dict) else recorded) if keep(case)]
+        metafunc.fixturenames.append("shared")
+        metafunc.parametrize("case", found or [None], ids=[case["id"] for case in found] or None)

@@ -1,0 +1,153 @@
+"""Random corpora and options for the planner, and a check of every limit that shares no code with it."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+from streambatch.plan.chunking import Chunking, Grid, RandomCrop
+from streambatch.plan.limits import Bins, Buckets, Cuts, Duration, Folded, Frames, Function, Padding, TotalFrames
+from streambatch.plan.packing import Packing
+from streambatch.plan.planner import Corpora
+from streambatch.plan.recipe import Budget, Recipe
+from streambatch.plan.rows import Axis, Table
+
+RATE = 10
+
+
+def table(*lengths, block=4, **options):
+    count = len(lengths[0])
+    blocks = np.append(np.arange(0, count, block), count)
+    return Table(
+        [np.asarray(own) for own in lengths], blocks, np.diff(blocks) * 100, np.ones(len(blocks) - 1, bool), **options
+    )
+
+
+def attention(longest):
+    return 40_000 // longest["x"] ** 2
+
+
+# Every one of these admits a single row of up to 80 x 24 frames.
+PLAIN = st.one_of(
+    st.builds(Frames, st.integers(80, 400)),
+    st.builds(Duration, st.integers(8, 40)),
+    st.builds(Cuts, st.integers(1, 12)),
+)
+LIMITS = st.one_of(
+    PLAIN,
+    st.builds(Frames, st.fixed_dictionaries({"x": st.integers(80, 400), "y": st.integers(24, 90)})),
+    st.builds(Duration, st.integers(30, 90), st.just(4)),
+    st.builds(TotalFrames, st.integers(80, 400)),
+    st.builds(Padding, st.integers(8, 60)),
+    st.builds(Bins, st.integers(400, 900), st.booleans(), st.booleans()),
+    st.builds(Folded, st.integers(1, 12), st.just({"x": 20})),
+    st.just(Buckets([(15, 6), (40, 3), (80, 2)])),
+    st.just(Buckets([((30, 10), 5), ((30, 24), 4), ((80, 24), 2)], ["x", "y"])),
+    st.just(Function(attention)),
+)
+CHUNKINGS = st.one_of(
+    st.none(),
+    st.builds(
+        Chunking,
+        st.just({"x": 20}),
+        st.sampled_from([None, {"x": 7}, {"x": 25}]),
+        tail=st.sampled_from(["keep", "trim", "shift"]),
+    ),
+)
+ORDERINGS = st.sampled_from(["bucketed", "bucketed", "random", "stored", "sorted", "sorted_reverse", "laplace:.8"])
+
+
+@st.composite
+def setups(draw, random_rows=False):
+    """Corpora and a recipe. With `random_rows`, which rows exist may differ from epoch to epoch."""
+    rng, count = np.random.default_rng(draw(st.integers(0, 99))), draw(st.integers(1, 120))
+    packing = draw(st.sampled_from([None, None, None, Packing(), Packing(80, gap=2), Packing(split=True)]))
+    x, y = rng.integers(1, 61, count), rng.integers(1, 25, count)
+    split = packing and packing.split
+    groups = rng.integers(3, size=count) if draw(st.booleans()) else None
+    keep = (rng.random(count) < 0.7) | (np.arange(count) == 0) if draw(st.booleans()) else None
+    axes = (Axis("x", RATE, audio=True, elements=4, pad_multiple=draw(st.sampled_from([1, 8]))), Axis("y", timed=False))
+    random = st.sampled_from([RandomCrop({"x": 20}, 2), Chunking({"x": 20}, variance=0.5)])
+    chunking = None if split else draw(st.one_of(CHUNKINGS, random) if random_rows else CHUNKINGS)
+    recipe = Recipe(
+        axes,
+        chunking and Grid(chunking, axes),
+        ordering=draw(ORDERINGS),
+        shuffle=draw(st.booleans()),
+        seed=draw(st.integers(0, 3)),
+        speeds=(1000,) if split else draw(st.sampled_from([(1000,), (900, 1000, 1100)])),
+        packing=packing,
+        row_multiple=1 if packing else draw(st.sampled_from([1, 1, 4])),
+        min_cuts=1 if packing else draw(st.sampled_from([1, 1, 3])),
+    )
+    return Corpora(
+        [table(x, x if split else y, block=draw(st.integers(1, 9)), groups=groups, keep=keep)], "data"
+    ), recipe
+
+
+@st.composite
+def budgets(draw, recipe, tails=("split",)):
+    limits, tail = (
+        draw(st.lists(PLAIN if recipe.packing else LIMITS, min_size=1, max_size=2)),
+        draw(st.sampled_from(tails)),
+    )
+    return Budget(
+        tuple(limits),
+        world_size=draw(st.sampled_from([1, 1, 2, 3, 5, 8, 64])),
+        tail=tail,
+        step_multiple=1 if tail == "uneven" else draw(st.sampled_from([1, 1, 3])),
+        buffer_bytes=draw(st.sampled_from([None, 3200, 6400])),
+    )
+
+
+def serve(schedule, position, rank, workers):
+    """A rank's jobs, in the order in which a DataLoader would hand them out."""
+    lanes = max(workers, 1)
+    own = [[job for _, jobs in schedule.shares(position, rank, workers, turn) for job in jobs] for turn in range(lanes)]
+    return [own[step % lanes][step // lanes] for step in range(sum(map(len, own)))]
+
+
+def frames_in(jobs):
+    """Each row that is not a repeat, frame by frame, so that it does not matter where packing divides it."""
+    return sorted(
+        (int(tag), frame)
+        for job in jobs
+        if not job.repeated
+        for tag, start, size in zip(job.rows.tag, job.rows.start[0], job.rows.size[0], strict=True)
+        for frame in range(start, start + size)
+    )
+
+
+def assert_within_limits(job, recipe, budget):
+    lengths, count, pieces = job.rows.length, len(job), len(job)
+    assert count > 0
+    assert len(set(job.rows.group.tolist())) == 1
+    if packing := recipe.packing:
+        lines = [lengths[:, job.line == line] for line in np.unique(job.line)]
+        lengths, count = np.array([(own + packing.gap).sum(axis=1) - packing.gap for own in lines]).T, len(lines)
+        assert lengths[0].max() <= packing.row_frames if packing.row_frames else count == 1
+    assert count <= recipe.row_multiple or count % recipe.row_multiple == 0
+    multiple = recipe.axes[0].pad_multiple
+    longest = {"x": -(-int(lengths[0].max()) // multiple) * multiple, "y": int(lengths[1].max())}
+    total, seconds = dict(zip("xy", lengths.sum(axis=1).tolist(), strict=True)), longest["x"] / RATE
+    for limit in budget.limits:
+        match limit:
+            case Cuts(most):
+                assert (pieces if packing and not packing.row_frames else count) <= most
+            case Frames(caps):
+                assert all(count * longest[name] <= (caps if isinstance(caps, int) else caps[name]) for name in "xy")
+            case Duration(most, quadratic):
+                assert count * (seconds + (seconds**2 / quadratic if quadratic else 0)) <= most + 1e-6
+            case TotalFrames(most):
+                assert max(total.values()) <= most
+            case Padding(most):
+                assert all(count * longest[name] - total[name] <= most for name in "xy")
+            case Bins(most, numel, padding):
+                cost = {name: count * longest[name] if padding else total[name] for name in "xy"}
+                assert cost["x"] * (4 if numel else 1) + cost["y"] <= most
+            case Folded(size, _):
+                assert count <= max(size // (1 + longest["x"] // 20), 1)
+            case Buckets(rows, _):
+                assert count <= next(
+                    most for bounds, most in rows if all(n <= bound for n, bound in zip(longest.values(), bounds))
+                )
+            case Function(_):
+                assert count * longest["x"] ** 2 <= 40_000
