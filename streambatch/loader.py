@@ -46,6 +46,8 @@ class _Pass(Iterator[Any]):
             raise
         except Exception as error:
             self._failure = error  # A step is lost, so counting on would make every later state wrong.
+            if loader.num_workers and not loader.persistent_workers:  # Left to the collector, this takes five seconds.
+                self._batches._shutdown_workers()  # type: ignore[attr-defined]
             raise
         self._progress.taken += 1
         return batch

@@ -7,6 +7,10 @@ from hypothesis import HealthCheck, settings
 
 from tests.corpora import SHARED
 
+# Libraries under test must not call out: these stop download counters and the search for cloud credentials.
+os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true")
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
@@ -19,11 +23,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory) -> Path:
     folder = tmp_path_factory.mktemp("cache")
-    os.environ.update(
-        STREAMBATCH_CACHE=str(folder),
-        HF_HOME=os.environ.get("HF_HOME", str(folder / "hf")),
-        AWS_EC2_METADATA_DISABLED="true",
-    )
+    os.environ.update(STREAMBATCH_CACHE=str(folder))
     return folder
 
 

@@ -121,13 +121,26 @@ class Leg:
         if extra:
             sizes = sizes + np.diff(spare * extra // spare[-1])
         seed = seed_of(recipe.seed, "deal", self.number if recipe.shuffle else 0, self.done)
-        return Deal(sizes, self.total, self.planner.budget.world_size, recipe.in_order, self._costs if self.planner.mix else None, seed)
+        return Deal(
+            sizes,
+            self.total,
+            self.planner.budget.world_size,
+            recipe.in_order,
+            self._costs if self.planner.mix else None,
+            seed,
+        )
 
     def window(self, window: int) -> Batches:
         arranged = self.planner.batcher.arrange(self._rows(window), self._draw.seed)
         if len(arranged) != self._tally[BATCHES, window]:
             raise OptionError("Planning the same rows twice gave other batches. Make limit functions deterministic.")
-        return Batches(self.planner.batcher, arranged, int(self.deal.sizes[window]), self.deal.window_seed(window), corpora=len(self.planner.items))
+        return Batches(
+            self.planner.batcher,
+            arranged,
+            int(self.deal.sizes[window]),
+            self.deal.window_seed(window),
+            corpora=len(self.planner.items),
+        )
 
     def _costs(self, window: int) -> Ints:
         return self.window(window).costs()

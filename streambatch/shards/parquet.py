@@ -46,7 +46,7 @@ class ParquetShard(Shard):
             yield
         except Error:
             raise
-        except (pa.ArrowException, OSError, ValueError) as error:
+        except (pa.ArrowException, OSError, ValueError, LookupError, StopIteration) as error:
             self.file.check()
             raise ShardError(f"{self.file.name} is cut or damaged: {error}. Fetch or write the shard again.") from error
 
@@ -83,21 +83,28 @@ class ParquetShard(Shard):
             (group, self._footer[0].row_group(group).num_rows, self._bytes(group, [name])) for group in self._groups()
         ]
 
-    def batches(self, names: Sequence[str] | None, groups: Sequence[int] | None = None) -> Iterator[pa.RecordBatch]:
-        """Some columns, a bounded number of bytes at a time."""
+    def batches(
+        self, names: Sequence[str] | None, groups: Sequence[int] | None = None, size: int = _READ_BYTES
+    ) -> Iterator[pa.RecordBatch]:
+        """Some columns, about `size` bytes at a time."""
         with self._reading(), self._open(self._footer[0]) as file:
             for group in self._groups() if groups is None else groups:
-                rows = _READ_BYTES * file.metadata.row_group(group).num_rows // max(self._bytes(group, names), 1)
-                yield from file.iter_batches(
-                    min(max(rows, 1), 65536), row_groups=[group], columns=names, use_threads=False
-                )
+                count = file.metadata.row_group(group).num_rows
+                rows, read = min(max(size * count // max(self._bytes(group, names), 1), 1), 65536), 0
+                for batch in file.iter_batches(rows, row_groups=[group], columns=names, use_threads=False):
+                    read += len(batch)
+                    yield batch
+                if read != count or (names and not batch.num_columns):  # pyarrow lets both pass.
+                    raise ValueError(f"row group {group} gives {read} of its {count} rows")
 
     def _arrays(self, name: str, groups: Sequence[int] | None = None) -> Iterator[pa.Array]:
         return (columns.select(batch, name) for batch in self.batches([name], groups))
 
     def _whole(self, name: str) -> pa.Array:
         arrays = [columns.plain(array) for array in self._arrays(name)]
-        return pa.concat_arrays(arrays) if arrays else pa.nulls(0)
+        with self._reading():
+            (whole := pa.concat_arrays(arrays) if arrays else pa.nulls(0)).validate(full=True)
+        return whole
 
     def _ragged(self, name: str) -> bool:
         """Whether a column of short lists starts with rows that are no arrays, which makes it metadata."""
@@ -109,6 +116,10 @@ class ParquetShard(Shard):
         return bool(shapes.errors)
 
     def scan(self) -> Part:
+        with self._reading():
+            return self._scan()
+
+    def _scan(self) -> Part:
         metadata, kinds = self._footer[0], columns.kinds(self.schema)
         key = key_column(kinds)
         for name in [name for name, kind in kinds.items() if kind == "bytes" and name in self.schema.names]:
@@ -251,7 +262,7 @@ class ParquetShard(Shard):
                     return Shifted(self.file, offset + skip)
                 return Memory(decompress(self.file.read(offset, stored), raw, codec)[skip:])
             pieces: list[Any] = []
-            with contextlib.closing(self.batches([where[0]], [where[1]])) as batches:  # type: ignore[type-var]
+            with contextlib.closing(self.batches([where[0]], [where[1]], min(2 * size, _READ_BYTES))) as batches:  # type: ignore[type-var]
                 for array in (columns.select(batch, where[0]) for batch in batches):
                     pieces.append(
                         columns.bytes_of(array)[0] if how == "bytes" else columns.flatten(array)[0].view(np.uint8)
@@ -259,4 +270,6 @@ class ParquetShard(Shard):
                     if sum(map(len, pieces)) >= size:
                         break
         self.file.check()
+        if sum(map(len, pieces)) < size and how == "lists":
+            raise self.file.changed()
         return Memory(pieces[0] if len(pieces) == 1 else b"".join(pieces))

@@ -176,9 +176,13 @@ class Fsspec(Transport):
 
     def glob(self, pattern: str) -> dict[str, Stat]:
         self.fs.invalidate_cache()
-        found = self.fs.glob(pattern, detail=True)
+        found = self.fs.glob(pattern, detail=True)  # A listing may spell times differently from `info`.
         return {
-            self.fs.unstrip_protocol(path): self._stat(info) for path, info in found.items() if info["type"] == "file"
+            self.fs.unstrip_protocol(path): stat
+            if (stat := self._stat(info))[1].startswith("etag:")
+            else self.stat(path)
+            for path, info in found.items()
+            if info["type"] == "file"
         }
 
     def put(self, path: str, location: str) -> None:

@@ -152,7 +152,12 @@ def test_the_plan_is_pinned_so_that_saved_states_stay_valid():
     schedule = Schedule(
         Corpora([table(np.arange(1, 25) * 7 % 23 + 1)]), Recipe((Axis("x"),)), Budget((Frames(60),), world_size=2)
     )
-    assert [job.rows.example.tolist() for job in serve(schedule, schedule.start(3, None, 2), 1, 2)] == [[15, 2], [12], [22, 9, 19], [17, 4, 14, 1]]
+    assert [job.rows.example.tolist() for job in serve(schedule, schedule.start(3, None, 2), 1, 2)] == [
+        [15, 2],
+        [12],
+        [22, 9, 19],
+        [17, 4, 14, 1],
+    ]
 
 
 def test_batches_differ_between_epochs_in_one_window_unless_shuffle_is_off():

@@ -1,0 +1,86 @@
+import gzip
+import tarfile
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import streambatch as sb
+from streambatch.shards.tarnames import field_words, split_names
+from tests.corpora import encoded, npy, once, pack, seen, signal
+
+
+@pytest.mark.parametrize(
+    ("names", "keys"),
+    [
+        ("a.flac a.fbank.npy b.flac b.fbank.npy", "a a b b"),
+        ("a.features.npy a.labels.npy", "a a"),
+        ("a.fbank80.npy b.fbank80.npy", "a b"),
+        ("a.clean.wav a.noisy.wav b.clean.wav b.noisy.wav", "a a b b"),
+        ("a.wav a.src.en.txt b.wav b.src.en.txt", "a a b b"),
+        ("a.wav b.wav c.wav c.rare-one.npy", "a b c c"),
+        ("sp0.9-u1.wav sp0.9-u1.txt sp1.1-u1.wav u1.wav", "sp0.9-u1 sp0.9-u1 sp1.1-u1 u1"),
+        ("u_1.5.flac u_2.5.flac", "u_1.5 u_2.5"),
+        ("spk.utt1.wav spk.utt2.wav spk.utt3.wav", "spk.utt1 spk.utt2 spk.utt3"),
+        (
+            "m.Headset-0.wav m.Headset-0.txt m.Headset-1.wav m.Headset-1.txt",
+            "m.Headset-0 m.Headset-0 m.Headset-1 m.Headset-1",
+        ),
+        ("u.wav u.txt u.slow.wav u.slow.txt", "u u u.slow u.slow"),
+        ("v1.0/a.wav v1.0/a.txt", "v1.0/a v1.0/a"),
+    ],
+)
+def test_dots_go_to_the_key_or_the_field(names, keys):
+    assert [key for key, _ in split_names(names.split(), field_words(names.split()))] == keys.split()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("codec", ["gz", "bz2", "xz", "zst"])
+def test_compressed_archives_and_members(tmp_path, codec, stream):
+    members = {
+        f"u{n}.npy.gz" if n % 2 else f"u{n}.npy": (gzip.compress if n % 2 else bytes)(npy(np.arange(n + 1)))
+        for n in range(6)
+    }
+    path = tmp_path / f"0.tar.{codec}"
+    pack(path, members, "w" if codec == "zst" else f"w:{codec}")
+    if codec == "zst":
+        path.write_bytes(pa.compress(path.read_bytes(), "zstd", asbytes=True))
+    (batch,) = sb.BatchDataset(tmp_path, {"x": sb.Array("npy")}, max_cuts=9, ordering="stored", stream=stream)
+    assert batch["x"].tolist() == np.tril(np.tile(np.arange(6), (6, 1))).tolist()
+
+
+def test_archives_larger_than_the_cache_are_inflated_again(tmp_path):
+    for n in range(4):
+        pack(tmp_path / "data" / f"{n}.tgz", {f"u{n}.npy": npy(np.ones(30_000))}, "w:gz")
+    assert seen(sb.BatchDataset(tmp_path / "data", max_cuts=1, cache_dir=tmp_path, cache_bytes=600_000)) == once(4)
+    assert sum(path.stat().st_size for path in (tmp_path / "payload").iterdir()) <= 600_000
+
+
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_long_names_mixed_codecs_and_missing_members(tmp_path, format):
+    key = f"{'d' * 90}/{'é' * 30}"
+    members = {
+        f"{key}.WAV": encoded(signal(9), format="WAV"),
+        "b.flac": encoded(signal(5)),
+        f"{key}.txt": b"\xef\xbb\xbfhi\r\n",
+        "README.txt": b"",
+    }
+    (batch,) = sb.BatchDataset(pack(tmp_path / "0.tar", members, format=format), max_cuts=2, ordering="stored")
+    assert (batch["keys"], batch["text"], batch["audio_lens"].tolist()) == ([key, "b"], ["hi", None], [9, 5])
+
+
+def test_a_missing_sequence_is_an_error_unless_optional(tmp_path):
+    shard = pack(
+        tmp_path / "0.tar", {"a.x.npy": npy(np.ones(2)), "a.y.npy": npy(np.ones(2)), "b.x.npy": npy(np.ones(3))}
+    )
+    with pytest.raises(sb.Error, match="example 'b': it has no 'y'"):
+        sb.BatchDataset(shard, {"x": sb.Array(), "y": sb.Array()}, max_cuts=2)
+    assert next(iter(sb.BatchDataset(shard, max_cuts=2, ordering="stored")))["y"].tolist() == [[1, 1], [0, 0]]
+
+
+def test_a_repeated_member_is_an_error_unless_archives_were_joined(tmp_path):
+    with pytest.raises(sb.Error, match=r"'a\.txt' twice"):
+        sb.BatchDataset(pack(tmp_path / "0.tar", [("a.txt", b"1"), ("a.txt", b"2")]), max_cuts=2)
+    pack(tmp_path / "1.tar", {"a.txt": b"1"})
+    (tmp_path / "2.tar").write_bytes((tmp_path / "1.tar").read_bytes() * 2)
+    assert seen(sb.BatchDataset(tmp_path / "2.tar", max_cuts=2)) == {"a": 2}
