@@ -35,13 +35,13 @@ class Found(NamedTuple):
 
 
 def remembered(
-    storage: Storage, name: object, build: Callable[[], tuple[dict[str, Part], dict[str, Any]]]
+    storage: Storage, kind: str, name: object, build: Callable[[], tuple[dict[str, Part], dict[str, Any]]]
 ) -> tuple[dict[str, Part], dict[str, Any]]:
     """The result of `build`, which runs once per machine: other processes wait for it and map its file."""
-    path = storage.path("catalogs", digest(FORMAT_VERSION, name))
+    path = storage.path(kind, digest(FORMAT_VERSION, name))
     parts, meta = read_cached(path)
     if not parts:
-        with storage.lock("catalog", path.name):
+        with storage.lock(kind, path.name):
             parts, meta = read_cached(path)
             if not parts:
                 write_parts(path, *(built := build()))
@@ -128,7 +128,7 @@ class Corpus:
                 decoded=decoded,
             )
 
-        return remembered(self.storage, (self.identity, signatures, self._settings), build)
+        return remembered(self.storage, "catalogs", (self.identity, signatures, self._settings), build)
 
     @cached_property
     def identity(self) -> str:

@@ -173,7 +173,7 @@ class Library:
             result = compute()
             return {"result": Part({"numbers": result.ravel()})}, {"shape": result.shape}
 
-        parts, meta = remembered(self.storage, ("plan", key), build)
+        parts, meta = remembered(self.storage, "plans", key, build)
         return np.asarray(parts["result"]["numbers"].reshape(meta["shape"]))
 
     def _split(self, examples: Ints) -> Iterator[tuple[OpenSource, int, Ints]]:

@@ -83,7 +83,7 @@ def _match(main: Corpus, side: Corpus) -> Ints:
             )
         return {"match": Part({"row": numbers(pc.index_in(ours, theirs).fill_null(-1))})}, {}
 
-    return np.asarray(remembered(main.storage, ("join", main.identity, side.identity), build)[0]["match"]["row"])
+    return np.asarray(remembered(main.storage, "matches", (main.identity, side.identity), build)[0]["match"]["row"])
 
 
 class OpenSource:

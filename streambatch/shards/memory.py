@@ -1,5 +1,7 @@
 """Examples given as Python dicts: what their values are, and a window of them as a shard."""
 
+import bisect
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from streambatch.errors import ExampleError, OptionError
-from streambatch.plan.integers import Ints
+from streambatch.plan.integers import Ints, edges_of
 from streambatch.shards.files import Blob, File, Memory
 from streambatch.shards.part import Part
 from streambatch.shards.shard import Column, Lists, Stored, follow, sniff, suffix_kind
@@ -17,7 +19,8 @@ from streambatch.shards.tar import MemberShard
 
 KEY_NAMES = ("__key__", "key", "id")
 
-_SLOT_BITS = 36  # Each value gets a range of the stream to itself, larger than any value.
+_APART = 1024  # Bytes between two values of the stream, so that no read spans both.
+_JOINED_BYTES = 2048  # Arrays smaller than this are joined into one value.
 
 
 class Wave(NamedTuple):
@@ -34,6 +37,8 @@ def _wave(samples: Any, rate: Any) -> Wave:
 
 def plain_value(value: Any) -> Any:
     """A value as bytes, a Wave, a numeric array, or JSON-like data."""
+    if type(value) is np.ndarray and value.ndim and value.dtype.kind in "biufc":
+        return value
     if value is None or isinstance(value, bytes | str | int | float | Wave):
         return value.item() if isinstance(value, np.generic) else value
     if isinstance(value, bytearray | memoryview):
@@ -64,19 +69,21 @@ def plain_value(value: Any) -> Any:
 
 def split_key(example: Any, key: str | None = None) -> tuple[str | None, dict[str, Any]]:
     """An example's key, and its other values made plain."""
-    if not isinstance(example, Mapping):
+    if not isinstance(example, dict | Mapping):
         raise OptionError(
             f"An example must be a dict, not {type(example).__name__}. In a pipeline, leave out to_tuple and batched."
         )
     if key is not None and key not in example:
         raise OptionError(f"An example has no key={key!r}. It has {list(example)}.")
-    name = key or next((name for name in KEY_NAMES if example.get(name) is not None), None)
+    name = key
+    for known in KEY_NAMES:
+        name = known if name is None and example.get(known) is not None else name
     found = None if name is None else str(example[name])
     try:
         return found, {
             n: plain_value(value)
             for n, value in example.items()
-            if n != name and not (n.startswith("__") and n.endswith("__"))
+            if n != name and not n[:2] == n[-2:] == "__"
         }
     except ExampleError as error:
         raise ExampleError(f"Example {found!r}: {error}") from error
@@ -117,14 +124,18 @@ def column_kinds(examples: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 class _Values(File):
     def __init__(self, name: str) -> None:
         super().__init__(name, 2**62, "")
-        self._held: list[Memory] = [Memory(b"")]
+        self._starts, self._held = [0], [Memory(b"")]
+        self._end = _APART
 
     def add(self, data: Any) -> int:
+        self._starts.append(self._end)
         self._held.append(Memory(data))
-        return len(self._held) - 1 << _SLOT_BITS
+        self._end += len(data) + _APART
+        return self._starts[-1]
 
     def read(self, offset: int, size: int) -> Any:
-        return self._held[offset >> _SLOT_BITS].read(offset & (1 << _SLOT_BITS) - 1, size)
+        at = bisect.bisect_right(self._starts, offset) - 1
+        return self._held[at].read(offset - self._starts[at], size)
 
     def read_into(self, offset: int, out: memoryview) -> None:
         out[:] = self.read(offset, len(out))
@@ -190,6 +201,12 @@ class MemoryShard(MemberShard):
 
     def lists(self, base: Part, column: Column, extents: list[Any]) -> Lists:
         values, noted = self._column(column), base.meta["rates"].get(column.names[0], 0)
+        if set(map(type, values)) == {np.ndarray} and len(kinds := {(own.dtype, own.shape[1:]) for own in values}) == 1:
+            (dtype, shape), length = kinds.pop(), np.array(list(map(len, values)))
+            edges = edges_of(length * dtype.itemsize * math.prod(shape))
+            if edges[-1] < len(values) * _JOINED_BYTES:
+                start = self.file.add(np.concatenate(values, dtype=dtype).reshape(-1).view(np.uint8))
+                return Lists(start + edges[:-1], length, 0 * length, [(dtype.str, shape, noted)])
         forms: dict[tuple[str, tuple[int, ...], float], int] = {}
         table, errors = [], {}
         for row, value in enumerate(values):

@@ -111,27 +111,21 @@ def _python(array: pa.Array, kind: str) -> list[Any]:
 
 
 def parquet_examples(shard: ParquetShard, groups: list[int] | None = None) -> Iterator[dict[str, Any]]:
-    kinds, record, count = columns.kinds(shard.schema), shard.record, itertools.count()
-    key = key_column(kinds)
-    about = {"__url__": shard.file.name, "__about__": {"rates": record["rates"]} if record else {}}
+    kinds, record, name, count = columns.kinds(shard.schema), shard.record, shard.file.name, 0
+    key, about = key_column(kinds), {"rates": record["rates"]} if record else {}
     for batch in shard.batches(None, groups):
-        names = batch.schema.names
-        for row in zip(
-            *(_python(array, kinds[name]) for name, array in zip(names, batch.columns, strict=True)), strict=True
-        ):
-            example = dict(zip(names, row, strict=True))
-            number, found = next(count), example.pop(key) if key else None
-            for name, value in example.items():
-                if kinds[name] == "audio" and value and value["bytes"] is None and value.get("path"):
-                    outside = shard.outside(value["path"])
-                    if isinstance(outside, ExampleError):
-                        raise ExampleError(f"{shard.file.name}: example {found or number!r}: {outside}")
-                    example[name] = outside.blob.read()
-            yield {
-                "__key__": f"{shard.file.name.rpartition('/')[2]}/{number}" if found is None else found,
-                **about,
-                **example,
-            }
+        held = {own: _python(array, kinds[own]) for own, array in zip(batch.schema.names, batch.columns, strict=True)}
+        stem, given = name.rpartition("/")[2], held.pop(key) if key else [None] * len(batch)
+        keys = [f"{stem}/{number}" if found is None else found for number, found in enumerate(given, count)]
+        for column in (column for own, column in held.items() if kinds[own] == "audio"):
+            for row, value in enumerate(column):
+                if value and value["bytes"] is None and value.get("path"):
+                    if isinstance(outside := shard.outside(value["path"]), ExampleError):
+                        raise ExampleError(f"{name}: example {keys[row]!r}: {outside}")
+                    column[row] = outside.blob.read()
+        names, count = ("__url__", "__about__", "__key__", *held), count + len(batch)
+        rows = zip(itertools.repeat(name), itertools.repeat(about), keys, *held.values())
+        yield from (dict(zip(names, row, strict=True)) for row in rows)
 
 
 def shard_examples(file: File, storage: Storage) -> Iterator[dict[str, Any]]:

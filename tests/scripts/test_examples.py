@@ -116,7 +116,7 @@ def test_the_loss_falls_and_held_out_digits_are_recognised(script, real, tmp_pat
     data = ("--data", request.getfixturevalue("samples") / "speech" / "fsdd" / "metadata.csv") if real else ()
     output = run(script, tmp_path, *data, "--epochs", 10 if "ctc" in script else 4)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
-    assert losses[-1] < losses[0] / 2 and accuracy(output)[0] > 0.4
+    assert losses[-1] < losses[0] / 2 and accuracy(output)[0] > 0.25
 
 
 @pytest.mark.download

@@ -2,6 +2,7 @@ import itertools
 import random
 import subprocess
 
+import numpy as np
 import pytest
 import webdataset
 from hypothesis import given, settings
@@ -133,6 +134,13 @@ def test_the_buffer_starts_small_and_is_bounded_in_bytes():
         held.append(len(read) - served)
         served += len(batch["keys"])
     assert held[0] == 256 and 900 < max(held) < (20 << 20) / 20_000
+
+
+@pytest.mark.parametrize("dtypes", [["i4"], ["i4", "i8"]])
+def test_windows_of_many_short_examples(dtypes):
+    examples = [{"x": np.full(n % 9 + 1, n, dtypes[n % len(dtypes)])} for n in range(20_000)]
+    batches = list(sb.BatchDataset(examples, {"x": sb.Array(dtype="int64")}, max_frames=4000))
+    assert sorted(n for batch in batches for n in batch["x"][:, 0].tolist()) == list(range(20_000))
 
 
 def test_several_ranks_need_a_fixed_number_of_steps(folders):
