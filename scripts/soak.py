@@ -83,7 +83,8 @@ def main():
             assert seen[epoch] == Counter(map(str, range(EXAMPLES))), f"epoch {epoch} lost or repeated examples"
             history.append(usage())
             print(
-                f"epoch {epoch}: each of {EXAMPLES} once; {dict(events)}; {history[-1][0]} MB, {history[-1][1]} descriptors"
+                f"epoch {epoch}: each of {EXAMPLES} once; {dict(events)}; {history[-1][0]} MB, "
+                f"{history[-1][1]} descriptors"
             )
         ours.send(None)
         server.join()

@@ -85,5 +85,6 @@ if TYPE_CHECKING:
     from streambatch.plan.chunking import RandomCrop as RandomCrop
     from streambatch.plan.packing import Packing as Packing
 elif "torch" in sys.modules:  # A training script pays for imports where it writes them, not in its first epoch.
+    importlib.import_module("numpy.ma")  # np.unique would.
     for _name in ("Loader", "Fbank"):
         __getattr__(_name)

@@ -35,7 +35,7 @@ class Control:
 
     @property
     def _counts(self) -> Ints:
-        return self._memory.numpy()[_TEXT_BYTES:].view(np.int64).reshape(_WORKERS, len(REASONS))
+        return np.asarray(self._memory.numpy())[_TEXT_BYTES:].view(np.int64).reshape(_WORKERS, len(REASONS))
 
     def post(self, message: object) -> None:
         data = json.dumps(message).encode() + b"\0"

@@ -1,5 +1,6 @@
 """The dataset: a description of batches, and the iterator that serves them in one process."""
 
+import gc
 import json
 import os
 from collections import Counter
@@ -219,7 +220,7 @@ class BatchDataset(IterableDataset[Batch]):
         return epochs.plan(position, self.rank, num_workers)
 
     def counts(self) -> dict[str, int]:
-        """Rows left out or repeated, by reason: the plan's for all ranks, and this rank's while reading its last pass."""
+        """Rows left out or repeated, by reason: the plan's for all ranks, and this rank's skips in its last pass."""
         counts = self._control.counts()
         if isinstance(self._epochs, Epochs):
             counts += self._epochs.counts(
@@ -258,6 +259,8 @@ class BatchDataset(IterableDataset[Batch]):
             refuse_late_start((self.rank, self.world_size))
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 0)
+        if info and not gc.get_freeze_count():
+            gc.freeze()  # A collection would visit, and so copy, every page that the worker shares with its parent.
         self._control.restart(worker, workers)
         report = partial(self._control.add, worker)
         threads = self._threads or (

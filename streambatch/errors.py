@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import math
 import numbers
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -53,9 +54,10 @@ def one_of(option: str, value: object, allowed: Collection[str]) -> None:
 
 def whole(option: str, value: Any, least: int = 1) -> int:
     """`value` as an int. Floats such as 8e6 pass, since people write budgets that way."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real | int) or not least <= value < 2**63 or value % 1:
+    number: Any = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    if not least <= number < 2**63 or number % 1:
         raise OptionError(f"{option} must be a whole number of at least {least}, not {value!r}.")
-    return int(float(value)) if isinstance(value, float) else int(value)  # type: ignore[call-overload]
+    return int(number)
 
 
 def positive(option: str, value: Any) -> float:

@@ -49,6 +49,7 @@ class _Pass(Iterator[Any]):
             if loader.num_workers and not loader.persistent_workers:  # Left to the collector, this takes five seconds.
                 self._batches._shutdown_workers()  # type: ignore[attr-defined]
             raise
+        assert self._progress is not None
         self._progress.taken += 1
         return batch
 
@@ -80,7 +81,7 @@ class Loader(DataLoader[Batch]):
             )
         options["collate_fn"] = options.get("collate_fn") or _unchanged  # The default would walk every key and text.
         super().__init__(dataset, batch_size=None, **options)
-        self.sampler.set_epoch = self.set_epoch  # type: ignore[union-attr]  # The only one that Lightning calls.
+        self.sampler.set_epoch = self.set_epoch  # type: ignore[attr-defined]  # The only one that Lightning calls.
         self._progress: _Progress | None = None
 
     @property

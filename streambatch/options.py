@@ -69,7 +69,7 @@ class Options:
         speeds = [transform.speeds for transform in transforms if transform.speeds]
         if len(speeds) > 1:
             raise OptionError("There are two Speed transforms. Give one all the factors.")
-        grid = self.chunking and Grid(self.chunking, axes)
+        grid = None if self.chunking is None else Grid(self.chunking, axes)
         if speeds and (
             stuck := [a.name for at, a in enumerate(axes) if not a.audio and (a.rate or (grid and at in grid.chunked))]
         ):
@@ -90,4 +90,5 @@ class Options:
             (replace(axis, growth=()), [np.asarray(grow(probe)).tolist() for grow in axis.growth])
             for axis in recipe.axes
         ]
-        return f"{seed_of(library.fingerprint(), repr((replace(recipe, axes=(), grid=None, packing=None), axes, self.chunking, self.packing))):016x}"
+        fixed = replace(recipe, axes=(), grid=None, packing=None), axes, self.chunking, self.packing
+        return f"{seed_of(library.fingerprint(), repr(fixed)):016x}"

@@ -315,5 +315,8 @@ def test_the_public_names():
 
 
 def test_the_planner_the_command_line_and_conversion_load_no_torch():
-    code = "import sys, streambatch.plan.schedule, streambatch.cli.main, streambatch.cli.convert; assert 'torch' not in sys.modules"
+    code = (
+        "import sys, streambatch.plan.schedule, streambatch.cli.main, "
+        "streambatch.cli.convert; assert 'torch' not in sys.modules"
+    )
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0

@@ -50,7 +50,7 @@ def test_a_tar_cut_anywhere_is_an_error(tmp_path, stream):
     whole = Path(pack(tmp_path / "whole.tar", {f"u{n}.npy": npy(np.ones(100)) for n in range(4)})).read_bytes()
     for data in [whole[:size] for size in range(0, 4 * 1536 + 512, 256)] + [gzip.compress(whole)[:-9]]:
         (path := tmp_path / f"cut{len(data)}.tar").write_bytes(data)
-        with pytest.raises(sb.ShardError, match=path.name + ("" if not 1536 <= len(data) else r".*u\d")):
+        with pytest.raises(sb.ShardError, match=path.name + ("" if not len(data) >= 1536 else r".*u\d")):
             list(sb.BatchDataset(path, max_cuts=2, on_error="skip", stream=stream))
 
 

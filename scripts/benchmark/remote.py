@@ -78,7 +78,8 @@ def seaweed(folder):
             f"-dir={data}",
             "-ip=127.0.0.1",
             "-ip.bind=127.0.0.1",
-            "-master.telemetry=false", "-s3.port.iceberg=0",
+            "-master.telemetry=false",
+            "-s3.port.iceberg=0",
             *map("{}={}".format, names, ports),
         ]
         server = subprocess.Popen(command, cwd=data, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

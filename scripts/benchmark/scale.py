@@ -62,7 +62,8 @@ def measure(corpora, shards):
         schedule, began = own.dataset.indexed("").schedule, time.perf_counter()
         states = [schedule.save(schedule.advance(Position(0, 0, 0), 2, int(steps * part))) for part in (0.99, 0.5)]
         own.set_epoch(1)
-        next(batches := iter(own))
+        batches = iter(own)
+        next(batches)
         return counted, first, memory, time.perf_counter() - began, states
 
     def fresh(*arguments):

@@ -115,6 +115,7 @@ class Noise(Transform):
     """
 
     thread_safe = True
+    _clips: _Clips
 
     def __init__(
         self,

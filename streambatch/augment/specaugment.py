@@ -1,6 +1,7 @@
 """SpecAugment (Park et al. 2019), with Lhotse's arguments and defaults."""
 
 import copy
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Self
@@ -92,7 +93,7 @@ class SpecAugment(Transform):
         edges = sorted(
             {max(round(time * rate), 0) for s in segments for time in (s["start"], s["start"] + s["duration"])}
         )
-        for low, high in zip(edges, edges[1:], strict=False) if segments else [(0, len(features))]:
+        for low, high in itertools.pairwise(edges) if segments else [(0, len(features))]:
             self._warp(features[low:high], rng)
         mean, allowed = features.mean(dtype=np.float32), self.most * len(features)
         count = min(self.spans[0], math.ceil(allowed / max(self.spans[1], 1)))

@@ -23,7 +23,7 @@ from streambatch.shards.storage import Storage
 
 def check_part(storage: Storage, work: tuple[File, int, int]) -> tuple[int, list[dict[str, Any]]]:
     """Decodes one of several equal parts of a shard. Gives its number of examples, and the problems."""
-    (file, part, parts), problems, rows = work, [], np.zeros(0, np.int64)
+    (file, part, parts), problems, rows = work, list[dict[str, Any]](), np.zeros(0, np.int64)
     try:
         fields = infer_fields([open_index(file, storage).base])
         indexed = open_index(file, storage, fields.values())

@@ -61,17 +61,25 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 def show(result: dict[str, Any]) -> Iterator[str]:
     rows = result["rows"]
     yield f"Epoch {result['epoch']}, as rank 0 of {result['world_size']} sees it"
-    yield from table([
-        ("steps per rank", f"{result['steps']:,}" + (f", holding {hours_text(result['hours'])}" if result["hours"] else "")),
-        ("rows per batch", f"{rows['min']:,} to {rows['max']:,}, mean {rows['mean']:,.1f}"),
-        ("padding", ", ".join(f"{name} {part:.1%}" for name, part in result["padding"].items()) or "none"),
-        ("budget filled", "no frame budget" if result["fill"] is None else f"{result['fill']:.1%}"),
-        ("dropped", ", ".join(f"{count:,} {reason}" for reason, count in result["dropped"].items()) or "nothing"),
-        ("repeated", result["repeated"] or "nothing"),
-        ("memory", f"about {size_text(result['memory_bytes'])} per rank with {result['workers']} workers; largest "
-        "batch "
-        f"{size_text(result['batch_bytes'])}"),
-    ])  # fmt: skip
+    yield from table(
+        [
+            (
+                "steps per rank",
+                f"{result['steps']:,}" + (f", holding {hours_text(result['hours'])}" if result["hours"] else ""),
+            ),
+            ("rows per batch", f"{rows['min']:,} to {rows['max']:,}, mean {rows['mean']:,.1f}"),
+            ("padding", ", ".join(f"{name} {part:.1%}" for name, part in result["padding"].items()) or "none"),
+            ("budget filled", "no frame budget" if result["fill"] is None else f"{result['fill']:.1%}"),
+            ("dropped", ", ".join(f"{count:,} {reason}" for reason, count in result["dropped"].items()) or "nothing"),
+            ("repeated", result["repeated"] or "nothing"),
+            (
+                "memory",
+                f"about {size_text(result['memory_bytes'])} per rank with {result['workers']} workers; largest "
+                "batch "
+                f"{size_text(result['batch_bytes'])}",
+            ),
+        ]
+    )
     yield "\nWorst cases"
     yield from table(
         [

@@ -121,7 +121,8 @@ def send(slot: _Slot) -> Ticket:
 
 _mapped: dict[tuple[int, int, int], torch.Tensor] = {}
 _held = Counter[int]()
-os.register_at_fork(after_in_child=lambda: (_mapped.clear(), _held.clear()))
+os.register_at_fork(after_in_child=_mapped.clear)
+os.register_at_fork(after_in_child=_held.clear)
 
 
 def forget_finished() -> None:

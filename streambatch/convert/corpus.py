@@ -74,7 +74,7 @@ def write_shard(task: Task, work: tuple[str, list[Entry]]) -> dict[str, Any]:
 
 
 def _sources(sources: Sequence[str | os.PathLike[str]]) -> list[Path]:
-    paths = []
+    paths: list[Path] = []
     for pattern in (name for source in sources for name in expand(os.path.expanduser(source))):
         found = (
             [pattern]

@@ -44,7 +44,8 @@ def plain_decoder(command: str) -> Decoding | None:
     program = os.path.basename(program)
     if _SHELL.search(command) or program not in _HARMLESS:
         return None
-    harmless, paths, rate, channels = _HARMLESS[program], list[str](), None, None
+    harmless, paths, rate = _HARMLESS[program], list[str](), None
+    channels: int | tuple[int, ...] | None = None
     words = [
         part for word in words for part in ((word[:2], word[2:]) if re.fullmatch(r"-[bcr]\d+k?", word) else [word])
     ]

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -252,6 +253,11 @@ def stem(path: str) -> str:
 def name_of(path: Path) -> str:
     """A file's name for matching: in lower case, and without .gz."""
     return path.name.lower().removesuffix(".gz")
+
+
+def named_in(folder: Path, pattern: str) -> list[Path]:
+    """The files of a folder whose names match, in any letter case."""
+    return [folder / name for name in sorted(filter(re.compile(pattern, re.IGNORECASE).fullmatch, os.listdir(folder)))]
 
 
 @dataclass

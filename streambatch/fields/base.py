@@ -17,7 +17,7 @@ from streambatch.plan.rows import Axis
 from streambatch.shards import bounds
 from streambatch.shards.files import Blob
 from streambatch.shards.inflate import gunzip
-from streambatch.shards.part import Part, pick, present
+from streambatch.shards.part import Part, pick, present, strings
 from streambatch.shards.shard import Column, Shard, Stored, wrong_kind
 
 MISSING, BROKEN = -1, -2  # In place of a form's number.
@@ -161,9 +161,7 @@ class Field:
             part = self._measured(values)
             kept = [None if isinstance(value, ExampleError) else value for value in values]
             as_json = not all(value is None or (isinstance(value, str) and _encodes(value)) for value in kept)
-            column = pa.array(
-                [json.dumps(v, default=str) if as_json and v is not None else v for v in kept], pa.large_string()
-            )
+            column = strings([json.dumps(v, default=str) if as_json and v is not None else v for v in kept])
             return Part(
                 {"form": part["form"], "length": part["length"], "value": column}, {**part.meta, "json": as_json}
             )
@@ -172,7 +170,7 @@ class Field:
 
     def _measured(self, found: Iterable[Any], rate: float = 0) -> Part:
         forms: dict[Form, int] = {}
-        errors, paths, table = {}, {}, []
+        errors, paths, table = {}, dict[str, str](), []
         for row, item in enumerate(found):
             entry = (MISSING, 0, 0, 0, 0)
             try:

@@ -15,7 +15,7 @@ LOG_EPSILON = math.log(1e-10)
 WHISPER_RATE, WHISPER_HOP = 16_000, 160
 
 _PREEMPHASIS = 0.97
-_CPU_FRAMES = 384  # Frames transformed at once, so that their spectra stay in the CPU cache.
+_CPU_FRAMES = 512  # Frames transformed at once, so that their spectra stay in the CPU cache.
 
 
 def _triangles(at: Ints, corners: Ints) -> Ints:
@@ -30,7 +30,6 @@ class _Filters:
     size: int  # Of the FFT.
     window: Tensor
     bands: list[tuple[slice, slice, Tensor]]  # The mel matrix is mostly zeros, so it is applied in dense blocks.
-    bins: int
 
     @staticmethod
     def of(hop: int, size: int, window: Ints, mel: Ints, device: torch.device) -> "_Filters":
@@ -38,9 +37,9 @@ class _Filters:
         for low in range(0, len(mel), 16):
             used = np.flatnonzero(mel[low : low + 16].any(axis=0))
             columns = slice(used[0], used[-1] + 1) if len(used) else slice(0, 1)
-            block = torch.tensor(mel[low : low + 16, columns], dtype=torch.float32, device=device)
+            block = torch.tensor(mel[low : low + 16, columns].T.copy(), dtype=torch.float32, device=device)
             bands.append((slice(low, low + 16), columns, block))
-        return _Filters(hop, size, torch.tensor(window, dtype=torch.float32, device=device), bands, len(mel))
+        return _Filters(hop, size, torch.tensor(window, dtype=torch.float32, device=device), bands)
 
     def energies(self, signal: Tensor, out: Tensor, offsets: Tensor | None = None) -> None:
         """Fills `out` with the mel energies of the first frames of `signal`, each less its constant in `offsets`."""
@@ -54,10 +53,9 @@ class _Filters:
             if offsets is not None:
                 windowed.addcmul_(offsets[low : low + count, None], self.window, value=-1)
             squares = torch.view_as_real(torch.fft.rfft(padded[:count])).square_()
-            power, mel = (squares[..., 0] + squares[..., 1]).T, signal.new_empty(self.bins, count)
-            for rows, columns, block in self.bands:
-                torch.mm(block, power[columns], out=mel[rows])
-            out[low : low + count] = mel.T
+            power = squares[..., 0] + squares[..., 1]
+            for bins, columns, block in self.bands:
+                torch.mm(power[:, columns], block, out=out[low : low + count, bins])
 
 
 @functools.lru_cache(16)
@@ -69,7 +67,8 @@ def _kaldi(rate: int, bins: int, device: torch.device) -> _Filters:
     if rate < 1000:
         raise OptionError(f"Log-mel features need audio of at least 1000 Hz, not {rate}. Give the field a rate=.")
     size = 1 << (width - 1).bit_length()
-    corners = np.linspace(*mel(np.array([20, rate / 2 - 400])), bins + 2)
+    low, high = mel(np.array([20, rate / 2 - 400])).tolist()
+    corners = np.linspace(low, high, bins + 2)
     weights = _triangles(mel(np.arange(size // 2 + 1) * rate / size), corners)
     return _Filters.of(kaldi_hop(rate), size, np.hanning(width) ** 0.85, weights, device)
 

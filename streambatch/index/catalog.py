@@ -52,7 +52,7 @@ def output_numbers(field: SequenceField, part: Part) -> tuple[Ints, Ints, list[F
 
 
 def unusable(field: Field, part: Part) -> Ints:
-    return np.asarray(part["form"] == BROKEN) | ((part["form"] == MISSING) & (not field.optional))
+    return np.asarray((part["form"] == BROKEN) | ((part["form"] == MISSING) & (not field.optional)))
 
 
 def _cuts(size: Ints, unit: int, groups: Sequence[int], grain: int) -> Ints:
@@ -114,7 +114,7 @@ def _summarise(indexed: Indexed, fields: Mapping[str, Field], target: int, *, de
         seekable=seekable and grain * rows <= size.sum(),
         inflated=about.get("unpacked_size") or 0,
         found={name for name, field in fields.items() if indexed.parts[field.part].meta["found"]},
-        keys=xxhash.xxh3_64_digest(data) + xxhash.xxh3_64_digest(edges),
+        keys=xxhash.xxh3_64_digest(data) + xxhash.xxh3_64_digest(edges.data),
     )
 
 
@@ -165,6 +165,6 @@ def build_catalog(
         parts[f"field:{name}"] = Part(
             {"length": length, "output": number}, {"forms": [astuple(form) for form in forms]}
         )
-        hashes[name] = [xxhash.xxh3_64_hexdigest(length), int(length.sum(dtype=np.int64))]
+        hashes[name] = [xxhash.xxh3_64_hexdigest(length.data), int(length.sum(dtype=np.int64))]
     found = sorted(set().union(*(summary.found for summary in summaries)))
     return parts, {"keys": hasher.hexdigest(), "lengths": hashes, "found": found}

@@ -1,5 +1,6 @@
 """One field of the examples in a window: where each value lies, and how to get at it."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -66,7 +67,7 @@ class Cells:
         if self._paths:
             last = np.where(np.isin(which, list(self._paths)), first, last)
         edges = np.searchsorted(self.shard[which], np.arange(len(self._found) + 1)).tolist()
-        self._wanted = [(first[a:b], last[a:b], turn[a:b]) for a, b in zip(edges, edges[1:], strict=False)]
+        self._wanted = [(first[a:b], last[a:b], turn[a:b]) for a, b in itertools.pairwise(edges)]
         for file, wanted in zip(self.files, self._wanted, strict=True):
             if file:
                 buffer.want(file, *wanted)
@@ -77,7 +78,7 @@ class Cells:
             self.sources.append(buffer.decoded(file or indexed.shard.file, extents, indexed.shard.load, wanted))
 
     def field(self, at: int) -> Field:
-        return self.kinds[self.kind[at]][0]
+        return self.kinds[int(self.kind[at])][0]
 
     def cell(self, at: int) -> Cell | None:
         """An example's value, or None if it has none."""
@@ -118,6 +119,7 @@ def whole_values(found: Found) -> Iterator[Any]:
     cells.want(buffer, turns, turns)
     cells.connect(buffer)
     field = found.field
+    value: Any
     for at in turns.tolist():
         try:
             cell = cells.cell(at)

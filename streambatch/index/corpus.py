@@ -22,7 +22,7 @@ from streambatch.shards.part import FORMAT_VERSION, Part, pick
 from streambatch.shards.storage import Storage, digest
 
 _SAMPLED_SHARDS = 4
-_KEPT_ROWS, _KEPT_SHARDS = 500_000, 512  # Of the shard indexes that stay open.
+_KEPT_ROWS, _SHARD_ROWS = 500_000, 150  # Of the indexes that stay open. Being open costs as much as some rows do.
 
 
 class Found(NamedTuple):
@@ -177,7 +177,7 @@ class Corpus:
             found = self.index_with(number, self._needed)
         with self._lock:
             self._open[number] = found
-            while len(self._open) > 2 and (len(self._open) > _KEPT_SHARDS or len(self._open) * len(found) > _KEPT_ROWS):
+            while len(self._open) > 2 and len(self._open) * (len(found) + _SHARD_ROWS) > _KEPT_ROWS:
                 self._open.popitem(last=False)
         return found
 

@@ -164,7 +164,7 @@ class Library:
                 source.main.keys_hash,
                 source.weight,
                 own,
-                [c is None or xxhash.xxh3_64_hexdigest(np.ascontiguousarray(c)) for c in columns],
+                [c is None or xxhash.xxh3_64_hexdigest(np.ascontiguousarray(c).data) for c in columns],
             ]
         return digest(marks)
 

@@ -31,7 +31,8 @@ def draw(seed: int, ids: Ints) -> Ints:
 
 def below(seed: int, ids: Ints, bound: Ints | int) -> Ints:
     """A uniform number in [0, bound) for each id, for bounds under 2**31."""
-    return draw(seed, ids) * bound >> 32
+    scaled: Ints = draw(seed, ids) * bound
+    return scaled >> 32
 
 
 def even_draw(seed: int, ids: Ints) -> Ints:

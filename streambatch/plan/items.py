@@ -156,11 +156,7 @@ class Items:
     def of_example(self, example: int) -> Rows:
         """The rows of an example at its own speed: none if it belongs to another corpus."""
         low, high = np.clip([example - self.first_example, example - self.first_example + 1], 0, len(self.table))
-        ids = (
-            np.arange(low, high)
-            if self._first is None
-            else np.arange(self._first[low], self._first[high], dtype=np.int64)
-        )
+        ids = np.arange(low, high) if self._first is None else np.arange(int(self._first[low]), int(self._first[high]))
         return self.rows(ids, ids, np.zeros_like(ids), speed=NORMAL_SPEED, crop_seed=0)
 
     def drawn(self, ids: Ints, tag: Ints, window: Ints, *, seed: int, crop_seed: int) -> Rows:

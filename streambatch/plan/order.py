@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -85,7 +86,7 @@ def order_rows(rows: Rows, segments: list[Ints], recipe: Recipe, profile: Profil
         run, place, size = _places(run_edges(*(key[order] for key in segments)))
         count = np.maximum(size // int(bins[1:]), 2) if bins.startswith(".") else int(bins or 2)
         return _snake(order, run, ((place + 1) * count - 1) // size, lead[order])
-    jitter = _JITTER_BASE + (noise >> 32 - _JITTER_BITS) if recipe.shuffle else 1
+    jitter: Any = _JITTER_BASE + (noise >> 32 - _JITTER_BITS) if recipe.shuffle else 1
     order = stable_order(*segments, (rows.length[profile.first] + 1) * jitter)
     if not profile.others:
         return order

@@ -85,7 +85,7 @@ class Planner:
 
     def refuse_oversize(self) -> None:
         """Fails now, and not hours into a job, if any draw could give a row that breaks a limit alone."""
-        grid, found, count = self.recipe.grid, [], 0
+        grid, found, count = self.recipe.grid, list[Rows](), 0
         for items in self.items:
             if grid and grid.spec.variance:
                 items = items.unvaried()

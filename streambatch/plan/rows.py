@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from streambatch.errors import OptionError, choices
 from streambatch.plan.integers import Ints
-
-T = TypeVar("T")
 
 NORMAL_SPEED = 1000  # Speed factors are held in thousandths, so lengths stay exact integers.
 
@@ -49,7 +47,7 @@ class Axis:
         return frames if self.pad_multiple == 1 else -(-frames // self.pad_multiple) * self.pad_multiple
 
 
-def by_axis(option: str, value: T | Mapping[str, T], axes: Sequence[Axis]) -> dict[int, T]:
+def by_axis(option: str, value: Any, axes: Sequence[Axis]) -> dict[int, Any]:
     """A per-field option by axis number: a mapping covers the fields it names, anything else covers all."""
     names = [axis.name for axis in axes]
     if not names:

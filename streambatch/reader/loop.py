@@ -63,7 +63,7 @@ class Reader:
         self._seen = self._failed = 0
 
     def _make(self, share: Share, turn: int) -> Made:
-        keep, problems = None, []
+        keep, problems = None, list[str]()
         first, count = int(share.edges[turn]), len(share.assignment.jobs[turn])
         while keep is None or len(keep):
             try:

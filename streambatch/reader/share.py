@@ -90,8 +90,10 @@ class Share:
             track.want(self.buffer)
         for cells in others:
             cells.want(self.buffer, self._which, turn)
-        for part in (*self._tracks.values(), *others):
-            part.connect(self.buffer)
+        for track in self._tracks.values():
+            track.connect(self.buffer)
+        for cells in others:
+            cells.connect(self.buffer)
         self.heavy = any(track.heavy for track in self._tracks.values()) or any(cells.payload for cells in others)
 
     @property
@@ -105,7 +107,7 @@ class Share:
         """The fields that have no time axis, row by row."""
         if len(self._cells) == len(self._tracks) and not self._tags:
             return {}
-        which, values = self._which[rows].tolist(), {}
+        which, values = self._which[rows].tolist(), dict[str, list[Any]]()
         for name, field in self.assignment.examples.fields.items():
             if name not in self._tracks:
                 values[name] = column = []

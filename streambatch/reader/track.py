@@ -18,6 +18,7 @@ from streambatch.shards.buffer import Buffer, Lazy, merge
 from streambatch.shards.files import Ranges
 
 _SMALL_BYTES = 2048  # Smaller pieces are gathered from memory, as a system call for each would cost more.
+_BRIEF_BYTES = 128 << 10  # Converting less than this is over before another thread has woken.
 _TILE = 1 << 18  # Stored units that are decoded at once for the small chunks of a long recording.
 _MARGIN = 8192  # Stored frames around a span that resampling and framing may reach.
 
@@ -98,7 +99,10 @@ class Track:
     @property
     def heavy(self) -> bool:
         """Whether filling it is mostly work during which other threads can run."""
-        return self.cells.payload and not self._small
+        brief = (
+            self._raw.all() and not self.copies and self.axis.hop == 1 and self.nbytes < len(self.size) * _BRIEF_BYTES
+        )
+        return self.cells.payload and not self._small and not brief
 
     def _tiles(self) -> tuple[Ints, Ints]:
         """The span that is decoded for each row. It depends on the row alone, so the samples do too."""

@@ -1,5 +1,6 @@
 """Looks inside Arrow columns: their kinds, their bytes, and the shapes of their lists."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -104,17 +105,13 @@ def bytes_of(array: pa.Array) -> tuple[memoryview, Ints]:
     _, offsets, data = array.buffers()
     wide = types.is_large_binary(array.type) or types.is_large_string(array.type)
     edges = np.frombuffer(offsets, np.int64 if wide else np.int32, array.offset + len(array) + 1)[array.offset :]
-    return memoryview(np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]), edges.astype(np.int64) - edges[0]
+    return np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]].data, edges.astype(np.int64) - edges[0]
 
 
 def blob_kind(array: pa.Array) -> str:
     """What a column of bare bytes holds, going by its first values."""
     data, edges = bytes_of(array[:8])
-    found = {
-        suffix_kind(sniff(bytes(data[low:high][:64])))
-        for low, high in zip(edges, edges[1:], strict=False)
-        if high > low
-    }
+    found = {suffix_kind(sniff(bytes(data[low:high][:64]))) for low, high in itertools.pairwise(edges) if high > low}
     return next(iter(sorted(found - {"bytes"})), "bytes")
 
 

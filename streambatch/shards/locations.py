@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from streambatch.errors import OptionError, ShardError
 from streambatch.shards import bounds
@@ -71,7 +71,7 @@ def expand(pattern: str) -> list[str]:
             if span > bounds.SHARDS
             else list(itertools.islice(braceexpand(pattern, escape=False), bounds.SHARDS + 1))
         )
-    except UnbalancedBracesError:
+    except ValueError:
         raise OptionError(f"The braces in {public_name(pattern)!r} do not pair up.") from None
     if not 0 < len(names) <= bounds.SHARDS:
         raise OptionError(f"{public_name(pattern)!r} names over {bounds.SHARDS:,} shards. Check the numbers in it.")

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from streambatch.errors import ExampleError, OptionError
 from streambatch.plan.integers import Ints, edges_of
 from streambatch.shards.files import Blob, File, Memory
-from streambatch.shards.part import Part
+from streambatch.shards.part import Part, strings
 from streambatch.shards.shard import Column, Lists, Stored, follow, sniff, suffix_kind
 from streambatch.shards.tar import MemberShard
 
@@ -81,9 +80,7 @@ def split_key(example: Any, key: str | None = None) -> tuple[str | None, dict[st
     found = None if name is None else str(example[name])
     try:
         return found, {
-            n: plain_value(value)
-            for n, value in example.items()
-            if n != name and not n[:2] == n[-2:] == "__"
+            n: plain_value(value) for n, value in example.items() if n != name and not n[:2] == n[-2:] == "__"
         }
     except ExampleError as error:
         raise ExampleError(f"Example {found!r}: {error}") from error
@@ -99,6 +96,8 @@ def value_kind(name: str, value: Any) -> str:
 
 def value_bytes(value: Any) -> int:
     """About the memory that a value takes."""
+    if type(value) is np.ndarray:
+        return 128 + value.nbytes
     value = value.samples if isinstance(value, Wave) else value
     return 64 + (
         len(value)
@@ -156,7 +155,7 @@ class MemoryShard(MemberShard):
             for name in kinds
             if isinstance(next((e[name] for e in self._examples if e.get(name) is not None), None), Wave)
         ]
-        base = Part({"key": pa.array(self._keys, pa.large_string())}, {
+        base = Part({"key": strings(self._keys)}, {
             "format": "memory",
             "stored": kinds,
             "nested": {f"{name}.sampling_rate": "value" for name in waves},
@@ -208,7 +207,7 @@ class MemoryShard(MemberShard):
                 start = self.file.add(np.concatenate(values, dtype=dtype).reshape(-1).view(np.uint8))
                 return Lists(start + edges[:-1], length, 0 * length, [(dtype.str, shape, noted)])
         forms: dict[tuple[str, tuple[int, ...], float], int] = {}
-        table, errors = [], {}
+        table, errors = [], dict[int, str]()
         for row, value in enumerate(values):
             array, rate = value if isinstance(value, Wave) else (value, noted)
             if isinstance(array, np.ndarray):
@@ -221,4 +220,5 @@ class MemoryShard(MemberShard):
                     if array in (None, [])
                     else {row: f"it is {type(array).__name__}, where other examples have an array."}
                 )
-        return Lists(*np.array(table, np.int64).reshape(-1, 3).T, list(forms), errors)
+        offset, length, number = np.array(table, np.int64).reshape(-1, 3).T
+        return Lists(offset, length, number, list(forms), errors)

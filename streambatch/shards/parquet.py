@@ -17,7 +17,7 @@ from streambatch.errors import Error, ExampleError, ShardError
 from streambatch.shards import columns
 from streambatch.shards.files import Blob, BlobIO, File, LocalFile, Memory, Ranges, Shifted
 from streambatch.shards.pages import CODECS, Page, decompress, pages, values_start
-from streambatch.shards.part import Part, present
+from streambatch.shards.part import Part, present, strings
 from streambatch.shards.shard import Column, Lists, Shard, Stored, follow, parse_json, wrong_kind
 from streambatch.shards.storage import Storage
 from streambatch.shards.tar import own_record
@@ -52,8 +52,13 @@ class ParquetShard(Shard):
 
     def _open(self, metadata: Any = None) -> pq.ParquetFile:
         source: Any = io.BufferedReader(BlobIO(self.file.blob())) if self.file.remote else self.file.location
-        return pq.ParquetFile(source, metadata=metadata, pre_buffer=False, buffer_size=(8 if self.file.remote else 1) << 20,
-                              page_checksum_verification=True)  # fmt: skip
+        return pq.ParquetFile(
+            source,
+            metadata=metadata,
+            pre_buffer=False,
+            buffer_size=(8 if self.file.remote else 1) << 20,
+            page_checksum_verification=True,
+        )
 
     @cached_property
     def _footer(self) -> tuple[Any, pa.Schema]:
@@ -132,7 +137,7 @@ class ParquetShard(Shard):
             stems = [
                 path and posixpath.splitext(posixpath.basename(path))[0] for path in self._whole(paths[0]).to_pylist()
             ]
-            keys = pa.array(stems, pa.large_string()) if len(set(stems)) == len(stems) else keys
+            keys = strings(stems) if len(set(stems)) == len(stems) else keys
         self.file.check()
         return Part({"key": keys}, {
             "format": "parquet",

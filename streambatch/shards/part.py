@@ -1,7 +1,7 @@
 """Columns that describe each example of a shard, and the file format that holds them."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from streambatch.plan.integers import Ints
+from streambatch.plan.integers import Ints, edges_of
 
 FORMAT_VERSION = 1
 
@@ -59,10 +59,24 @@ def arrow(column: Any) -> pa.Array:
     )
 
 
+def strings(values: Sequence[str | None]) -> pa.Array:
+    """What `pa.array` gives, without its import of pandas."""
+    encoded = [b"" if value is None else value.encode() for value in values]
+    there = np.packbits([value is not None for value in values], bitorder="little") if None in values else None
+    buffers = there, edges_of(np.fromiter(map(len, encoded), np.int64)), b"".join(encoded)
+    return pa.Array.from_buffers(
+        pa.large_string(), len(values), [None if own is None else pa.py_buffer(own) for own in buffers]
+    )
+
+
 def pick(array: pa.Array, rows: Ints) -> list[Any]:
     """The values at ascending `rows`, which mostly come in runs."""
+    if not len(rows):
+        return []
     out: list[Any] = []
-    for run in np.split(rows, np.flatnonzero(np.diff(rows) > 16) + 1):
+    for run in (
+        [rows] if rows[-1] - rows[0] < 16 + len(rows) else np.split(rows, np.flatnonzero(np.diff(rows) > 16) + 1)
+    ):
         values = array[run[0] : run[-1] + 1].to_pylist()
         out += values if len(values) == len(run) else [values[at] for at in (run - run[0]).tolist()]
     return out
@@ -71,20 +85,25 @@ def pick(array: pa.Array, rows: Ints) -> list[Any]:
 def pack(parts: Mapping[str, Part], meta: Mapping[str, Any]) -> Iterator[Any]:
     """One Arrow IPC stream with a single row, in which each column is a list, and then its checksum."""
     names, lists = [], []
-    first = {id(part): name for name, part in reversed(parts.items())}  # A part with several names is written once.
+    first = {
+        id(part): name for name, part in reversed(list(parts.items()))
+    }  # A part with several names is written once.
     aliases = {name: first[id(part)] for name, part in parts.items()}
     parts = {name: part for name, part in parts.items() if aliases[name] == name}
     for name, part in parts.items():
         for column, values in part.columns.items():
-            names.append(json.dumps([name, column, isinstance(values, np.ndarray)]))
+            names.append([name, column, values.dtype.str if isinstance(values, np.ndarray) else None])
             lists.append(pa.LargeListArray.from_arrays(arrow(np.array([0, len(values)])), arrow(values)))
     head = {
         "version": FORMAT_VERSION,
         **meta,
         "names": aliases,
+        "columns": names,
         "parts": {name: part.meta for name, part in parts.items()},
     }
-    batch = pa.RecordBatch.from_arrays(lists, names, metadata={"streambatch": json.dumps(head)})
+    batch = pa.RecordBatch.from_arrays(
+        lists, [f"{name}/{column}" for name, column, _ in names], metadata={"streambatch": json.dumps(head)}
+    )
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write_batch(batch)
@@ -102,9 +121,9 @@ def unpack(data: Any) -> tuple[dict[str, Part], dict[str, Any]]:
     if meta["version"] != FORMAT_VERSION:
         raise ValueError(f"it has format version {meta['version']}, which needs a newer streambatch")
     columns: dict[str, dict[str, Any]] = {name: {} for name in meta["parts"]}
-    for label, column in zip(batch.schema.names, batch.columns, strict=True):
-        name, inner, numeric = json.loads(label)
-        columns[name][inner] = numbers(column.values) if numeric else column.values
+    for (name, inner, dtype), column in zip(meta.pop("columns"), batch.columns, strict=True):
+        values = column.values
+        columns[name][inner] = np.frombuffer(values.buffers()[1] or b"", dtype, len(values)) if dtype else values
     parts = {name: Part(columns[name], about) for name, about in meta.pop("parts").items()}
     return {alias: parts[name] for alias, name in meta.pop("names").items()}, meta
 

@@ -1,8 +1,8 @@
 """Reads a shard once from start to end, as dicts, with no index."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ from streambatch.shards import columns
 from streambatch.shards.files import Blob, File
 from streambatch.shards.formats import format_of
 from streambatch.shards.inflate import DAMAGE, gunzip, opener
+from streambatch.shards.memory import plain_value
 from streambatch.shards.parquet import ParquetShard, key_column
 from streambatch.shards.shard import parse_json
 from streambatch.shards.storage import Storage
@@ -20,6 +21,16 @@ from streambatch.shards.tarnames import field_words, is_example, split_names, sp
 from streambatch.shards.tarstream import Member, members
 
 _LOOK_MEMBERS, _LOOK_BYTES = 64, 8 << 20  # Read before deciding which dots belong to keys.
+
+
+class Origin(NamedTuple):
+    """Where examples come from, and what that shard has noted about them."""
+
+    name: str
+    about: Mapping[str, Any] = {}
+
+
+Record = tuple[str, dict[str, Any], Origin]  # An example's key and plain values.
 
 
 class _Forward:
@@ -65,7 +76,7 @@ def _contents(stream: Any, name: str) -> Iterator[tuple[Member, bytes]]:
             yield member, data
 
 
-def tar_examples(stream: BinaryIO, name: str) -> Iterator[dict[str, Any]]:
+def tar_examples(stream: BinaryIO, name: str) -> Iterator[Record]:
     """The examples of a buffered stream, whose members must be adjacent."""
     contents, first, size = _contents(stream, name), [], 0
     for member, data in contents:
@@ -74,23 +85,23 @@ def tar_examples(stream: BinaryIO, name: str) -> Iterator[dict[str, Any]]:
             break
     record = own_record(first[0][0].ours if first else None, name)
     words = field_words([member.name for member, _ in first])
-    about = {"__url__": name, "__about__": {"ours": True, "rates": record["rates"]} if record else {}}
+    origin = Origin(name, {"ours": True, "rates": record["rates"]} if record else {})
     example: dict[str, Any] = {}
-    ended: set[str] = set()
+    current, ended = ("", -1), set[tuple[str, int]]()
     for member, data in itertools.chain((first.pop(0) for _ in range(len(first))), contents):
         key, field = split_own(member.name) if record else split_names([member.name], words)[0]
-        if key != example.get("__key__") or field in example:
+        if key != current[0] or field in example:
             if example:
-                ended.add(f"{example['__key__']}/{example['__archive__']}")
-                yield example
-            if f"{key}/{member.archive}" in ended:
+                yield current[0], example, origin
+            if (current := (key, member.archive)) in ended:
                 raise ShardError(
                     f"{name}: the members of {key!r} are repeated or not adjacent. Read it without stream=True."
                 )
-            ended = ended if len(ended) < 100_000 else set()
-            example = {"__key__": key, "__archive__": member.archive, **about}
+            example, ended = {}, ended if len(ended) < 100_000 else set()
+            ended.add(current)
         example[field] = data
-    yield from [example] if example else ()
+    if example:
+        yield current[0], example, origin
 
 
 def _python(array: pa.Array, kind: str) -> list[Any]:
@@ -104,31 +115,48 @@ def _python(array: pa.Array, kind: str) -> list[Any]:
             )
             sizes = [(int(np.prod(shape)), shape) for _, shape, _ in lists.forms]
             return [
-                None if n < 0 else values[at : at + n * sizes[form][0]].reshape(n, *sizes[form][1])
+                None
+                if n < 0
+                else values[at : at + n * sizes[form][0]].reshape(n, *sizes[form][1])
+                if sizes[form][1]
+                else values[at : at + n]
                 for at, n, form in spans
             ]
     return [parse_json(value) if kind == "json" and value is not None else value for value in array.to_pylist()]
 
 
-def parquet_examples(shard: ParquetShard, groups: list[int] | None = None) -> Iterator[dict[str, Any]]:
-    kinds, record, name, count = columns.kinds(shard.schema), shard.record, shard.file.name, 0
-    key, about = key_column(kinds), {"rates": record["rates"]} if record else {}
+def _plain_column(shard: ParquetShard, array: pa.Array, kind: str, keys: list[str]) -> list[Any]:
+    values = _python(array, kind)
+    for row, value in enumerate(values) if pa.types.is_struct(array.type) else ():
+        if kind in ("audio", "image", "video") and value:
+            found = shard.outside(value["path"]) if value["bytes"] is None and value.get("path") else None
+            if isinstance(found, ExampleError):
+                raise ExampleError(f"{shard.file.name}: example {keys[row]!r}: {found}")
+            values[row] = found.blob.read() if found else value["bytes"]
+        else:
+            values[row] = plain_value(value)
+    return values
+
+
+def parquet_examples(shard: ParquetShard, groups: list[int] | None = None) -> Iterator[Record]:
+    kinds, record, count = columns.kinds(shard.schema), shard.record, 0
+    key, origin = key_column(kinds), Origin(shard.file.name, {"rates": record["rates"]} if record else {})
     for batch in shard.batches(None, groups):
-        held = {own: _python(array, kinds[own]) for own, array in zip(batch.schema.names, batch.columns, strict=True)}
-        stem, given = name.rpartition("/")[2], held.pop(key) if key else [None] * len(batch)
+        stem, given = origin.name.rpartition("/")[2], batch[key].to_pylist() if key else [None] * len(batch)
         keys = [f"{stem}/{number}" if found is None else found for number, found in enumerate(given, count)]
-        for column in (column for own, column in held.items() if kinds[own] == "audio"):
-            for row, value in enumerate(column):
-                if value and value["bytes"] is None and value.get("path"):
-                    if isinstance(outside := shard.outside(value["path"]), ExampleError):
-                        raise ExampleError(f"{name}: example {keys[row]!r}: {outside}")
-                    column[row] = outside.blob.read()
-        names, count = ("__url__", "__about__", "__key__", *held), count + len(batch)
-        rows = zip(itertools.repeat(name), itertools.repeat(about), keys, *held.values())
-        yield from (dict(zip(names, row, strict=True)) for row in rows)
+        held = {
+            name: _plain_column(shard, batch[name], kinds[name], keys) for name in batch.schema.names if name != key
+        }
+        rows = (
+            map(dict, map(zip, itertools.repeat(held), zip(*held.values(), strict=True)))
+            if held
+            else ({} for _ in keys)
+        )
+        yield from zip(keys, rows, itertools.repeat(origin))
+        count += len(batch)
 
 
-def shard_examples(file: File, storage: Storage) -> Iterator[dict[str, Any]]:
+def shard_examples(file: File, storage: Storage) -> Iterator[Record]:
     if format_of(file) == "parquet":
         yield from parquet_examples(ParquetShard(file, storage))
     else:

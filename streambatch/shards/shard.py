@@ -48,10 +48,21 @@ _SUFFIX_KINDS = {
     "npy": "array",
 }
 _MAGIC = {
-    rb"RIF[FX]....WAVE|RF64": "wav", rb"fLaC": "flac", rb"OggS.{24}OpusHead": "opus", rb"OggS": "ogg", rb"NIST_1A": "sph",
-    rb"FORM....AIF[FC]": "aiff", rb"....ftyp(?:M4A|mp4|iso)": "m4a", rb"caff": "caf", rb"\.snd": "au", rb"\xff[\xf0\xf1\xf8\xf9]": "aac",
-    rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]": "mp3", rb"\x93NUMPY": "npy", rb"\x89PNG": "png", rb"\xff\xd8\xff": "jpg",
-}  # fmt: skip
+    rb"RIF[FX]....WAVE|RF64": "wav",
+    rb"fLaC": "flac",
+    rb"OggS.{24}OpusHead": "opus",
+    rb"OggS": "ogg",
+    rb"NIST_1A": "sph",
+    rb"FORM....AIF[FC]": "aiff",
+    rb"....ftyp(?:M4A|mp4|iso)": "m4a",
+    rb"caff": "caf",
+    rb"\.snd": "au",
+    rb"\xff[\xf0\xf1\xf8\xf9]": "aac",
+    rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]": "mp3",
+    rb"\x93NUMPY": "npy",
+    rb"\x89PNG": "png",
+    rb"\xff\xd8\xff": "jpg",
+}
 _SNIFF = re.compile(b"|".join(b"(?P<%s>%s)" % (name.encode(), magic) for magic, name in _MAGIC.items()), re.DOTALL)
 
 

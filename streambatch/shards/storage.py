@@ -64,11 +64,13 @@ class Storage:
         raise Error(f"Cannot write to the cache folder {folder}. Name another with cache_dir= or STREAMBATCH_CACHE.")
 
     def path(self, kind: str, name: str) -> Path:
+        folder = os.path.join(self.folder, kind)
         try:
-            (self.folder / kind).mkdir(parents=True, exist_ok=True)
+            if not os.path.isdir(folder):
+                os.makedirs(folder, exist_ok=True)
         except OSError as error:
             raise Error(f"Cannot write to {self.folder}: {error}. Free space or name another cache_dir.") from error
-        return self.folder / kind / name
+        return Path(folder, name)
 
     @contextlib.contextmanager
     def lock(self, kind: str, name: str) -> Iterator[None]:

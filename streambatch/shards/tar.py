@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from streambatch.errors import ExampleError, ShardError
 from streambatch.shards import bounds
 from streambatch.shards.files import Blob, File
 from streambatch.shards.inflate import UnpackedFile, gunzip, opener
-from streambatch.shards.part import FORMAT_VERSION, Part
+from streambatch.shards.part import FORMAT_VERSION, Part, strings
 from streambatch.shards.shard import (
     Column,
     Shard,
@@ -110,7 +109,7 @@ class TarShard(MemberShard):
         names = [without_gz(member.name) for member in found]
         pairs = list(map(split_own, names)) if record else split_names(names, field_words(names))
         rows, cells = self._group(found, pairs)
-        columns: dict[str, Any] = {"key": pa.array([key for key, _ in rows], pa.large_string())}
+        columns: dict[str, Any] = {"key": strings([key for key, _ in rows])}
         for field, entries in cells.items():
             table = np.full((3, len(rows)), -1)
             held = ((found[at].name != names[at], self._holder(found[at], holders)) for at in entries.values())

@@ -132,7 +132,7 @@ def _is_quoted(file: File, mark: str) -> bool:
 
 def cell_rows(file: File, mark: str, skip: int = 0) -> Iterator[tuple[str, list[str]]]:
     """The rows that are not empty, with their cells stripped."""
-    quoting = csv.QUOTE_MINIMAL if _is_quoted(file, mark) else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if _is_quoted(file, mark) else csv.QUOTE_NONE
     reader = csv.reader(
         itertools.islice(raw_lines(file), skip, None),
         delimiter=mark,

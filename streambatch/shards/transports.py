@@ -57,7 +57,7 @@ class Transport:
 
 
 class Http(Transport):
-    """fsspec hides the status and headers of a response, which tell a retry from a loss and one version from another."""
+    """fsspec hides a response's status and headers, which tell a retry from a loss and one version from another."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)

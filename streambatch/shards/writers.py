@@ -82,7 +82,7 @@ def encode_wave(wave: Wave, codec: str | None = None) -> bytes:
 
 
 def _repeatable(data: bytes) -> bytes:
-    """Without what libsndfile takes from the clock: the time in a WAV's PEAK chunk, and an Ogg stream's serial number."""
+    """Without what libsndfile takes from the clock: the time in a WAV's PEAK chunk, and an Ogg serial number."""
     if data.startswith(b"RIFF") and (at := data.find(b"PEAK", 0, 100)) > 0:
         return data[: at + 12] + bytes(4) + data[at + 16 :]
     if not data.startswith(b"OggS"):

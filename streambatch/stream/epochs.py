@@ -24,9 +24,10 @@ from streambatch.plan.rows import Rows
 from streambatch.reader.loop import Reader
 from streambatch.reader.share import Assignment
 from streambatch.shards.memory import value_bytes
+from streambatch.shards.sequential import Record
 from streambatch.shards.storage import Storage
-from streambatch.stream.sources import Feed, Record, Seat
-from streambatch.stream.window import Held, WindowCorpus
+from streambatch.stream.sources import Feed, Seat
+from streambatch.stream.window import WindowCorpus
 
 _FIRST_BYTES, _FIRST_EXAMPLES = 8 << 20, 256  # The first window. Each later one may be twice the one before.
 
@@ -37,10 +38,9 @@ class _Roller:
     def __init__(self, options: Options, storage: Storage, seed: int, report: Callable[[Counter[str]], None]) -> None:
         self._options, self._storage, self._seed, self._report = options, storage, seed, report
         self._limit: tuple[float, float] = options.budget.buffer_bytes or WINDOW_BYTES[0], math.inf
-        self._held: list[Held] = []
+        self._held: list[Record] = []
         self._sizes: list[int] = []
         self._waiting: Rows | None = None
-        self._about: Any = {}
         self._settled: tuple[Recipe, list[Any]] | None = None
         self._rows = self._examples = self._unreadable = 0
 
@@ -49,23 +49,23 @@ class _Roller:
         growth = 2 ** min(window, 32)
         room = min(self._limit[0], _FIRST_BYTES * growth) - sum(self._sizes)
         most = len(self._held) + min(self._limit[1], _FIRST_EXAMPLES * growth)
-        for key, values, example in records:
-            self._held.append((key, values, str(example.get("__url__", "the stream")).partition("?")[0]))
-            self._sizes.append(sum(map(value_bytes, values.values())))
-            self._about, room = example.get("__about__", self._about), room - self._sizes[-1]
+        for record in records:
+            self._held.append(record)
+            self._sizes.append(size := sum(map(value_bytes, record[1].values())))
+            room -= size
             if room <= 0 or len(self._held) >= most:
                 return False
         return True
 
     def _open(self) -> tuple[Library, Recipe, list[Any]]:
-        corpus = WindowCorpus(self._held, self._about, self._storage, settled=self._settled is not None)
+        corpus = WindowCorpus(self._held, self._storage, settled=self._settled is not None)
         library = open_library([Source(corpus)], replace(self._options, max_error_rate=1), self._storage)
         if self._settled is None or not self._rows:
             self._settled = self._options.settle(library)
             self._options = replace(self._options, fields=library.fields)
         elif library.axes(apart=True) and self._options.group_by is None:
             self._refuse_other_rates(library, self._settled[0])
-        return library, *self._settled
+        return library, self._settled[0], self._settled[1]
 
     @staticmethod
     def _refuse_other_rates(library: Library, recipe: Recipe) -> None:

@@ -16,12 +16,13 @@ from torch.utils.data._utils import worker as torch_worker
 from streambatch.errors import OptionError
 from streambatch.index.source import Source
 from streambatch.plan.integers import permutation, seed_of
+from streambatch.shards.files import public_name
 from streambatch.shards.locations import find_shards
 from streambatch.shards.memory import Wave, split_key
-from streambatch.shards.sequential import shard_examples, tar_examples
+from streambatch.shards.sequential import Origin, Record, shard_examples, tar_examples
 from streambatch.shards.storage import Storage
 
-Record = tuple[str, dict[str, Any], Mapping[str, Any]]  # Key, plain values, and the example as it came.
+_UNNAMED = Origin("the stream")
 
 
 def _is_pipe(source: Any) -> bool:
@@ -111,10 +112,10 @@ class Feed:
             )
         if type(source).__module__.startswith("datasets.") and hasattr(source, "decode") and source.features:
             source = source.decode(False)  # streambatch decodes audio itself, and far faster.
-        self._source = None if self.files else source
+        self._source: Any = None if self.files else source
         self.once = _is_pipe(source) or isinstance(source, Iterator)
 
-    def _piped(self) -> Iterator[dict[str, Any]]:
+    def _piped(self) -> Iterator[Record]:
         source = self._source
         if isinstance(source, str | os.PathLike) and source != "-":
             with open(source, "rb") as stream:
@@ -122,7 +123,7 @@ class Feed:
             return
         if source == "-" and torch_worker.get_worker_info():
             raise OptionError("Workers have no standard input. Use num_workers=0, or a named pipe.")
-        raw = sys.stdin.buffer if source == "-" else getattr(source, "buffer", source)
+        raw: Any = sys.stdin.buffer if source == "-" else getattr(source, "buffer", source)
         yield from tar_examples(raw if hasattr(raw, "peek") else io.BufferedReader(raw), "the pipe")
 
     def _from_shards(self, seat: Seat, seed: int | None) -> Iterator[Any]:
@@ -139,25 +140,36 @@ class Feed:
                 len(range(shard, readers, len(files))) if readers > len(files) else 1,
             )
 
+    def _keyed(self, records: Iterator[Record]) -> Iterator[Record]:
+        if self._key is None:
+            return records
+        return ((str(values.get(self._key, key)), values, origin) for key, values, origin in records)
+
     def records(self, seat: Seat, epoch: int, seed: int | None) -> Iterator[Record]:
-        source, own, parts = self._source, 0, 1
+        source = self._source
         if self.files:
-            examples = self._from_shards(seat, seed)
-        elif isinstance(source, Sequence):
+            return self._keyed(self._from_shards(seat, seed))
+        if _is_pipe(source):
+            return (one for one in self._keyed(self._piped()) if seed_of(one[0]) % seat.world_size == seat.rank)
+        if isinstance(source, Sequence):
             places = range(seat.worker * seat.world_size + seat.rank, len(source), seat.workers * seat.world_size)
-            examples = ({"__number__": at, **source[at]} for at in places)
-        else:
-            if callable(source) and not hasattr(source, "__iter__"):
-                source = next(_unaware(source() for _ in range(1)))
-            if hasattr(source, "set_epoch"):
-                source.set_epoch(epoch)
-            by_rank, by_worker = _splits_itself(source)
-            own, parts = (0, 1) if by_rank else (seat.rank, seat.world_size)
-            if not by_worker:
-                own, parts = own * seat.workers + seat.worker, parts * seat.workers
-            examples = self._piped() if _is_pipe(source) else iter(source) if by_worker else _unaware(source)
-        for number, example in enumerate(examples):
+            return self._own(((at, source[at]) for at in places), 0, 1)
+        if callable(source) and not hasattr(source, "__iter__"):
+            source = next(_unaware(source() for _ in range(1)))
+        if hasattr(source, "set_epoch"):
+            source.set_epoch(epoch)
+        by_rank, by_worker = _splits_itself(source)
+        own, parts = (0, 1) if by_rank else (seat.rank, seat.world_size)
+        if by_worker:
+            return self._own(enumerate(source), own, parts)
+        return self._own(enumerate(_unaware(source)), own * seat.workers + seat.worker, parts * seat.workers)
+
+    def _own(self, examples: Iterable[tuple[int, Any]], own: int, parts: int) -> Iterator[Record]:
+        for number, example in examples:
             key, values = split_key(example, self._key)
             # Going by key or content, and not by position, holds even if readers see the source in different orders.
             if parts == 1 or (_content_hash(values) if key is None else seed_of(key)) % parts == own:
-                yield str(example.get("__number__", number)) if key is None else key, values, example
+                origin = (
+                    Origin(public_name(str(example["__url__"])).partition("?")[0]) if "__url__" in example else _UNNAMED
+                )
+                yield str(number) if key is None else key, values, origin

@@ -1,6 +1,6 @@
 """A window of a stream as a corpus, so that it is indexed, filtered and read as shards are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,15 +12,14 @@ from streambatch.index.corpus import Corpus
 from streambatch.index.shard_index import Indexed
 from streambatch.shards.memory import MemoryShard
 from streambatch.shards.part import Part
+from streambatch.shards.sequential import Record
 from streambatch.shards.storage import Storage
-
-Held = tuple[str, dict[str, Any], str]  # Key, values, and the shard that it came from.
 
 
 class WindowCorpus(Corpus):
-    def __init__(self, held: Sequence[Held], about: Mapping[str, Any], storage: Storage, *, settled: bool) -> None:
+    def __init__(self, held: Sequence[Record], storage: Storage, *, settled: bool) -> None:
         """Once the fields are `settled`, a window need not hold all of them."""
-        shard = MemoryShard([key for key, _, _ in held], [values for _, values, _ in held], about)
+        shard = MemoryShard([key for key, _, _ in held], [values for _, values, _ in held], held[-1][2].about)
         super().__init__([shard.file], storage)
         self._held, self._settled = held, settled
         self._indexed = Indexed(shard, {"base": shard.scan()})
@@ -42,8 +41,8 @@ class WindowCorpus(Corpus):
         return parts, {**meta, "found": list(self.fields)} if self._settled else meta
 
     def describe(self, example: int) -> str:
-        key, _, shard = self._held[example]
-        return f"{shard}: example {key!r}"
+        key, _, origin = self._held[example]
+        return f"{origin.name}: example {key!r}"
 
     def keys(self, examples: np.ndarray[Any, Any]) -> list[str]:
         return [self._held[example][0] for example in examples.tolist()]

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import streambatch as sb
+from scripts.faulty_server import serving
 from streambatch.cli.main import main
 from streambatch.convert.corpus import convert
 from streambatch.convert.decoders import plain_decoder
 from streambatch.convert.recode import Recoding
 from tests.corpora import ROOT, encoded, seen, signal
-from scripts.faulty_server import serving
 
 
 @pytest.fixture
@@ -37,11 +37,13 @@ def converted(source, *names, **options):
 
 TABLES = {
     "t.csv": 'path,text,n\nclips/a.wav,"one, ""two""",1\nclips/b.wav,007,2\n',
-    "windows.csv": '\ufeffMy corpus\r\n\r\n"Path";"Text";"N"\r\nclips\\a.wav;"one, ""two""";1\r\n;;\r\nb.wav ; 007 ; 2\r\n',
+    "windows.csv": '\ufeffMy corpus\r\n\r\n"Path";"Text";"N"\r\n'
+    'clips\\a.wav;"one, ""two""";1\r\n;;\r\nb.wav ; 007 ; 2\r\n',
     "t.tsv": 'path\tsentence\tn\t\na.wav\tone, "two"\t1\t\nb.wav\t007\t2',
     "excel.tsv": 'path\ttext\tn\ra.wav\t"one, ""two"""\t1\rb.wav\t007\t2\r',
     "t.txt": 'audio|text|n\na.wav|one, "two"|1\naudio|text|n\nb.wav|007|2\n',
-    "t.jsonl": '{"audio_filepath": "a.wav", "text": "one, \\"two\\"", "n": 1}\n\n{"WAV": "b.wav", "txt": "007", "n": 2}\n',
+    "t.jsonl": '{"audio_filepath": "a.wav", "text": "one, \\"two\\"", "n": 1}\n\n'
+    '{"WAV": "b.wav", "txt": "007", "n": 2}\n',
     "t.json": json.dumps(
         {
             "a": {"wav": "{data_root}/a.wav", "words": 'one, "two"', "n": 1},

@@ -5,6 +5,7 @@ import traceback
 import pytest
 
 import streambatch as sb
+from scripts.faulty_server import serving
 from streambatch.cli.main import main
 from tests.corpora import (
     check_rows,
@@ -19,7 +20,6 @@ from tests.corpora import (
     write_audio,
     write_features,
 )
-from scripts.faulty_server import serving
 
 QUICK = {"timeout": 0.3, "retries": 3}
 

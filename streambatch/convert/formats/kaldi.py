@@ -9,7 +9,7 @@ from typing import Any
 
 from streambatch.convert.arks import ark_entries, ark_value
 from streambatch.convert.decoders import piped
-from streambatch.convert.entry import Broken, Context, Cut, Entry, FileBytes, Ref, each, local, name_of
+from streambatch.convert.entry import Broken, Context, Cut, Entry, FileBytes, Ref, each, local, name_of, named_in
 from streambatch.convert.spool import Lookup
 from streambatch.errors import ShardError
 from streambatch.shards.textfiles import keyed_lines, lines
@@ -17,10 +17,11 @@ from streambatch.shards.textfiles import keyed_lines, lines
 RANK = 20
 
 _TABLES = {"text": "text", "utt2spk": "speaker", "utt2lang": "language", "utt2category": "category"}
+_NAMES = (*_TABLES, "wav.scp", "feats.scp", "segments", "frame_shift")
 
 
 def _files(folder: Path) -> dict[str, Path]:
-    return {name_of(path): path for path in sorted(folder.iterdir(), reverse=True) if path.is_file()}
+    return {name_of(path): path for path in reversed(named_in(folder, rf"({'|'.join(_NAMES)})(\.gz)?"))}
 
 
 def detect(paths: Sequence[Path]) -> bool:

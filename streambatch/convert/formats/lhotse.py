@@ -11,7 +11,7 @@ import numpy as np
 
 from streambatch.convert.archives import tar_members
 from streambatch.convert.decoders import piped
-from streambatch.convert.entry import Broken, Context, Cut, Entry, FileBytes, Later, Ref, local, name_of
+from streambatch.convert.entry import Broken, Context, Cut, Entry, FileBytes, Later, Ref, local, name_of, named_in
 from streambatch.convert.spool import Lookup
 from streambatch.errors import OptionError, ShardError, need
 from streambatch.shards.memory import Wave, plain_value
@@ -42,11 +42,7 @@ def _kind(path: Path) -> str | None:
 def _manifests(paths: Sequence[Path]) -> dict[str, list[Path]]:
     found: dict[str, list[Path]] = {}
     for path in paths:
-        inside = (
-            [own for own in sorted(path.iterdir()) if re.search("cuts|recordings|supervisions", own.name)]
-            if path.is_dir()
-            else [path]
-        )
+        inside = named_in(path, ".*(cuts|recordings|supervisions).*") if path.is_dir() else [path]
         for own in inside:
             if kind := _kind(own):
                 found.setdefault(kind, []).append(own)

@@ -7,16 +7,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from streambatch.convert.entry import Broken, Context, Entry, FileBytes, Later, Ref
+from streambatch.convert.entry import Broken, Context, Entry, FileBytes, Later, Ref, named_in
 from streambatch.errors import ExampleError
 from streambatch.fields.array import load_npy
 from streambatch.index.shard_index import Indexed, open_index
 from streambatch.shards.files import Blob, LocalFile
 from streambatch.shards.inflate import UnpackedFile, gunzip
 from streambatch.shards.locations import SHARD_NAME, find_shards
-from streambatch.shards.memory import plain_value
 from streambatch.shards.parquet import ParquetShard
-from streambatch.shards.sequential import parquet_examples
+from streambatch.shards.sequential import Record, parquet_examples
 from streambatch.shards.shard import Column, Stored, output_name
 from streambatch.shards.storage import Storage
 from streambatch.shards.writers import column_values
@@ -25,8 +24,7 @@ RANK = 50
 
 
 def detect(paths: Sequence[Path]) -> bool:
-    names = [own.name for own in paths[0].iterdir()] if paths[0].is_dir() else [paths[0].name]
-    return any(map(SHARD_NAME.match, names))
+    return bool(named_in(paths[0], SHARD_NAME.pattern) if paths[0].is_dir() else SHARD_NAME.match(paths[0].name))
 
 
 def _member(path: str, offset: int, size: int, unpacked: int | None, gzip: bool) -> Any:
@@ -40,12 +38,12 @@ def _member(path: str, offset: int, size: int, unpacked: int | None, gzip: bool)
 
 
 @functools.lru_cache(1)
-def _row_group(path: str, version: str, root: Path | None, group: int) -> list[dict[str, Any]]:  # noqa: ARG001
+def _row_group(path: str, version: str, root: Path | None, group: int) -> list[Record]:  # noqa: ARG001
     return list(parquet_examples(ParquetShard(LocalFile.at(path), Storage(root=root)), [group]))
 
 
 def _cell(path: str, version: str, root: Path | None, group: int, row: int, name: str) -> Any:
-    return plain_value(_row_group(path, version, root, group)[row][name])
+    return _row_group(path, version, root, group)[row][1][name]
 
 
 def _payload(indexed: Indexed, column: Column, root: Path | None) -> Iterator[Ref | None]:
@@ -68,7 +66,7 @@ def _payload(indexed: Indexed, column: Column, root: Path | None) -> Iterator[Re
                 unpacked and file.location,
             )
         else:
-            yield found and Broken(str(found))
+            yield None if found is None else Broken(str(found))
 
 
 def read(paths: Sequence[Path], context: Context) -> Iterator[Entry]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from streambatch.convert.archives import tar_members
-from streambatch.convert.entry import Broken, Context, Cut, Entry, FileBytes, Ref, each, local, name_of, stem
+from streambatch.convert.entry import Broken, Context, Cut, Entry, FileBytes, Ref, each, local, name_of, named_in, stem
 from streambatch.errors import ShardError
 from streambatch.shards.memory import plain_value
 from streambatch.shards.shard import suffix_kind
@@ -24,20 +24,34 @@ from streambatch.shards.textfiles import cell_rows, column_name, find_header, js
 RANK = 60
 
 ROLES = {
-    "audio": ("audio_filepath", "audio", "wav", "path", "audio_path", "wav_path", "wav_filename", "audio_file", "file_name", "filename", "file_path", "filepath", "file", "features"),
+    "audio": (
+        "audio_filepath",
+        "audio",
+        "wav",
+        "path",
+        "audio_path",
+        "wav_path",
+        "wav_filename",
+        "audio_file",
+        "file_name",
+        "filename",
+        "file_path",
+        "filepath",
+        "file",
+        "features",
+    ),
     "text": ("text", "sentence", "transcript", "transcription", "txt", "tgt_text", "wrd", "words", "normalized_text"),
     "speaker": ("speaker", "speaker_id", "spk_id", "spk", "speaker_name", "client_id"),
     "key": ("key", "id", "utt_id", "uttid", "utterance_id", "utt"),
-}  # fmt: skip
+}
 _KNOWN = tuple(itertools.chain.from_iterable(ROLES.values()))
 _SUFFIXES = (".csv", ".tsv", ".psv", ".jsonl", ".json", ".list")
 
 
 def _in_folder(path: Path) -> list[Path]:
-    found = [
-        own for own in sorted(path.iterdir()) if re.fullmatch(r"metadata\.(csv|tsv|jsonl)|validated\.tsv", name_of(own))
-    ]
-    return found[:1] or sorted(path.glob("manifest_[0-9]*.json"))
+    return named_in(path, r"(metadata\.(csv|tsv|jsonl)|validated\.tsv)(\.gz)?")[:1] or named_in(
+        path, r"manifest_\d+\.json"
+    )
 
 
 def _start(path: Path) -> list[str]:
