@@ -5,15 +5,16 @@ The S3 row needs SeaweedFS's `weed` on the PATH. The server shares the cores wit
 
 import asyncio
 import contextlib
-import itertools
 import multiprocessing
+import os
 import shutil
 import socket
 import subprocess
 import tempfile
 import time
-import urllib.request
 from functools import partial
+
+import s3fs
 
 import streambatch as sb
 from scripts.benchmark.timing import HandBatched, epoch, forked, from_tar, seconds
@@ -29,6 +30,7 @@ COLUMNS = (
     "bytes / corpus",
     "the same at 8 x 8 readers",
 )
+KEYS = {"key": "dummy", "secret": "dummy"}
 BUDGET = 3_200_000
 
 
@@ -65,6 +67,17 @@ def delayed(port):
             relay.kill()
 
 
+def upload(folder, port):
+    for _ in range(100):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            break
+        time.sleep(0.3)
+    files = s3fs.S3FileSystem(endpoint_url=f"http://127.0.0.1:{port}", **KEYS)
+    files.mkdir("bucket")
+    for path in folder.iterdir():
+        files.pipe(f"bucket/{path.name}", path.read_bytes())
+
+
 @contextlib.contextmanager
 def seaweed(folder):
     with contextlib.ExitStack() as stack:
@@ -82,21 +95,12 @@ def seaweed(folder):
             "-s3.port.iceberg=0",
             *map("{}={}".format, names, ports),
         ]
-        server = subprocess.Popen(command, cwd=data, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        keys = {"AWS_ACCESS_KEY_ID": KEYS["key"], "AWS_SECRET_ACCESS_KEY": KEYS["secret"]}
+        server = subprocess.Popen(
+            command, cwd=data, env=os.environ | keys, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
         try:
-            for name, body in [("", b""), *((f"/{path.name}", path.read_bytes()) for path in folder.iterdir())]:
-                for tries in itertools.count():
-                    try:
-                        headers = {"Content-Type": "application/octet-stream"}
-                        urllib.request.urlopen(
-                            urllib.request.Request(
-                                f"http://127.0.0.1:{ports[0]}/bucket{name}", body, headers, method="PUT"
-                            )
-                        ).close()
-                        break
-                    except OSError:
-                        assert tries < 200, "SeaweedFS did not start"
-                        time.sleep(0.3)
+            forked(lambda: upload(folder, ports[0]))
             yield ports[0]
         finally:
             server.kill()
@@ -115,11 +119,8 @@ def measure(corpora, s3):
     with (seaweed if s3 else serving)(folder) as server, delayed(server if s3 else server.server_port) as (url, counts):
         urls = [f"{url}/bucket/{name}" for name in names]
         ours = (
-            partial(make, "s3://bucket", storage_options={"endpoint_url": url, "anon": True})
-            if s3
-            else partial(make, urls)
+            partial(make, "s3://bucket", storage_options={"endpoint_url": url, **KEYS}) if s3 else partial(make, urls)
         )
-        __import__("s3fs" if s3 else "urllib3")
         epoch(ours, 0, repeats=1)
         counts[:] = 0, 0
         spent = epoch(ours, 2, repeats=1)

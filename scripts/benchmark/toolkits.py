@@ -76,6 +76,7 @@ def returnn(corpora, options, limits, **ours):
             return []
 
     dataset = Lengths(chunking=options.pop("chunking", None))
+    dataset.init_seq_order(epoch=1)
     return lambda: list(dataset._generate_batches(**{"recurrent_net": True, "batch_size": 20_000, **options})), partial(
         plan, lengths, limits, ordering="stored", **ours
     )

@@ -32,7 +32,8 @@ class Range:
 
 def chosen_axis(name: str | None, axes: Sequence[Axis], transform: object) -> Axis:
     """The field that a transform names, or the lead."""
-    return axes[next(iter(by_axis(f"{transform}", {name: 0} if name else 0, axes)))]
+    at: int = next(iter(by_axis(f"{transform}", {name: 0} if name else 0, axes)))
+    return axes[at]
 
 
 class Example(dict[str, Any]):

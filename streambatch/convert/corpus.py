@@ -18,7 +18,7 @@ from streambatch.convert.formats import find_format
 from streambatch.convert.jobs import run_jobs
 from streambatch.convert.recode import Recoding
 from streambatch.convert.spool import Spool, cluster
-from streambatch.convert.write import SHARD_BYTES, SHARD_EXAMPLES, shard_name
+from streambatch.convert.write import SHARD_BYTES, shard_name
 from streambatch.errors import ExampleError, OptionError, ShardError, one_of, whole
 from streambatch.index.catalog import Progress
 from streambatch.shards.locations import expand
@@ -26,6 +26,7 @@ from streambatch.shards.memory import value_bytes
 from streambatch.shards.storage import Storage, digest
 from streambatch.shards.writers import WRITERS, Notes
 
+_SHARD_ENTRIES = 25_000  # A few shards' entries are in memory at a time.
 REPORT = "_skipped.txt"  # The underscore keeps Parquet readers from taking it for data.
 
 
@@ -157,7 +158,7 @@ def convert(
                 return dict(finished)
             work = (
                 (shard_name(number, format), entries)
-                for number, entries in enumerate(spool.shards(count, SHARD_EXAMPLES))
+                for number, entries in enumerate(spool.shards(count, _SHARD_ENTRIES))
             )
             results = []
             with Progress(desc="Converting", total=spool.count, unit=" examples", delay=1, leave=False) as bar:

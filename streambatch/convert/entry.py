@@ -87,7 +87,11 @@ class FileBytes(Ref):
         return Blob(file, self.offset, file.size - self.offset if self.count is None else self.count)
 
     def load(self) -> Any:
-        data = self.blob().read()
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                data = file.readall() if self.count is None and not self.offset else self.blob().read()
+        except OSError as error:
+            raise ExampleError(f"{self.path} cannot be read ({error.strerror}). Restore it.") from error
         return load_npy(Blob.of(data)) if data.startswith(b"\x93NUMPY") else data
 
     def __str__(self) -> str:
@@ -283,7 +287,7 @@ class Context:
 
     def find(self, path: str, manifest: Path) -> str | None:
         folders = self.folders(manifest)
-        for spelling in dict.fromkeys([path, path.replace("\\", "/")]):
+        for spelling in (path, path.replace("\\", "/")) if "\\" in path else (path,):
             for at, folder in enumerate(folders):
                 if os.path.isfile(found := os.path.join(folder, spelling)):
                     folders.insert(0, folders.pop(at))

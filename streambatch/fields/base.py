@@ -44,6 +44,9 @@ class Form:
         return np.dtype(self.dtype or "u1").itemsize * math.prod(self.shape)
 
 
+_NO_FORM = Form()
+
+
 class Cell(NamedTuple):
     """One example's value of one field: a Blob, or a small value from the index. Raw frames start at `skip`."""
 
@@ -126,7 +129,7 @@ class Field:
 
     def measure(self, data: Any) -> tuple[int, Form, int]:
         """Length, form and skip of a Blob or small value."""
-        return 0, Form(), 0
+        return 0, _NO_FORM, 0
 
     def load(self, cell: Cell) -> Any:
         if cell.form.codec == RAW:
@@ -168,33 +171,38 @@ class Field:
         part = _part([Form()], {}, np.where(present(values), 0, MISSING), length=np.zeros(len(values), np.int64))
         return Part({**part.columns, "value": values}, {**part.meta, "json": False})
 
+    def _measure_one(self, item: Any, rate: float) -> tuple[Form, int, int, int, int]:
+        """Form, length, offset, size and skip."""
+        if isinstance(item, ExampleError):
+            raise item
+        stored = isinstance(item, Stored)
+        length, form, skip = guarded(self.measure, (gunzip(item.blob) if item.gzip else item.blob) if stored else item)
+        if length > bounds.FRAMES or length * form.frame_bytes > bounds.MEMBER_BYTES:
+            raise ExampleError(
+                f"it declares {length:,} frames, over the limit of {bounds.FRAMES:,} frames or "
+                f"{bounds.MEMBER_BYTES:,} bytes. If that is true, split it."
+            )
+        if not stored:
+            return form, length, 0, 0, skip
+        if item.gzip or item.path or rate:
+            form = Form(
+                form.codec, form.dtype, form.shape, form.rate or rate, "path" if item.path else "gzip" * item.gzip
+            )
+        return form, length, item.offset, item.blob.size, skip
+
     def _measured(self, found: Iterable[Any], rate: float = 0) -> Part:
         forms: dict[Form, int] = {}
-        errors, paths, table = {}, dict[str, str](), []
+        errors, paths, table = {}, {}, []
         for row, item in enumerate(found):
-            entry = (MISSING, 0, 0, 0, 0)
             try:
-                if isinstance(item, ExampleError):
-                    raise item
-                if item is not None:
-                    stored = item if isinstance(item, Stored) else None
-                    length, form, skip = guarded(
-                        self.measure, (gunzip(item.blob) if item.gzip else item.blob) if stored else item
-                    )
-                    if length > bounds.FRAMES or length * form.frame_bytes > bounds.MEMBER_BYTES:
-                        raise ExampleError(
-                            f"it declares {length:,} frames, over the limit of {bounds.FRAMES:,} frames or "
-                            f"{bounds.MEMBER_BYTES:,} bytes. If that is true, split it."
-                        )
-                    if stored and (stored.gzip or stored.path or rate):
-                        via = "path" if stored.path else "gzip" * stored.gzip
-                        form = Form(form.codec, form.dtype, form.shape, form.rate or rate, via)
-                        paths |= {str(row): stored.path} if stored.path else {}
-                    place = (stored.offset, stored.blob.size) if stored else (0, 0)
-                    entry = (forms.setdefault(form, len(forms)), length, *place, skip)
+                entry = None if item is None else self._measure_one(item, rate)
             except ExampleError as error:
-                errors[row], entry = str(error), (BROKEN, 0, 0, 0, 0)
-            table.append(entry)
+                errors[row] = str(error)
+                table.append((BROKEN, 0, 0, 0, 0))
+                continue
+            table.append((forms.setdefault(entry[0], len(forms)), *entry[1:]) if entry else (MISSING, 0, 0, 0, 0))
+            if entry and entry[0].via == "path":
+                paths[str(row)] = item.path
         number, *numbers = np.array(table, np.int64).reshape(-1, 5).T
         part = _part(
             list(forms), errors, number, **dict(zip(("length", "offset", "size", "skip"), numbers, strict=True))

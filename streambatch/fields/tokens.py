@@ -1,9 +1,11 @@
 """Text as token ids."""
 
+import contextlib
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,24 +21,38 @@ from streambatch.shards.storage import digest
 _PROBES = ("", "a", "The quick brown fox, 42 times!", "HE HOPED THERE WOULD BE STEW", "zero one two", "größe 日本語  é")
 
 
-def _traits(thing: Any, depth: int = 0) -> Any:
+def _traits(thing: Any, path: str = "") -> Iterator[tuple[str, str]]:
     """What tells one tokenizer from another: its code and what that uses, or else its pickled state."""
+    inner: dict[str, Any] = {}
     if code := getattr(thing, "__code__", None):
-        used = [getattr(thing, "__self__", None), *(thing.__defaults__ or ())]
-        used += [cell.cell_contents for cell in thing.__closure__ or ()]
-        codes = [code, *(inner for inner in code.co_consts if hasattr(inner, "co_code"))]
-        used += [thing.__globals__.get(name) for inner in codes for name in inner.co_names]
-        text = [
-            (inner.co_code, inner.co_names, [c for c in inner.co_consts if not hasattr(c, "co_code")])
-            for inner in codes
+        codes = [code, *(own for own in code.co_consts if hasattr(own, "co_code"))]
+        yield (
+            path,
+            digest(
+                [(own.co_code, own.co_names, [c for c in own.co_consts if not hasattr(c, "co_code")]) for own in codes]
+            ),
+        )
+        used = [
+            getattr(thing, "__self__", None),
+            *(thing.__defaults__ or ()),
+            *(cell.cell_contents for cell in thing.__closure__ or ()),
         ]
-        return text, [_traits(item, depth + 1) for item in used] if depth < 3 else None
-    if isinstance(thing, set | frozenset):
-        return sorted(map(repr, thing))
-    try:
-        return digest(pickle.dumps(thing))
-    except Exception:
-        return type(thing).__qualname__
+        inner = {str(at): item for at, item in enumerate(used)} | {
+            name: thing.__globals__.get(name) for own in codes for name in own.co_names
+        }
+    elif isinstance(thing, set | frozenset):
+        yield path, digest(sorted(map(repr, thing)))
+    elif (
+        getattr(thing, "__dict__", None)
+        and type(thing).__getstate__ is object.__getstate__
+        and not isinstance(thing, type | ModuleType | dict)
+    ):
+        inner = {"call": getattr(type(thing), "encode", None) or type(thing).__call__, **vars(thing)}
+    else:
+        with contextlib.suppress(Exception):
+            yield path, digest(pickle.dumps(thing))
+    for name, item in inner.items() if path.count(".") < 3 else ():
+        yield from _traits(item, f"{path}.{name}")
 
 
 class Tokens(SequenceField):
@@ -63,8 +79,9 @@ class Tokens(SequenceField):
             except Exception as error:  # A small vocabulary may well refuse these texts.
                 return type(error).__name__
 
-        traits = _traits(self.tokenizer)
-        return digest(self._version, traits, [attempt(text) for text in _PROBES])
+        before, answers = set(_traits(self.tokenizer)), [attempt(text) for text in _PROBES]
+        # What changes with use, such as a cache or a counter, says nothing about the ids.
+        return digest(self._version, sorted(before & set(_traits(self.tokenizer))), answers)
 
     @property
     def part(self) -> str:

@@ -1,6 +1,7 @@
 """Gathers the lengths and blocks of many shards into one memory-mapped file, so that a start opens no shard."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,9 @@ class Progress(tqdm):  # type: ignore[type-arg]
 
     monitor_interval = 0
     _lock = threading.RLock()
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, mininterval=0.1 if sys.stderr.isatty() else 10, **options)  # Spare log files.
 
 
 def output_numbers(field: SequenceField, part: Part) -> tuple[Ints, Ints, list[Form]]:

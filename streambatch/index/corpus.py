@@ -68,6 +68,15 @@ def complaint(indexed: Indexed, field: Field, row: int) -> str | None:
     return f"it has no {field.stored!r}. Add it, give the field optional=True, or set on_error='skip'."
 
 
+class _Lengths(np.ndarray[Any, Any]):
+    """Pickles as a reference, so that spawned workers map the catalog and do not each get a copy."""
+
+    origin: tuple["Corpus", str] | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (Corpus.lengths, self.origin) if self.origin else np.asarray(self).__reduce_ex__(protocol)
+
+
 class Corpus:
     """Examples are numbered through the shards in order. Call `load` before anything that needs those numbers."""
 
@@ -150,7 +159,9 @@ class Corpus:
         return int(self.layout["firsts"][-1])
 
     def lengths(self, name: str) -> Ints:
-        return np.asarray(self._catalog[0][f"field:{name}"]["length"])
+        lengths: _Lengths = self._catalog[0][f"field:{name}"]["length"].view(_Lengths)
+        lengths.origin = self, name
+        return lengths
 
     def about_lengths(self, name: str) -> tuple[str, int]:
         """Their hash and their sum."""

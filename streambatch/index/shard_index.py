@@ -19,7 +19,7 @@ from streambatch.shards.part import FORMAT_VERSION, Part, contents, pack, pick, 
 from streambatch.shards.shard import Shard, resolve
 from streambatch.shards.storage import Storage, digest, replacing
 
-_SAMPLE, _SAMPLES, _WHOLE_BYTES = 64 << 10, 64, 64 << 20
+_SAMPLE, _SAMPLES, _WHOLE_BYTES = 32 << 10, 64, 16 << 20
 
 
 def _hash(file: File, starts: Iterable[int], size: int) -> str:

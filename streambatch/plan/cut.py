@@ -11,30 +11,59 @@ from streambatch.plan.rows import Axis
 _MOST_CELLS = 1 << 21  # Rows looked at in one step, over all segments.
 
 
+def _largest(bounds: Ints, caps: Ints) -> Ints:
+    """For each row, the most rows of a batch that starts with it."""
+    count = len(caps)
+    rows, caps = np.arange(count, dtype=np.int32), caps.clip(1, count).astype(np.int32)
+    # A batch stops before the first row that is as many rows away as its own cap...
+    barred = np.maximum.accumulate(rows - caps)
+    stop = np.cumsum(np.bincount(np.maximum(barred, -1) + 1, minlength=count)[:count], dtype=np.int32)
+    reach = np.minimum(stop, np.repeat(bounds[1:].astype(np.int32), np.diff(bounds))) - rows
+    # ...and obeys the least cap before that row, which two overlapping runs of 2**level rows give.
+    least = np.empty((int(reach.max()).bit_length(), count), np.int32)
+    least[0] = caps
+    for level in range(1, len(least)):
+        half = 1 << level - 1
+        np.minimum(least[level - 1, :-half], least[level - 1, half:], out=least[level, :-half])
+    level_of = np.frexp(reach.astype(np.float32 if count < 2**24 else np.float64))[1] - 1
+    first = level_of.astype(np.int64) * count + rows
+    return np.asarray(np.minimum(np.minimum(least.take(first), least.take(first + reach - (1 << level_of))), reach))
+
+
+def follow(sizes: Ints) -> Ints:
+    """The edges of the batches from row 0 on, if one that starts at row i has `sizes[i]` rows."""
+    view, count, at, edges = np.ascontiguousarray(sizes).data, len(sizes), 0, [0]
+    while at < count:
+        edges.append(at := at + view[at])
+    return np.array(edges)
+
+
+def _rounded(sizes: Ints, multiple: int) -> Ints:
+    return sizes if multiple == 1 else np.where(sizes > multiple, sizes - sizes % multiple, sizes)
+
+
 def greedy(bounds: Ints, caps: Ints, fits: Callable[[Ints], Ints] | None = None, multiple: int = 1) -> Ints:
     """The edges of the batches that fill up in order, never crossing `bounds`. A batch has at least one row.
 
     A batch has no more rows than any member's cap. `fits` gets a matrix of row numbers, one line per open batch,
-    and says for each prefix whether it is allowed. All segments advance together, so Python runs once per batch
-    of the longest segment and not once per row.
+    and says for each prefix whether it is allowed. All segments then advance together, so NumPy is called once per
+    batch of the longest segment.
     """
+    if not len(caps):
+        return np.zeros(1, np.int64)
+    largest = _largest(bounds, caps)
+    if fits is None:
+        return follow(_rounded(largest, multiple))
     cursor, end, edges, look = bounds[:-1], bounds[1:], [bounds[-1:]], 64
     while len(cursor):
-        reach = np.minimum(np.maximum(caps[cursor], 1), end - cursor)
+        reach = largest[cursor]
         width = min(int(reach.max()), look)
-        steps = np.arange(width)
-        at = np.minimum(cursor[:, None] + steps, len(caps) - 1)
-        allowed = np.minimum.accumulate(caps[at], axis=1) > steps
-        if fits:
-            allowed = np.logical_and.accumulate(allowed & fits(at), axis=1)
-        taken = np.minimum(np.maximum(allowed.sum(axis=1), 1), reach)
+        at = np.minimum(cursor[:, None] + np.arange(width), len(caps) - 1)
+        taken = np.minimum(np.maximum(np.logical_and.accumulate(fits(at), axis=1).sum(axis=1), 1), reach)
         unsure = (taken == width) & (reach > width)  # These may hold more than was looked at: look again.
         look = min(2 * int(taken.max()) + 8, max(_MOST_CELLS // len(cursor), 2 * width * unsure.all(), 8))
-        if multiple > 1:
-            taken -= np.where(taken > multiple, taken % multiple, 0)
-        taken[unsure] = 0
         edges.append(cursor[~unsure])
-        cursor = cursor + taken
+        cursor = cursor + _rounded(taken, multiple) * ~unsure
         if not (unfinished := cursor < end).all():
             cursor, end = cursor[unfinished], end[unfinished]
     return np.sort(np.concatenate(edges))
@@ -80,7 +109,9 @@ class Cutter:
         def fits(at: Ints) -> Ints:
             block = length.take(at, axis=1)
             count = np.arange(1, at.shape[1] + 1)
-            return self._fits(count, np.maximum.accumulate(block, axis=2), np.cumsum(block, axis=2))
+            return np.broadcast_to(
+                self._fits(count, np.maximum.accumulate(block, axis=2), np.cumsum(block, axis=2)), at.shape
+            )
 
         edges = greedy(bounds, caps, fits if self._joint else None, multiple)
         if least > 1:

@@ -170,7 +170,7 @@ class Planner:
 
     def tally_windows(self, windows: Windows, which: Ints, source: "Planner") -> Ints:
         """The tally of the windows numbered `which`, whose rows `source` draws."""
-        tally, held = np.zeros((4, len(windows)), np.int64), np.cumsum(windows.sizes()) // (2 * SLICE)
+        tally, held = np.zeros((4, len(windows)), np.int64), np.cumsum(windows.sizes()) // SLICE
         breaks = np.flatnonzero((np.diff(which) > 1) | (np.diff(held[which]) > 0)) + 1
         for run in np.split(which, breaks) if len(which) else ():
             low, high = int(run[0]), int(run[-1]) + 1

@@ -75,7 +75,7 @@ class Blob(NamedTuple):
 
     def read(self, offset: int = 0, size: int = 2**62) -> bytes:
         """Up to `size` bytes from `offset`."""
-        size = min(size, self.size - offset)
+        size = size if offset + size <= self.size else self.size - offset
         return bytes(self.source.read(self.offset + offset, size)) if size > 0 else b""
 
     def open(self, buffer: int = 1 << 16) -> io.BufferedReader:

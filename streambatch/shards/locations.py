@@ -124,7 +124,8 @@ def _missing(pattern: str) -> File:
 
 
 def refuse_unfinished(location: str, storage: Storage) -> None:
-    if find_companion(sibling(location, UNFINISHED), storage):
+    marker = find_companion(sibling(location, UNFINISHED), storage)
+    if marker and marker.size < 512:  # Some servers answer every path with a page.
         raise ShardError(
             f"{public_name(location).rpartition('/')[0]} is unfinished: writing it was interrupted or still runs. "
             "Run the same conversion again to complete it."

@@ -139,15 +139,18 @@ class ParquetShard(Shard):
             ]
             keys = strings(stems) if len(set(stems)) == len(stems) else keys
         self.file.check()
-        return Part({"key": keys}, {
-            "format": "parquet",
-            "stored": {name: kind for name, kind in kinds.items() if name in self.schema.names},
-            "nested": {name: kind for name, kind in kinds.items() if name not in self.schema.names},
-            "key": key,
-            "groups": [metadata.row_group(group).num_rows for group in self._groups()],
-            "ours": self.record is not None,
-            "rates": (self.record or {}).get("rates", {}),
-        })  # fmt: skip
+        return Part(
+            {"key": keys},
+            {
+                "format": "parquet",
+                "stored": {name: kind for name, kind in kinds.items() if name in self.schema.names},
+                "nested": {name: kind for name, kind in kinds.items() if name not in self.schema.names},
+                "key": key,
+                "groups": [metadata.row_group(group).num_rows for group in self._groups()],
+                "ours": self.record is not None,
+                "rates": (self.record or {}).get("rates", {}),
+            },
+        )
 
     def values(self, base: Part, column: Column) -> pa.Array | list[Any]:
         if column.kind in ("audio", "array", "image", "video"):

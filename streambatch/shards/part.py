@@ -10,11 +10,13 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from streambatch.errors import ExampleError
 from streambatch.plan.integers import Ints, edges_of
 
 FORMAT_VERSION = 1
 
 _MAP_BYTES = 8 << 20
+_LARGE_STRING = pa.large_string()
 
 
 @dataclass(frozen=True)
@@ -59,14 +61,15 @@ def arrow(column: Any) -> pa.Array:
     )
 
 
-def strings(values: Sequence[str | None]) -> pa.Array:
-    """What `pa.array` gives, without its import of pandas."""
-    encoded = [b"" if value is None else value.encode() for value in values]
+def strings(values: Sequence[str | bytes | None], kind: pa.DataType = _LARGE_STRING) -> pa.Array:
+    """What `pa.array` gives for text or bytes, without its import of pandas."""
+    encoded = [value.encode() if isinstance(value, str) else value or b"" for value in values]
     there = np.packbits([value is not None for value in values], bitorder="little") if None in values else None
-    buffers = there, edges_of(np.fromiter(map(len, encoded), np.int64)), b"".join(encoded)
-    return pa.Array.from_buffers(
-        pa.large_string(), len(values), [None if own is None else pa.py_buffer(own) for own in buffers]
-    )
+    edges = edges_of(np.fromiter(map(len, encoded), np.int64))
+    if kind != _LARGE_STRING and edges[-1] >= 2**31:
+        raise ExampleError("A value of over 2 GB does not fit a Parquet column. Use tar.")
+    buffers = there, edges if kind == _LARGE_STRING else edges.astype(np.int32), b"".join(encoded)
+    return pa.Array.from_buffers(kind, len(values), [None if own is None else pa.py_buffer(own) for own in buffers])
 
 
 def pick(array: pa.Array, rows: Ints) -> list[Any]:
@@ -85,9 +88,8 @@ def pick(array: pa.Array, rows: Ints) -> list[Any]:
 def pack(parts: Mapping[str, Part], meta: Mapping[str, Any]) -> Iterator[Any]:
     """One Arrow IPC stream with a single row, in which each column is a list, and then its checksum."""
     names, lists = [], []
-    first = {
-        id(part): name for name, part in reversed(list(parts.items()))
-    }  # A part with several names is written once.
+    # A part with several names is written once.
+    first = {id(part): name for name, part in reversed(list(parts.items()))}
     aliases = {name: first[id(part)] for name, part in parts.items()}
     parts = {name: part for name, part in parts.items() if aliases[name] == name}
     for name, part in parts.items():

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -84,7 +84,7 @@ def output_name(member: str) -> str:
 
 def parse_text(data: Any) -> str:
     try:
-        return str(data, "utf-8-sig")
+        return str(data, "utf-8").removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         raise ExampleError(f"it is not UTF-8 text ({error.reason} at byte {error.start}). Save it as UTF-8.") from None
 
@@ -96,11 +96,11 @@ def small(blob: Blob) -> Any:
 
 
 def parse_json(text: str) -> Any:
-    too_deep = ExampleError(f"its JSON is nested over {bounds.JSON_DEPTH} levels deep. Flatten it.")
+    too_deep = f"its JSON is nested over {bounds.JSON_DEPTH} levels deep. Flatten it."
     try:
         value = json.loads(text)
     except RecursionError:
-        raise too_deep from None
+        raise ExampleError(too_deep) from None
     except ValueError as error:
         raise ExampleError(f"it is not valid JSON ({error}). Write it again.") from None
     level = [value] if text.count("[") + text.count("{") > bounds.JSON_DEPTH else []
@@ -109,7 +109,7 @@ def parse_json(text: str) -> Any:
         if not level:
             return value
         level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
-    raise too_deep
+    raise ExampleError(too_deep)
 
 
 def follow(value: Any, path: str) -> Any:
@@ -135,8 +135,7 @@ class Column:
     path: str = ""  # Into the JSON there.
 
 
-@dataclass(frozen=True)
-class Stored:
+class Stored(NamedTuple):
     """One example's bytes. At reading time they are at `offset` of the shard's stream, or in the file `path`."""
 
     blob: Blob

@@ -42,7 +42,8 @@ def own_record(text: str | bytes | None, name: str) -> dict[str, Any] | None:
 
 def decode_small(blob: Blob, kind: str, *, exact: bool) -> Any:
     """A text, number or JSON member. Unless `exact`, the line end that editors add is not part of a text."""
-    text = parse_text(small(blob))
+    data = small(blob)
+    text = "\ufeff" * (exact and data[:3] == b"\xef\xbb\xbf") + parse_text(data)
     if kind == "json":
         return parse_json(text)
     if kind == "number" and text.strip().removeprefix("-").isdecimal() and len(text) < 19:
@@ -101,8 +102,7 @@ class TarShard(MemberShard):
         if compressed or self.file.remote:  # Headers lie all over the file, so one download beats a request for each.
             self._unpacked = UnpackedFile(self.file, self._storage)
         data = self._unpacked or self.file
-        with data.blob().open(4096) as stream:
-            found = list(members(lambda at, size: stream.read(size) if stream.seek(at) >= 0 else b"", self.file.name))
+        found = list(members(data.blob().read, self.file.name))
         record = own_record(found[0].ours if found else None, self.file.name)
         holders = {member.name: member for member in found}
         found = [member for member in found if is_example(member.name)]

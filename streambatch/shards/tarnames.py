@@ -6,19 +6,21 @@ import urllib.parse
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+_UNSAFE = re.compile(r"[.%\\\x00-\x1f]|^[/_]|/$|(?<=/)/")
 _NOTES = re.compile(r"(readme|licen[cs]e|notice|copying|changelog|thumbs|desktop)\.(txt|md|rst|db|ini)", re.IGNORECASE)
 
 
 def escape_key(key: str) -> str:
     """A key as a member name that every WebDataset reader splits in the right place, and that stays in its folder."""
-    return re.sub(r"[.%\\\x00-\x1f]|^[/_]|/$|(?<=/)/", lambda match: f"%{ord(match[0]):02X}", key)
+    return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", key)
 
 
 def is_example(name: str) -> bool:
     """False for what packing leaves in a tar: hidden files, macOS's `._` twins, notes, and names with no suffix."""
     base = name.rpartition("/")[2]
-    hidden = base.startswith(".") or "__MACOSX/" in name or re.fullmatch(r"__[^/]*__(/.*)?", name) is not None
-    return "." in base and not hidden and not _NOTES.fullmatch(base)
+    if "." not in base or base[0] == "." or _NOTES.fullmatch(base):
+        return False
+    return "__" not in name or not ("__MACOSX/" in name or re.fullmatch(r"__[^/]*__(/.*)?", name))
 
 
 def split_own(name: str) -> tuple[str, str]:

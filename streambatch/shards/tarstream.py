@@ -25,7 +25,10 @@ class Member(NamedTuple):
 
 
 def _number(raw: bytes) -> int:
-    return int.from_bytes(raw[1:], "big") if raw[0] == 0x80 else int(raw.partition(b"\0")[0].strip() or b"0", 8)
+    try:
+        return int(raw.rstrip(b" \0"), 8)
+    except ValueError:
+        return int.from_bytes(raw[1:], "big") if raw[0] == 0x80 else int(raw.partition(b"\0")[0].strip() or b"0", 8)
 
 
 def _text(raw: bytes) -> str:
@@ -92,9 +95,11 @@ def members(read: Callable[[int, int], bytes], name: str) -> Iterator[Member]:
                 ) from None
             raise broken(f"has a damaged header ({error})") from None
         if kind not in b"xgLKX":
-            prefix = _text(header[345:500]) if header[345] and header[257:263] == b"ustar\0" else ""
-            last = _clean(pending.get("path") or posixpath.join(prefix, _text(header[:100])))
-            if kind == b"S" or any(record.startswith("GNU.sparse") for record in pending):
+            last = pending.get("path") or _text(header[:100])
+            if header[345] and header[257:263] == b"ustar\0" and "path" not in pending:
+                last = f"{_text(header[345:500])}/{last}"
+            last = _clean(last)
+            if kind == b"S" or (pending and any(record.startswith("GNU.sparse") for record in pending)):
                 raise ShardError(f"{name}: {last!r} is a sparse file. Pack the shard without --sparse.")
             if size > bounds.MEMBER_BYTES:
                 raise ShardError(

@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import tarfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,13 +19,15 @@ from streambatch.plan.integers import Ints, edges_of, run_edges
 from streambatch.shards import parquet, tarstream
 from streambatch.shards.files import Blob
 from streambatch.shards.memory import Wave, column_kinds, value_bytes
-from streambatch.shards.part import FORMAT_VERSION, arrow
+from streambatch.shards.part import FORMAT_VERSION, arrow, strings
 from streambatch.shards.shard import output_name, sniff, suffix_kind
 from streambatch.shards.tar import decode_small
 from streambatch.shards.tarnames import escape_key
 
 Values = Mapping[str, Any]
 
+_BLANK = tarfile.TarInfo("").tobuf(tarfile.PAX_FORMAT)
+_BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])
 _GROUP_BYTES, _GROUP_ROWS = 8 << 20, 8192
 _SCALARS = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "str": pa.string()}
 
@@ -117,7 +118,7 @@ def _members(values: Values) -> dict[str, Sequence[Any]]:
     members: dict[str, Sequence[Any]] = {}
     small: dict[str, Any] = {}
     for name, given in values.items():
-        if not re.fullmatch(r"[^/\\\0]+", name):
+        if not name or "/" in name or "\\" in name or "\0" in name:
             raise ExampleError(f"the field name {name!r} cannot be part of a file name. Rename it.")
         value, kind = (
             encode_wave(given, name if name in ("flac", "wav") else None) if isinstance(given, Wave) else given,
@@ -144,6 +145,17 @@ def _members(values: Values) -> dict[str, Sequence[Any]]:
     return members | {"json": [_dumps(small).encode()]} if small or not members else members
 
 
+def _header(name: str, size: int) -> bytes:
+    """What tarfile would write. It takes ten times longer, so it gets only the members that need a PAX record."""
+    if len(name) > 100 or not name.isascii() or size >= 8**11:
+        member = tarfile.TarInfo(name)
+        member.size = size
+        return member.tobuf(tarfile.PAX_FORMAT)
+    head, digits = name.encode(), b"%011o" % size
+    total = b"%06o" % (_BLANK_SUM + sum(head) + sum(digits))
+    return b"".join([head.ljust(100, b"\0"), _BLANK[100:124], digits, _BLANK[135:148], total, _BLANK[154:]])
+
+
 def write_tar(out: BinaryIO, examples: Iterable[tuple[str, Values]], notes: Notes) -> None:
     record = json.dumps(
         {"version": FORMAT_VERSION, "rates": {f"{name}.npy": rate for name, rate in notes.rates.items()}}
@@ -155,9 +167,8 @@ def write_tar(out: BinaryIO, examples: Iterable[tuple[str, Values]], notes: Note
         except ExampleError as error:
             raise ExampleError(f"Example {key!r}: {error}") from None
         for suffix, pieces in members.items():
-            header = tarfile.TarInfo(f"{escape_key(key)}.{suffix}")
-            header.size = sum(map(len, pieces))
-            out.writelines([header.tobuf(tarfile.PAX_FORMAT), *pieces, bytes(-header.size % tarstream.BLOCK)])
+            size = sum(map(len, pieces))
+            out.writelines([_header(f"{escape_key(key)}.{suffix}", size), *pieces, bytes(-size % tarstream.BLOCK)])
     out.write(bytes(2 * tarstream.BLOCK))
 
 
@@ -219,14 +230,16 @@ def write_parquet(out: BinaryIO, examples: Iterable[tuple[str, Values]], notes: 
         ):
             raise ExampleError(f"Example {odd[0]!r}: {name!r} is not bytes, as in other examples. Store them alike.")
         if name in payload and kinds[name] == "audio":  # The layout of Hugging Face datasets.
-            files = [
-                value and {"bytes": value, "path": f"{key}.{sniff(value[:64])}"}
-                for key, value in zip(names, values, strict=True)
-            ]
-            return pa.array(files, pa.struct({"bytes": pa.binary(), "path": pa.string()}))
+            paths = [value and f"{key}.{sniff(value[:64])}" for key, value in zip(names, values, strict=True)]
+            missing = pa.array([value is None for value in values]) if None in values else None
+            return pa.StructArray.from_arrays(
+                [strings(values, pa.binary()), strings(paths, pa.string())], ["bytes", "path"], mask=missing
+            )
         if name in as_json:
-            return pa.array([None if value is None else _dumps(value) for value in values], pa.string())
-        return pa.array(values, pa.binary() if name in payload else _SCALARS[notes.types[name]])
+            return strings([None if value is None else _dumps(value) for value in values], pa.string())
+        if name in payload or notes.types[name] == "str":
+            return strings(values, pa.binary() if name in payload else pa.string())
+        return pa.array(values, _SCALARS[notes.types[name]])
 
     sizes = np.array([sum(value_bytes(row[name]) for name in payload if name in row) for row in rows], np.int64)
     edges = run_edges(edges_of(sizes)[:-1] // _GROUP_BYTES, np.arange(len(rows)) // _GROUP_ROWS).tolist()
@@ -234,7 +247,7 @@ def write_parquet(out: BinaryIO, examples: Iterable[tuple[str, Values]], notes: 
     writer, small = None, ["key", *(name for name in kinds if name not in payload)]
     for low, high in pairwise(edges) if rows else [(0, 0)]:
         table = pa.table(
-            {"key": pa.array(keys[low:high], pa.string()), **{name: column(name, low, high) for name in kinds}},
+            {"key": strings(keys[low:high], pa.string()), **{name: column(name, low, high) for name in kinds}},
             metadata={parquet.OURS: record},
         )
         writer = writer or pq.ParquetWriter(

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from streambatch.errors import OptionError, one_of, whole
+from streambatch.plan.cut import follow
 from streambatch.plan.integers import Ints, edges_of, run_edges, stable_order
 from streambatch.shards.part import arrow, numbers
 from streambatch.toolkits.shapefiles import Shapes, keyed_columns, open_listed, places, refuse_repeats
@@ -32,11 +33,9 @@ class BatchSampler:
         return f"BatchSampler({len(self)} batches)"
 
 
-def _sizes(ends: Ints, *, drop_tail: bool, least: int, back: int) -> Ints:
-    """Batch sizes, given where a batch from each item would end. A short last one is dealt out from `back` back."""
-    count, edges = len(ends), [0]
-    while edges[-1] < count:
-        edges.append(ends.item(edges[-1]))
+def _sizes(rows: Ints, *, drop_tail: bool, least: int, back: int) -> Ints:
+    """Batch sizes, given the `rows` of a batch from each item. A short last one is dealt out from `back` back."""
+    count, edges = len(rows), follow(rows)
     sizes = np.diff(np.minimum(edges[:-1] if drop_tail and edges[-1] > count and len(edges) > 2 else edges, count))
     if len(sizes) > 1 and sizes[-1] < least:
         sizes, short = sizes[:-1], sizes[-1]
@@ -44,7 +43,7 @@ def _sizes(ends: Ints, *, drop_tail: bool, least: int, back: int) -> Ints:
     return sizes
 
 
-def _bin_ends(size: Ints, bins: int, least: int, *, padding: bool) -> Ints:
+def _bin_rows(size: Ints, bins: int, least: int, *, padding: bool) -> Ints:
     """ESPnet closes a batch after the item that takes its cost past `bins`."""
     at = np.arange(len(size))
     if padding:  # Item j closes every batch that starts early enough, as the cost is rows x its own size.
@@ -55,7 +54,7 @@ def _bin_ends(size: Ints, bins: int, least: int, *, padding: bool) -> Ints:
     else:
         sums = edges_of(size)
         closing = np.maximum(np.searchsorted(sums, sums[:-1] + bins, "right") - 1, at + least - 1)
-    return np.asarray(closing + 1)
+    return np.asarray(closing + 1 - at)
 
 
 def _categories(path: str | os.PathLike[str], keys: pa.Array, order: Ints) -> Ints:
@@ -123,7 +122,7 @@ def build_batch_sampler(
         )
         rows = np.maximum(batch_size // (1 + folds), least)
         sizes = [
-            _sizes(np.arange(high - low) + rows[low:high], drop_tail=drop_last and low > 0, least=least, back=2)
+            _sizes(rows[low:high], drop_tail=drop_last and low > 0, least=least, back=2)
             for low, high in pairwise(groups)
         ]
     else:
@@ -138,7 +137,7 @@ def build_batch_sampler(
         size = np.sum([own.length * (own.elements if type == "numel" else 1) for own in files], axis=0)[order]
         sizes = [
             _sizes(
-                _bin_ends(size, whole("batch_bins", batch_bins), least, padding=padding),
+                _bin_rows(size, whole("batch_bins", batch_bins), least, padding=padding),
                 drop_tail=drop_last,
                 least=least,
                 back=1,

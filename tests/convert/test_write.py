@@ -1,4 +1,5 @@
 import os
+import tarfile
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import streambatch as sb
 from streambatch.convert.corpus import convert
+from streambatch.shards.writers import _header
 from tests.corpora import encoded, signal
 
 EXAMPLE = {
@@ -50,6 +52,13 @@ def test_keys_and_texts_survive_any_round_trip(tmp_path_factory, keys, text):
         sorted(name for name in sample if name[0] != "_")
         for sample in webdataset.WebDataset(str(folder / "2" / "00000.tar"), shardshuffle=False)
     ] == [["features.npy", "flac", "json", "txt"]] * len(keys)
+
+
+@given(st.text(st.sampled_from("ab/é"), min_size=1, max_size=110).map("k{}.txt".format), st.integers(0, 8**12))
+def test_headers_are_those_of_tarfile(name, size):
+    member = tarfile.TarInfo(name)
+    member.size = size
+    assert _header(name, size) == member.tobuf(tarfile.PAX_FORMAT)
 
 
 def test_stock_libraries_read_what_is_written(tmp_path):

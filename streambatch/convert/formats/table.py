@@ -128,10 +128,11 @@ def _roles(names: tuple[str, ...]) -> dict[str, str]:
 
 
 def _time(row: Mapping[str, Any], name: str) -> float | None:
-    value = next((value for own, value in row.items() if own.lower() == name), None)
+    if (value := row.get(name)) is None:
+        return None
     try:
-        if value in (None, "") or math.isfinite(float(value)):
-            return None if value in (None, "") else float(value)
+        if value == "" or math.isfinite(float(value)):
+            return None if value == "" else float(value)
     except (TypeError, ValueError):
         pass
     raise ValueError(
@@ -141,7 +142,8 @@ def _time(row: Mapping[str, Any], name: str) -> float | None:
 
 def _span(row: Mapping[str, Any]) -> tuple[float, float | None, bool] | None:
     """The part of the recording that a row means: start, end, and whether those are samples."""
-    if options := re.findall(r"(start|stop):(\d+)", str(row.get("wav_opts", ""))):
+    row = {name.lower(): value for name, value in row.items()}
+    if "wav_opts" in row and (options := re.findall(r"(start|stop):(\d+)", str(row["wav_opts"]))):
         row = dict(options)
     start = next(
         (time for name in ("offset", "start", "start_time", "begin") if (time := _time(row, name)) is not None), None
