@@ -61,8 +61,8 @@ class Deal:
         else:
             costs, rounds = Batches.cost_ranks(self.window_seed(window), int(self.sizes[window])), 0 * places
         # The wanted cost of a step depends on the step alone, so it is alike on all ranks.
-        wanted = stable_order(rounds, _priorities(seed_of(self.seed, "lane", lane), places - first))
-        return window, low - first, places[stable_order(rounds, costs[places - starts[window]])][ranks(wanted)]
+        wanted = np.argsort(stable_order(rounds, _priorities(seed_of(self.seed, "lane", lane), places - first)))
+        return window, low - first, places[stable_order(rounds, costs[places - starts[window]])][wanted]
 
     def shares(self, rank: int, workers: int, step: int, stop: int) -> Iterator[tuple[int, Ints]]:
         """Steps `step`, `step + workers`, ... before `stop`, as windows and the places within them."""
