@@ -118,6 +118,9 @@ def measure(corpora, s3):
     make = partial(sb.BatchDataset, fields={"x": sb.Audio("flac")}, max_frames=BUDGET)
     with (seaweed if s3 else serving)(folder) as server, delayed(server if s3 else server.server_port) as (url, counts):
         urls = [f"{url}/bucket/{name}" for name in names]
+        if s3:  # webdataset fetches with curl, which needs signed URLs.
+            sign = partial(s3fs.S3FileSystem, endpoint_url=url, **KEYS)
+            urls = forked(lambda: [sign().url(f"bucket/{name}") for name in names])
         ours = (
             partial(make, "s3://bucket", storage_options={"endpoint_url": url, **KEYS}) if s3 else partial(make, urls)
         )

@@ -84,6 +84,17 @@ def test_a_bad_table_is_named_with_its_line(clips, text, message):
         converted(clips / "t.csv")
 
 
+@pytest.mark.parametrize("mark", "|\t;,")
+def test_ids_without_a_header_take_any_separator_that_leaves_the_texts_whole(clips, mark):
+    (clips / "clips").rename(clips / "wavs")
+    (clips / "t.csv").write_text("a|No. 1|number one\nb|2|two\n".replace("|", mark))
+    assert converted(clips / "t.csv", "keys", "text") == [("a", "number one"), ("b", "two")]
+    if mark in ";,":
+        (clips / "t.csv").write_text("a|one| two\nb|three\n".replace("|", mark))
+        with pytest.raises(sb.Error, match="Add a header"):
+            converted(clips / "t.csv")
+
+
 def test_bad_examples_can_be_skipped_and_are_reported(clips, capsys):
     (clips / "t.csv").write_text("path\na.wav\nmissing.wav\nt.csv\n")
     assert main(["convert", str(clips / "t.csv"), str(clips / "out"), "--skip-bad"]) == 0

@@ -63,11 +63,9 @@ def _without_header(path: Path) -> str | None:
     first = "".join(_start(path)[:1])
     if not (split := re.match(r'"?([^|\t,;"]+)"?\s*([|\t,;])', first)):
         return None
-    return (
-        split[2]
-        if suffix_kind(split[1].strip()) == "audio" or (split[2] == "|" and column_name(split[1]) not in _KNOWN)
-        else None
-    )
+    name, mark = split[1].strip(), split[2]
+    is_id = (mark == "|" and column_name(name) not in _KNOWN) or os.path.exists(path.parent / "wavs" / f"{name}.wav")
+    return mark if is_id or suffix_kind(name) == "audio" else None
 
 
 def detect(paths: Sequence[Path]) -> bool:
@@ -89,7 +87,7 @@ def _bare_rows(path: Path, mark: str) -> Iterator[tuple[str, Mapping[str, Any]]]
     width = 0
     for where, cells in cell_rows(local(path), mark):
         width = width or len(cells)
-        if len(cells) > min(width, 3) and any(cells[min(width, 3) :]):
+        if any(cells[min(width, 3) :]) or (len(cells) < min(width, 3) and mark in ",;"):  # Both occur in texts.
             raise ShardError(
                 f"{where}: the row has {len(cells)} cells, and with no header they cannot be told apart. Add a header."
             )
