@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from itertools import islice
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -216,6 +217,13 @@ def python(code, *arguments, **options):
     return subprocess.Popen(
         [sys.executable, "-c", code, *map(str, arguments)], cwd=ROOT, stdout=subprocess.PIPE, text=True, **options
     )
+
+
+def test_a_batch_whose_worker_is_gone_is_reported_as_a_dead_worker(tmp_path):
+    dataset = sb.BatchDataset(write_features(tmp_path, [2000] * 40), max_cuts=40)
+    (in_transit,) = load(dataset, 1, collate_fn=lambda batch: bytes(ForkingPickler.dumps(batch)))
+    with pytest.raises(RuntimeError, match=r"worker \(pid \d+\) exited unexpectedly"):
+        ForkingPickler.loads(in_transit)
 
 
 def test_four_jobs_share_one_cache_with_256_descriptors_over_2000_shards_and_no_home(tmp_path):

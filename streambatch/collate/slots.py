@@ -140,17 +140,25 @@ def _release(memory: torch.Tensor, worker: int, owner: int) -> None:
         memory.numpy()[0] = 0
 
 
+def _map(ticket: Ticket) -> torch.Tensor:
+    with (
+        contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError),
+        open(f"/proc/{ticket.pid}/fd/{ticket.fd}", "r+b", buffering=0) as file,
+    ):
+        if os.fstat(file.fileno()).st_ino == ticket.inode:
+            # torch closes its descriptor once it has mapped a file, and Python's mmap does not.
+            path = f"/proc/self/fd/{file.fileno()}"
+            return torch.from_file(path, True, ticket.capacity, dtype=torch.uint8, device="cpu")
+    # The type and words of torch's own report, which a moment later would have come instead.
+    raise RuntimeError(f"DataLoader worker (pid {ticket.pid}) exited unexpectedly. Resume from the last saved state.")
+
+
 def receive(ticket: Ticket) -> Ints:
     """The bytes of a slot that was sent."""
     memory = _mapped.get(ticket[:3])
     if memory is None:
         forget_finished()
-        with open(f"/proc/{ticket.pid}/fd/{ticket.fd}", "r+b", buffering=0) as file:
-            if os.fstat(file.fileno()).st_ino != ticket.inode:
-                raise ProcessLookupError(f"DataLoader worker {ticket.pid} has ended.")
-            # torch closes its descriptor once it has mapped a file, and Python's mmap does not.
-            path = f"/proc/self/fd/{file.fileno()}"
-            memory = _mapped[ticket[:3]] = torch.from_file(path, True, ticket.capacity, dtype=torch.uint8, device="cpu")
+        memory = _mapped[ticket[:3]] = _map(ticket)
     lease = memory.numpy()
     _held[ticket.pid] += 1
     weakref.finalize(lease, _release, memory, ticket.pid, os.getpid()).atexit = False
