@@ -141,7 +141,7 @@ def _plain_column(shard: ParquetShard, array: pa.Array, kind: str, keys: list[st
 def parquet_examples(shard: ParquetShard, groups: list[int] | None = None) -> Iterator[Record]:
     kinds, record, count = columns.kinds(shard.schema), shard.record, 0
     key, origin = key_column(kinds), Origin(shard.file.name, {"rates": record["rates"]} if record else {})
-    for batch in shard.batches(None, groups):
+    for batch in shard.batches(None, groups, 2 << 20):  # Small, as each is in memory several times over.
         stem, given = origin.name.rpartition("/")[2], batch[key].to_pylist() if key else [None] * len(batch)
         keys = [f"{stem}/{number}" if found is None else found for number, found in enumerate(given, count)]
         held = {

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streambatch as sb
+from streambatch.plan.integers import seed_of
 from streambatch.plan.limits import Cuts, Frames
 from streambatch.plan.planner import Corpora
 from streambatch.plan.recipe import Budget, Recipe
@@ -149,15 +150,16 @@ def test_short_epochs_resume_on_other_ranks_without_losing_a_row(taken, world_si
 
 
 def test_the_plan_is_pinned_so_that_saved_states_stay_valid():
-    schedule = Schedule(
-        Corpora([table(np.arange(1, 25) * 7 % 23 + 1)]), Recipe((Axis("x"),)), Budget((Frames(60),), world_size=2)
+    corpora = Corpora([table(np.arange(3000) * 7919 % 211 + 1)])
+    first, wider = (
+        Schedule(corpora, Recipe((Axis("x"),)), Budget((Frames(cap),), world_size=ranks, buffer_bytes=20_000))
+        for cap, ranks in ((900, 2), (700, 3))
     )
-    assert [job.rows.example.tolist() for job in serve(schedule, schedule.start(3, None, 2), 1, 2)] == [
-        [15, 2],
-        [12],
-        [22, 9, 19],
-        [17, 4, 14, 1],
-    ]
+    start = first.start(3, None, 2)
+    assert [
+        seed_of([job.rows.example.tolist() for job in serve(schedule, position, 1, 2)])
+        for schedule, position in ((first, start), (wider, wider.load(first.save(first.advance(start, 2, 37)))))
+    ] == [12557954777223595645, 8773125921548101534]
 
 
 def test_batches_differ_between_epochs_in_one_window_unless_shuffle_is_off():
