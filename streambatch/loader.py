@@ -81,7 +81,8 @@ class Loader(DataLoader[Batch]):
             )
         options["collate_fn"] = options.get("collate_fn") or _unchanged  # The default would walk every key and text.
         super().__init__(dataset, batch_size=None, **options)
-        self.sampler.set_epoch = self.set_epoch  # type: ignore[attr-defined]  # The only one that Lightning calls.
+        # The only one that Lightning calls. Our own would make a cycle, and collecting that takes 5 s for each worker.
+        self.sampler.set_epoch = dataset.set_epoch  # type: ignore[attr-defined]
         self._progress: _Progress | None = None
 
     @property

@@ -1,6 +1,7 @@
 """Ranks, epochs and resuming, with real workers."""
 
 import json
+import multiprocessing
 from itertools import islice
 
 import pytest
@@ -74,6 +75,14 @@ def test_other_ranks_workers_and_caps_finish_the_epoch_exactly_once(shards, hist
         state = states[0]
         assert len(counts) == 1 and all(other == state for other in states)
     assert seen(batches) == once(80)
+
+
+def test_dropping_a_loader_ends_its_persistent_workers_without_the_collector(shards):
+    others, loader = set(multiprocessing.active_children()), loader_of(shards, 2, persistent=True)
+    list(loader)
+    workers = set(multiprocessing.active_children()) - others
+    del loader
+    assert [worker.exitcode for worker in workers] == [0, 0]
 
 
 def test_passes_move_on_when_finished_and_start_over_when_left(shards):

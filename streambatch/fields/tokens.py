@@ -1,6 +1,7 @@
 """Text as token ids."""
 
 import contextlib
+import inspect
 import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -44,7 +45,7 @@ def _traits(thing: Any, path: str = "") -> Iterator[tuple[str, str]]:
         yield path, digest(sorted(map(repr, thing)))
     elif (
         getattr(thing, "__dict__", None)
-        and type(thing).__getstate__ is object.__getstate__
+        and inspect.getattr_static(type(thing), "__getstate__") is object.__getstate__
         and not isinstance(thing, type | ModuleType | dict)
     ):
         inner = {"call": getattr(type(thing), "encode", None) or type(thing).__call__, **vars(thing)}

@@ -44,7 +44,8 @@ class Progress(tqdm):  # type: ignore[type-arg]
     _lock = threading.RLock()
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, mininterval=0.1 if sys.stderr.isatty() else 10, **options)  # Spare log files.
+        options["mininterval"] = 0.1 if sys.stderr.isatty() else 10  # Spares log files.
+        super().__init__(*arguments, **options)
 
 
 def output_numbers(field: SequenceField, part: Part) -> tuple[Ints, Ints, list[Form]]:
