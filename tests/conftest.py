@@ -44,7 +44,10 @@ def pytest_generate_tests(metafunc):
     """A test marked `cases(file, keep)` runs once for each case of that shared file that `keep` accepts."""
     if mark := metafunc.definition.get_closest_marker("cases"):
         name, keep = mark.args
-        recorded = json.loads((SHARED / name).read_text()) if SHARED.is_dir() else {"cases": []}
+        if not SHARED.is_dir() and not os.environ.get("CI"):
+            metafunc.parametrize("case", [pytest.param(None, marks=pytest.mark.skip(f"{SHARED} is missing"))])
+            return
+        recorded = json.loads((SHARED / name).read_text())
         found = [case for case in (recorded["cases"] if isinstance(recorded, dict) else recorded) if keep(case)]
-        metafunc.fixturenames.append("shared")
-        metafunc.parametrize("case", found or [None], ids=[case["id"] for case in found] or None)
+        assert found, f"no case of {name} is kept"
+        metafunc.parametrize("case", found, ids=[case["id"] for case in found])
