@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streambatch.errors import ExampleError, ShardError
-from streambatch.fields.array import load_npy
+from streambatch.fields.array import array_or_bytes
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import Cell, guarded
 from streambatch.fields.headers import probe
@@ -92,7 +92,7 @@ class FileBytes(Ref):
                 data = file.readall() if self.count is None and not self.offset else self.blob().read()
         except OSError as error:
             raise ExampleError(f"{self.path} cannot be read ({error.strerror}). Restore it.") from error
-        return load_npy(Blob.of(data)) if data.startswith(b"\x93NUMPY") else data
+        return array_or_bytes(data)
 
     def __str__(self) -> str:
         return self.path
@@ -140,7 +140,7 @@ def decode(cell: Cell, start: int, stop: int, *, rate: int | None = None, channe
 
 
 def samples_at(cell: Cell, rate: int | None) -> int:
-    return int(Audio(rate=rate).lengths(np.array([cell.length]), np.zeros(1, int), [cell.form])[0])
+    return Audio(rate=rate).cell_length(cell)
 
 
 @functools.lru_cache(16)

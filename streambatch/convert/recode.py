@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from streambatch.convert.entry import Broken, Entry, Ref, audio_cell, decode, samples_at
+from streambatch.convert.entry import Entry, Ref, audio_cell, decode, samples_at
 from streambatch.errors import ExampleError, OptionError, one_of, positive, whole
 from streambatch.fields.supervisions import Segment, Supervisions, cropped
 from streambatch.shards.files import Blob
@@ -90,9 +90,7 @@ class Recoding:
         except ExampleError as error:
             source = entry.values["audio"]
             raise ExampleError(
-                f"{source}: {error}"
-                if isinstance(source, Ref) and not isinstance(source, Broken) and str(source) != entry.where
-                else str(error)
+                f"{source}: {error}" if isinstance(source, Ref) and str(source) != entry.where else str(error)
             ) from None
         rate, total = self.rate or int(cell.form.rate), samples_at(cell, self.rate)
         changes, channels = rate != cell.form.rate or (self.mono and cell.form.shape[0] > 1), 1 if self.mono else None

@@ -53,6 +53,11 @@ def load_npy(blob: Blob) -> Ints:
     return array.astype(dtype.newbyteorder("="), order="C")
 
 
+def array_or_bytes(data: bytes) -> Ints | bytes:
+    """The array of an `.npy` value. Other bytes stay as they are."""
+    return load_npy(Blob.of(data)) if data.startswith(b"\x93NUMPY") else data
+
+
 def parse_dtype(dtype: Any) -> np.dtype[Any] | None:
     """A NumPy or torch type, or its name."""
     if dtype is None:

@@ -278,6 +278,10 @@ class SequenceField(Field):
         """The index's lengths in the units that the planner stores."""
         return length
 
+    def cell_length(self, cell: Cell) -> int:
+        """What `lengths` gives for one value."""
+        return int(self.lengths(np.array([cell.length]), np.zeros(1, int), [cell.form])[0])
+
     def axis(self, name: str, output: Form) -> Axis:
         elements = math.prod(output.shape)
         return Axis(name, output.rate or None, elements=elements, pad_to=self.pad_to, pad_multiple=self.pad_multiple)

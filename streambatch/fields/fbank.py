@@ -63,7 +63,7 @@ class Fbank(Audio):
         mel.kaldi_frames(torch.from_numpy(signal), rate, torch.from_numpy(out))
 
     def read(self, cell: Cell, start: int, out: Ints) -> None:
-        samples = int(self.lengths(np.array([cell.length]), np.zeros(1, int), [cell.form])[0])
+        samples = self.cell_length(cell)
         rate = int(self.waveform(cell.form).rate)
         self._extract(lambda first, into: self.read_samples(cell, first, into), samples, rate, start, out)
 

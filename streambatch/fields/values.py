@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from streambatch.errors import ExampleError
-from streambatch.fields.array import load_npy, parse_dtype
+from streambatch.fields.array import array_or_bytes, parse_dtype
 from streambatch.fields.base import Field
-from streambatch.shards.files import Blob
 from streambatch.shards.part import Part
 from streambatch.shards.shard import Column, Shard, parse_text
 
@@ -59,7 +58,7 @@ class Value(Field):
         return part
 
     def decode(self, data: Any) -> Any:
-        return load_npy(Blob.of(data)) if isinstance(data, bytes) and data.startswith(b"\x93NUMPY") else data
+        return array_or_bytes(data) if isinstance(data, bytes) else data
 
     def collate(self, values: list[Any]) -> Any:
         return stack_values([self.default if value is None else value for value in values], self.dtype)

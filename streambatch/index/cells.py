@@ -124,10 +124,8 @@ def whole_values(found: Found) -> Iterator[Any]:
         try:
             cell = cells.cell(at)
             if cell and isinstance(field, SequenceField) and (output := field.output(cell.form)).dtype:
-                frames = field.axis("", output).frames(
-                    field.lengths(np.array([cell.length]), np.zeros(1, int), [cell.form])
-                )
-                value = np.empty((frames[0], *output.shape), output.dtype)
+                frames = field.axis("", output).frames(field.cell_length(cell))
+                value = np.empty((frames, *output.shape), output.dtype)
                 if len(value):
                     field.read(cell, 0, value)
             else:

@@ -1,6 +1,5 @@
 """Turns a text side file (JSON lines, CSV, TSV, RTTM or Kaldi text) into a cached Parquet shard, for joining."""
 
-import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from streambatch.shards.files import File, LocalFile
 from streambatch.shards.locations import file_name
 from streambatch.shards.memory import KEY_NAMES, plain_value
 from streambatch.shards.storage import Storage, digest, replacing
+from streambatch.shards.tarstream import is_plain_tar
 from streambatch.shards.textfiles import json_rows, keyed_lines, lines, table_rows
 from streambatch.shards.writers import Notes, write_parquet
 
@@ -22,7 +22,7 @@ def is_side_file(file: File) -> bool:
     archive = (
         file_name(file.location).lower().removesuffix(".gz").endswith((".tar", ".tgz", ".bz2", ".xz", ".zst", ".zstd"))
     )
-    return not (archive or head.startswith(b"PAR1") or head[257:262] == b"ustar")
+    return not (archive or head.startswith(b"PAR1") or is_plain_tar(head))
 
 
 def _rttm(file: File) -> list[dict[str, Any]]:
@@ -79,7 +79,6 @@ def as_shard(file: File, storage: Storage, key: str | None, column: str | None) 
             with replacing(path) as out:
                 plain = ((row.pop("key"), {name: plain_value(value) for name, value in row.items()}) for row in rows)
                 write_parquet(out, plain, Notes())
-    status = os.stat(path)
-    shard = SideFile(str(path), status.st_size, str(status.st_mtime_ns))
+    shard = SideFile.at(str(path))
     shard.origin = file.name
     return shard

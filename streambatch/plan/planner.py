@@ -9,7 +9,7 @@ import numpy as np
 
 from streambatch.errors import OptionError
 from streambatch.plan.batches import Batcher
-from streambatch.plan.integers import Ints, below, draw, seed_of
+from streambatch.plan.integers import Ints, below, seed_of
 from streambatch.plan.items import SLICE, Items, block_target, slices
 from streambatch.plan.limits import Cuts, save_limit
 from streambatch.plan.mixing import Mix
@@ -158,7 +158,7 @@ class Planner:
         rows = windows.rows(low, high)
         if not self.recipe.drop:
             return rows, np.zeros(high - low, np.int64)
-        gone = draw(seed_of(windows.seed, "drop"), rows.tag) < self.recipe.drop * 2**32
+        gone = rows.dropped(windows.seed, self.recipe.drop)
         return rows[~gone], np.bincount(rows.window[gone], minlength=high - low)
 
     def tally_rows(self, rows: Rows, seed: int, dropped: Ints) -> Ints:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from streambatch.errors import OptionError, choices
-from streambatch.plan.integers import Ints
+from streambatch.plan.integers import Ints, draw, seed_of
 
 NORMAL_SPEED = 1000  # Speed factors are held in thousandths, so lengths stay exact integers.
 
@@ -128,6 +128,10 @@ class Rows:
             return Rows(*[column[..., which] for column in vars(self).values()])
         which = np.flatnonzero(which) if which.dtype == bool else which
         return Rows(*[_take(column, which) for column in vars(self).values()])
+
+    def dropped(self, seed: int, rate: float) -> Ints:
+        """Which rows a random drop at this rate takes."""
+        return np.asarray(draw(seed_of(seed, "drop"), self.tag) < rate * 2**32)
 
     def but(self, **columns: Ints) -> "Rows":
         return replace(self, **columns)

@@ -7,7 +7,7 @@ import re
 import urllib.parse
 import weakref
 from collections import deque
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -169,10 +169,10 @@ class LocalFile(File):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_held": None}
 
-    @staticmethod
-    def at(path: str) -> "LocalFile":
+    @classmethod
+    def at(cls, path: str) -> Self:
         status = os.stat(path)
-        return LocalFile(path, status.st_size, str(status.st_mtime_ns))
+        return cls(path, status.st_size, str(status.st_mtime_ns))
 
     def _open(self) -> Handle:
         try:

@@ -5,11 +5,12 @@ from streambatch.shards.parquet import ParquetShard
 from streambatch.shards.shard import Shard
 from streambatch.shards.storage import Storage
 from streambatch.shards.tar import TarShard
+from streambatch.shards.tarstream import is_plain_tar
 
 
 def format_of(file: File) -> str:
     head = file.blob().read(0, 512)
-    return "parquet" if head.startswith(b"PAR1") and head[257:262] != b"ustar" else "tar"
+    return "parquet" if head.startswith(b"PAR1") and not is_plain_tar(head) else "tar"
 
 
 def open_shard(file: File, storage: Storage, known_format: str | None = None) -> Shard:

@@ -17,6 +17,7 @@ from streambatch.errors import ExampleError, ShardError
 from streambatch.shards import bounds
 from streambatch.shards.files import Blob, File, Handle, LocalFile
 from streambatch.shards.storage import Storage, digest, replacing
+from streambatch.shards.tarstream import is_plain_tar
 
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
@@ -30,7 +31,7 @@ _OPENERS: dict[bytes, Callable[[Any], Any]] = {
 
 def opener(head: bytes) -> Callable[[Any], Any] | None:
     """What inflates a file that starts with these 512 bytes, if it is compressed."""
-    if head[257:262] == b"ustar":  # A plain tar may begin with any name, "BZh" too.
+    if is_plain_tar(head):
         return None
     return next((found for magic, found in _OPENERS.items() if head.startswith(magic)), None)
 

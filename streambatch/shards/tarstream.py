@@ -24,6 +24,11 @@ class Member(NamedTuple):
     ours: str | None = None  # The latest OURS record.
 
 
+def is_plain_tar(head: bytes) -> bool:
+    """Whether these first 512 bytes are a tar header, whose name may begin like any other format."""
+    return head[257:262] == b"ustar"
+
+
 def _number(raw: bytes) -> int:
     try:
         return int(raw.rstrip(b" \0"), 8)

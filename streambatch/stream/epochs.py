@@ -16,7 +16,7 @@ from streambatch.index.library import Library, too_many
 from streambatch.index.source import Source
 from streambatch.options import Options
 from streambatch.plan.batches import Arranged, Batcher, Batches
-from streambatch.plan.integers import draw, permutation, run_edges, seed_of
+from streambatch.plan.integers import permutation, run_edges, seed_of
 from streambatch.plan.items import Items
 from streambatch.plan.planner import WINDOW_BYTES, window_size
 from streambatch.plan.recipe import Recipe
@@ -93,7 +93,7 @@ class _Roller:
         )
         ids = np.arange(len(items))
         rows = items.drawn(ids, ids + self._rows, np.zeros_like(ids), seed=self._seed, crop_seed=self._seed)
-        gone = draw(seed_of(self._seed, "drop"), rows.tag) < recipe.drop * 2**32
+        gone = rows.dropped(self._seed, recipe.drop)
         self._rows, self._examples = self._rows + len(ids), self._examples + len(table) - carried
         self._report(library.dropped + items.dropped + Counter(random_drop=int(gone.sum())))
         if library.dropped["unreadable"]:

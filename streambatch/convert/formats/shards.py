@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from streambatch.convert.entry import Broken, Context, Entry, FileBytes, Later, Ref, named_in
 from streambatch.errors import ExampleError
-from streambatch.fields.array import load_npy
+from streambatch.fields.array import array_or_bytes
 from streambatch.index.shard_index import Indexed, open_index
 from streambatch.shards.files import Blob, LocalFile
 from streambatch.shards.inflate import UnpackedFile, gunzip
@@ -34,7 +34,7 @@ def _member(path: str, offset: int, size: int, unpacked: int | None, gzip: bool)
         else Blob(UnpackedFile(LocalFile.at(path), Storage(), unpacked), offset, size)
     )
     data = (gunzip(blob) if gzip else blob).read()
-    return load_npy(Blob.of(data)) if data.startswith(b"\x93NUMPY") else data
+    return array_or_bytes(data)
 
 
 @functools.lru_cache(1)
