@@ -17,7 +17,7 @@ from streambatch.fields.audio import Audio
 from streambatch.fields.base import Cell, guarded
 from streambatch.fields.headers import probe
 from streambatch.shards.files import Blob, File, LocalFile
-from streambatch.shards.memory import Wave
+from streambatch.shards.waves import Wave
 
 _OVERSHOOT = 0.5  # Seconds by which a segment may outlast its recording, as Kaldi allows.
 

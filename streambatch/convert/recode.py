@@ -9,8 +9,7 @@ from streambatch.convert.entry import Entry, Ref, audio_cell, decode, samples_at
 from streambatch.errors import ExampleError, OptionError, one_of, positive, whole
 from streambatch.fields.supervisions import Segment, Supervisions, cropped
 from streambatch.shards.files import Blob
-from streambatch.shards.memory import Wave
-from streambatch.shards.writers import encode_wave
+from streambatch.shards.waves import Wave, encode_wave
 
 CODECS = ("flac", "wav", "opus", "mp3", "ogg")
 

@@ -5,33 +5,22 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from streambatch.errors import ExampleError, OptionError
-from streambatch.plan.integers import Ints, edges_of
+from streambatch.plan.integers import edges_of
 from streambatch.shards.files import Blob, File, Memory
 from streambatch.shards.part import Part, strings
 from streambatch.shards.shard import Column, Lists, Stored, follow, sniff, suffix_kind
 from streambatch.shards.tar import MemberShard
+from streambatch.shards.waves import Wave, as_wave
 
 KEY_NAMES = ("__key__", "key", "id")
 
 _APART = 1024  # Bytes between two values of the stream, so that no read spans both.
 _JOINED_BYTES = 2048  # Arrays smaller than this are joined into one value.
-
-
-class Wave(NamedTuple):
-    """Decoded audio: (samples,) or (samples, channels)."""
-
-    samples: Ints
-    rate: int
-
-
-def _wave(samples: Any, rate: Any) -> Wave:
-    samples = np.asarray(samples)
-    return Wave(samples.T if samples.ndim == 2 and samples.shape[0] < samples.shape[1] else samples, int(rate))
 
 
 def plain_value(value: Any) -> Any:
@@ -49,12 +38,12 @@ def plain_value(value: Any) -> Any:
             raise ExampleError(f"the file {value} cannot be read ({error.strerror}). Check the path.") from error
     if isinstance(value, Mapping):
         if value.keys() >= {"array", "sampling_rate"}:
-            return _wave(value["array"], value["sampling_rate"])
+            return as_wave(value["array"], value["sampling_rate"])
         if value.keys() == {"bytes", "path"}:
             return plain_value(value["bytes"] or (value["path"] and Path(value["path"])))
         return dict(value)
     if isinstance(value, tuple) and len(value) == 2 and np.ndim(value[0]) and isinstance(value[1], int | np.integer):
-        return _wave(*value)
+        return as_wave(*value)
     if isinstance(value, list | tuple) and (not value or isinstance(value[0], str | dict | None)):
         return list(value)
     if isinstance(value, list | tuple) or hasattr(value, "__array__"):

@@ -11,6 +11,7 @@ import pyarrow as pa
 from streambatch.errors import ExampleError, OptionError
 from streambatch.plan.integers import Ints
 from streambatch.shards import bounds
+from streambatch.shards.checksums import NO_CHECKSUM
 from streambatch.shards.files import Blob, File, Ranges
 from streambatch.shards.part import Part
 
@@ -142,6 +143,7 @@ class Stored(NamedTuple):
     offset: int
     gzip: bool = False
     path: str | None = None
+    checksum: int = NO_CHECKSUM
 
 
 @dataclass
@@ -153,6 +155,7 @@ class Lists:
     form: Ints
     forms: list[tuple[str, tuple[int, ...], float]] = field(default_factory=list)  # Type, frame shape and rate.
     errors: dict[int, str] = field(default_factory=dict)
+    checksum: Ints | None = None  # Of each row's frames, as uint64, if any row has one.
 
 
 class Shard:

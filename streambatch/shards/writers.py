@@ -3,7 +3,6 @@
 import io
 import json
 import tarfile
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -12,17 +11,17 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import soundfile
 
 from streambatch.errors import ExampleError
 from streambatch.plan.integers import Ints, edges_of, run_edges
 from streambatch.shards import parquet, tarstream
 from streambatch.shards.files import Blob
-from streambatch.shards.memory import Wave, column_kinds, value_bytes
+from streambatch.shards.memory import column_kinds, value_bytes
 from streambatch.shards.part import FORMAT_VERSION, arrow, strings
 from streambatch.shards.shard import output_name, sniff, suffix_kind
 from streambatch.shards.tar import decode_small
 from streambatch.shards.tarnames import escape_key
+from streambatch.shards.waves import Wave, encode_wave
 
 Values = Mapping[str, Any]
 
@@ -47,57 +46,6 @@ class Notes:
                 self.types[name] = (
                     kind if known in (None, kind) else "float" if {kind, known} == {"int", "float"} else "json"
                 )
-
-
-def encode_wave(wave: Wave, codec: str | None = None) -> bytes:
-    """By default FLAC if that loses nothing, else WAV of floats."""
-    samples = wave.samples
-    if samples.dtype.kind != "f":
-        samples = samples / np.float32(2 ** (8 * min(samples.itemsize, 4) - 1)) - (samples.dtype.kind == "u")
-    samples = samples.astype(np.float32, copy=False)
-    steps = np.rint(samples * 32768).clip(-32768, 32767)
-    exact = bool((steps == samples * 32768).all())
-    container, subtype = {
-        "flac": ("FLAC", "PCM_16"),
-        "wav": ("WAV", "PCM_16"),
-        "mp3": ("MP3", None),
-        "opus": ("OGG", "OPUS"),
-        "ogg": ("OGG", "VORBIS"),
-    }.get(codec or ("flac" if exact and samples.size <= 8 * len(samples) else ""), ("WAV", "FLOAT"))
-    out = io.BytesIO()
-    try:
-        with soundfile.SoundFile(
-            out, "w", wave.rate, samples.size // max(len(samples), 1) or 1, subtype, format=container
-        ) as audio:
-            for low in range(0, len(samples), 1 << 16):  # libvorbis overflows its stack on long writes.
-                audio.write(
-                    steps[low : low + (1 << 16)].astype(np.int16)
-                    if subtype == "PCM_16"
-                    else samples[low : low + (1 << 16)]
-                )
-    except (soundfile.SoundFileError, ValueError) as error:
-        raise ExampleError(
-            f"it cannot be encoded as {codec or container} at {wave.rate} Hz ({error}). Choose another rate or codec."
-        ) from None
-    return _repeatable(out.getvalue())
-
-
-def _repeatable(data: bytes) -> bytes:
-    """Without what libsndfile takes from the clock: the time in a WAV's PEAK chunk, and an Ogg serial number."""
-    if data.startswith(b"RIFF") and (at := data.find(b"PEAK", 0, 100)) > 0:
-        return data[: at + 12] + bytes(4) + data[at + 16 :]
-    if not data.startswith(b"OggS"):
-        return data
-    pages, at, mirror = [], 0, bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
-    while at < len(data):
-        end = at + 27 + data[at + 26] + sum(data[at + 27 : at + 27 + data[at + 26]])
-        page = bytearray(data[at:end])
-        page[14:18], page[22:26] = b"\1\0\0\0", bytes(4)
-        # Ogg's CRC is zlib's with the bits of each byte mirrored, and no inversions.
-        page[22:26] = (zlib.crc32(page.translate(mirror), 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4, "big").translate(mirror)
-        pages.append(page)
-        at = end
-    return b"".join(pages)
 
 
 def _dumps(value: Any) -> str:

@@ -24,7 +24,7 @@ from streambatch.plan.rows import Rows
 from streambatch.reader.loop import Reader
 from streambatch.reader.share import Assignment
 from streambatch.shards.memory import value_bytes
-from streambatch.shards.sequential import Record
+from streambatch.shards.records import Record
 from streambatch.shards.storage import Storage
 from streambatch.stream.sources import Feed, Seat
 from streambatch.stream.window import WindowCorpus

@@ -18,9 +18,11 @@ from streambatch.index.source import Source
 from streambatch.plan.integers import permutation, seed_of
 from streambatch.shards.files import public_name
 from streambatch.shards.locations import find_shards
-from streambatch.shards.memory import Wave, split_key
-from streambatch.shards.sequential import Origin, Record, shard_examples, tar_examples
+from streambatch.shards.memory import split_key
+from streambatch.shards.records import Origin, Record
+from streambatch.shards.sequential import shard_examples, tar_examples
 from streambatch.shards.storage import Storage
+from streambatch.shards.waves import Wave
 
 _UNNAMED = Origin("the stream")
 

@@ -12,7 +12,7 @@ from streambatch.index.corpus import Corpus
 from streambatch.index.shard_index import Indexed
 from streambatch.shards.memory import MemoryShard
 from streambatch.shards.part import Part
-from streambatch.shards.sequential import Record
+from streambatch.shards.records import Record
 from streambatch.shards.storage import Storage
 
 

@@ -14,8 +14,9 @@ from streambatch.convert.decoders import piped
 from streambatch.convert.entry import Broken, Context, Cut, Entry, FileBytes, Later, Ref, local, name_of, named_in
 from streambatch.convert.spool import Lookup
 from streambatch.errors import OptionError, ShardError, need
-from streambatch.shards.memory import Wave, plain_value
+from streambatch.shards.memory import plain_value
 from streambatch.shards.textfiles import json_rows
+from streambatch.shards.waves import Wave
 
 RANK = 30
 

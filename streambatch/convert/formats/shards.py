@@ -15,7 +15,8 @@ from streambatch.shards.files import Blob, LocalFile
 from streambatch.shards.inflate import UnpackedFile, gunzip
 from streambatch.shards.locations import SHARD_NAME, find_shards
 from streambatch.shards.parquet import ParquetShard
-from streambatch.shards.sequential import Record, parquet_examples
+from streambatch.shards.parquetstream import parquet_examples
+from streambatch.shards.records import Record
 from streambatch.shards.shard import Column, Stored, output_name
 from streambatch.shards.storage import Storage
 from streambatch.shards.writers import column_values
