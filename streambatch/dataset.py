@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -26,18 +26,28 @@ from streambatch.plan.batches import Job
 from streambatch.plan.chunking import parse_chunking
 from streambatch.plan.packing import Packing
 from streambatch.plan.recipe import Budget, Recipe
-from streambatch.ranks import find_rank, refuse_late_start, refuse_second_sharding
+from streambatch.ranks import RankGuard
+from streambatch.reader.exiting import closed_at_exit
 from streambatch.reader.loop import Reader, Reading
 from streambatch.report import Plan
 from streambatch.shards.storage import Storage
 from streambatch.stream.epochs import StreamEpochs
-from streambatch.stream.sources import is_stream
+from streambatch.stream.kinds import identified, is_stream
 
 _MOST_OWN_THREADS = 4
 
 
 class NoLengthError(Error, TypeError):
     """A TypeError, which is how `list` and trainers learn that an iterable has no length."""
+
+
+@cache
+def _freeze_once(_pid: int) -> None:
+    """A collection would visit, and so copy, every page that a worker shares with its parent.
+
+    Freezing again in a later epoch would keep that epoch's garbage for good.
+    """
+    gc.freeze()
 
 
 class BatchDataset(IterableDataset[Batch]):
@@ -92,8 +102,9 @@ class BatchDataset(IterableDataset[Batch]):
             check_fields(fields)
         if not isinstance(packing, Packing | bool | None):
             raise OptionError(f"packing={packing!r} is not understood. Give True or sb.Packing(row_frames).")
-        self._found_rank = rank is None and world_size is None
-        self.rank, self.world_size = find_rank(rank, world_size)
+        self._guard = RankGuard(rank, world_size)
+        self.rank = self._guard.own.rank
+        self.world_size = self._guard.own.world_size
         options = Options(
             budget=Budget(
                 gather_limits(max_frames, max_duration, max_cuts, limits),
@@ -128,8 +139,11 @@ class BatchDataset(IterableDataset[Batch]):
             dict(storage_options or {}), cache_dir, cache_bytes and whole("cache_bytes", cache_bytes), root
         )
         self._epochs: Epochs | StreamEpochs
+        shards = identified(shards)
         if stream or is_stream(shards):
-            self._epochs = StreamEpochs(Source(shards, join=join, key=key), options, storage, epoch_steps)
+            self._epochs = StreamEpochs(
+                Source(shards, join=join, key=key), options, storage, epoch_steps, self._guard.own
+            )
         else:
             listed = (
                 shards if isinstance(shards, list | tuple) and any(isinstance(s, Source) for s in shards) else [shards]
@@ -187,13 +201,17 @@ class BatchDataset(IterableDataset[Batch]):
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. A position loaded for that same epoch is kept."""
-        refuse_second_sharding(self.world_size)
+        self.check_rank()
         epoch, known = whole("epoch", epoch, 0), self._place[1]
         self.move(
             epoch,
             known if known and (known["epoch"] == epoch or (known["endless"] and known["epoch"] < epoch)) else None,
         )
         self.prepare()
+
+    def check_rank(self) -> None:
+        """Raises if reading here would repeat or lose the examples of some rank."""
+        self._guard.check()
 
     def prepare(self) -> None:
         """Counts the epoch's batches here, once, so that workers started afterwards need not."""
@@ -254,13 +272,11 @@ class BatchDataset(IterableDataset[Batch]):
 
     def serve(self, place: Any, served: int) -> Iterator[Batch]:
         """This process's batches from `place`, after the first `served`."""
-        refuse_second_sharding(self.world_size)
-        if self._found_rank:
-            refuse_late_start((self.rank, self.world_size))
+        self.check_rank()
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 0)
-        if info and not gc.get_freeze_count():
-            gc.freeze()  # A collection would visit, and so copy, every page that the worker shares with its parent.
+        if info:
+            _freeze_once(os.getpid())
         self._control.restart(worker, workers)
         report = partial(self._control.add, worker)
         threads = self._threads or (
@@ -271,7 +287,7 @@ class BatchDataset(IterableDataset[Batch]):
             return self._epochs.batches(reader, place[0], self.rank, worker, workers, served, report)
         position = self._epochs.position(place[0], place[1], workers)
         assignments = self._epochs.assignments(position, self.rank, workers, worker + served * max(workers, 1))
-        return reader.batches(assignments, remote=self._epochs.remote)
+        return closed_at_exit(reader.batches(assignments, remote=self._epochs.remote))
 
     def settings_mark(self) -> str:
         """Differs between datasets whose workers would serve other batches."""

@@ -110,6 +110,7 @@ class Loader(DataLoader[Batch]):
         return epochs.schedule.left(position, self.dataset.rank, self.num_workers) - progress.taken
 
     def _begin(self) -> Iterator[Any]:
+        self.dataset.check_rank()  # Persistent workers cannot see what has changed here since they started.
         last = self._progress
         if last and last.taken and last.moves == self.dataset.moves and self._left(last) == 0:
             self._end()  # The caller took the last batch, but never asked for one more.

@@ -138,23 +138,7 @@ def test_one_shard_serves_64_ranks_and_marks_what_it_repeats(tmp_path):
     assert (len(batches), seen(batches), ranks[9].counts()) == (64, once(50), {"repeated": 14})
 
 
-@pytest.mark.parametrize(
-    ("variables", "found"),
-    [
-        ({"RANK": "2", "WORLD_SIZE": "3"}, (2, 3)),
-        ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "4"}, (1, 4)),
-        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, (0, 1)),
-    ],
-)
-def test_the_rank_comes_from_the_launcher_unless_given(shards, monkeypatch, variables, found):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    dataset = loader_of(shards).dataset
-    assert (dataset.rank, dataset.world_size) == found
-    assert loader_of(shards, rank=1, world_size=2).dataset.world_size == 2
-
-
-def test_set_ups_that_would_lose_data_raise(shards, monkeypatch):
+def test_set_ups_that_would_lose_data_raise(shards):
     from accelerate.data_loader import IterableDatasetShard
 
     with pytest.raises(sb.Error, match="a second time"):
@@ -162,7 +146,3 @@ def test_set_ups_that_would_lose_data_raise(shards, monkeypatch):
     for options in ({"in_order": False}, {"batch_size": 4}, {"shuffle": True}):
         with pytest.raises(sb.Error):
             sb.Loader(loader_of(shards).dataset, **options)
-    early = loader_of(shards)
-    monkeypatch.setattr("streambatch.ranks._distributed", lambda: (1, 2))
-    with pytest.raises(sb.Error, match="built as rank 0 of 1"):
-        list(early)

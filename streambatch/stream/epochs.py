@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from streambatch.epochs import open_library
 from streambatch.errors import OptionError, whole
 from streambatch.index.library import Library, too_many
 from streambatch.index.source import Source
+from streambatch.launchers import Rank
 from streambatch.options import Options
 from streambatch.plan.batches import Arranged, Batcher, Batches
 from streambatch.plan.integers import permutation, run_edges, seed_of
@@ -21,6 +22,7 @@ from streambatch.plan.items import Items
 from streambatch.plan.planner import WINDOW_BYTES, window_size
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Rows
+from streambatch.reader.exiting import closed_at_exit
 from streambatch.reader.loop import Reader
 from streambatch.reader.share import Assignment
 from streambatch.shards.memory import value_bytes
@@ -57,9 +59,16 @@ class _Roller:
                 return False
         return True
 
-    def _open(self) -> tuple[Library, Recipe, list[Any]]:
+    def _library(self) -> Library:
         corpus = WindowCorpus(self._held, self._storage, settled=self._settled is not None)
         library = open_library([Source(corpus)], replace(self._options, max_error_rate=1), self._storage)
+        if changed := corpus.recast(library.fields):
+            self._options = replace(self._options, fields={**library.fields, **changed})
+            return self._library()
+        return library
+
+    def _open(self) -> tuple[Library, Recipe, list[Any]]:
+        library = self._library()
         if self._settled is None or not self._rows:
             self._settled = self._options.settle(library)
             self._options = replace(self._options, fields=library.fields)
@@ -151,7 +160,7 @@ class _Roller:
 
 
 class StreamEpochs:
-    def __init__(self, source: Source, options: Options, storage: Storage, epoch_steps: int | None) -> None:
+    def __init__(self, source: Source, options: Options, storage: Storage, epoch_steps: int | None, rank: Rank) -> None:
         budget = options.budget
         self.epoch_steps = None if epoch_steps is None else whole("epoch_steps", epoch_steps)
         if source.join is not None or (options.where is not None and not callable(options.where)):
@@ -163,12 +172,14 @@ class StreamEpochs:
             )
         if (self.epoch_steps or 1) % budget.step_multiple:
             raise OptionError("A stream needs epoch_steps that is a multiple of step_multiple.")
-        self._feed, self._options, self._storage = Feed(source.shards, storage, source.key), options, storage
+        self._feed = Feed(source.shards, storage, source.key, rank)
+        self._options = options
+        self._storage = storage
         self._running: Iterator[Batch] | None = None
 
     def _passes(
         self, reader: Reader, seat: Seat, epoch: int, report: Callable[[Counter[str]], None]
-    ) -> Iterator[Batch]:
+    ) -> Generator[Batch, None, None]:
         recipe = self._options.recipe
         for lap in itertools.count() if self.epoch_steps and not self._feed.once else [0]:
             seed = seed_of(recipe.seed, epoch * recipe.shuffle, lap)
@@ -200,7 +211,7 @@ class StreamEpochs:
         if self._feed.once and worker:  # Copies of a generator or pipe may share one descriptor, so only one is read.
             return iter(())
         seat = Seat(rank, self._options.budget.world_size, worker, 1 if self._feed.once else max(workers, 1))
-        batches = self._passes(reader, seat, epoch, report)
+        batches: Iterator[Batch] = closed_at_exit(self._passes(reader, seat, epoch, report))
         if self._feed.once and self.epoch_steps:  # What is buffered at the end of an epoch opens the next.
             batches = self._running = self._running or batches
         return itertools.islice(

@@ -3,7 +3,6 @@
 import io
 import itertools
 import os
-import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,34 +14,17 @@ from torch.utils.data._utils import worker as torch_worker
 
 from streambatch.errors import OptionError
 from streambatch.index.source import Source
+from streambatch.launchers import ALONE, Rank
 from streambatch.plan.integers import permutation, seed_of
-from streambatch.shards.files import public_name
+from streambatch.shards.files import File, public_name
 from streambatch.shards.locations import find_shards
 from streambatch.shards.memory import split_key
 from streambatch.shards.records import Origin, Record
 from streambatch.shards.sequential import shard_examples, tar_examples
 from streambatch.shards.storage import Storage
 from streambatch.shards.waves import Wave
-
-_UNNAMED = Origin("the stream")
-
-
-def _is_pipe(source: Any) -> bool:
-    if isinstance(source, str | os.PathLike):
-        return source == "-" or (os.path.exists(source) and stat.S_ISFIFO(os.stat(source).st_mode))
-    return hasattr(source, "read")
-
-
-def _names_shards(source: Any) -> bool:
-    if isinstance(source, list | tuple | set):
-        return not source or not isinstance(next(iter(source)), Mapping)
-    # What glob and Path.iterdir return can only hold paths.
-    lists_files = getattr(source, "__qualname__", "").rpartition(".")[2] in ("glob", "rglob", "iterdir", "_iglob")
-    return isinstance(source, str | os.PathLike | Source) or lists_files
-
-
-def is_stream(source: Any) -> bool:
-    return _is_pipe(source) or not _names_shards(source)
+from streambatch.stream import peers
+from streambatch.stream.kinds import Started, is_pipe, is_shard, is_stream
 
 
 @dataclass(frozen=True)
@@ -53,33 +35,6 @@ class Seat:
     world_size: int
     worker: int
     workers: int
-
-
-def _unaware(source: Iterable[Any]) -> Iterator[Any]:
-    """Iterates as if outside a worker. A source may or may not split itself by worker, and this way none does."""
-    examples: Iterator[Any] | None = None
-    while True:
-        info, torch_worker._worker_info = torch_worker._worker_info, None
-        try:
-            example = next(examples := examples or iter(source))
-        except StopIteration:
-            return
-        finally:
-            torch_worker._worker_info = info
-        yield example
-
-
-def _splits_itself(source: Any) -> tuple[bool, bool]:
-    """Whether a source is known to split itself over ranks, and over workers."""
-    if type(source).__module__.startswith("datasets.") and hasattr(source, "_distributed"):
-        return source._distributed is not None, True
-    stages = getattr(source, "pipeline", [])
-    names = {getattr(stage, "__name__", "") for stage in stages}
-    for inner in filter(lambda stage: hasattr(stage, "pipeline"), stages):
-        names |= {
-            name for name, done in zip(("split_by_node", "split_by_worker"), _splits_itself(inner), strict=True) if done
-        }
-    return "split_by_node" in names, "split_by_worker" in names
 
 
 def _content_hash(values: Mapping[str, Any]) -> int:
@@ -95,7 +50,7 @@ def _content_hash(values: Mapping[str, Any]) -> int:
 class Feed:
     """A stream's source: shards, a pipe, an iterable of dicts, or a function that returns one."""
 
-    def __init__(self, source: Any, storage: Storage, key: str | None) -> None:
+    def __init__(self, source: Any, storage: Storage, key: str | None, rank: Rank) -> None:
         self._storage, self._key = storage, key
         if isinstance(source, Source) or (
             isinstance(source, list | tuple) and any(isinstance(s, Source) for s in source)
@@ -104,7 +59,7 @@ class Feed:
         self.files = None if is_stream(source) else find_shards(source, storage)
         if isinstance(source, Mapping) or not (
             self.files
-            or _is_pipe(source)
+            or is_pipe(source)
             or callable(source)
             or hasattr(source, "__iter__")
             or hasattr(source, "__getitem__")
@@ -112,10 +67,9 @@ class Feed:
             raise OptionError(
                 f"Cannot read examples from {type(source).__name__}. Give shards, or an iterable of dicts."
             )
-        if type(source).__module__.startswith("datasets.") and hasattr(source, "decode") and source.features:
-            source = source.decode(False)  # streambatch decodes audio itself, and far faster.
-        self._source: Any = None if self.files else source
-        self.once = _is_pipe(source) or isinstance(source, Iterator)
+        peers.refuse_other_split(source, rank)
+        self._source: Any = None if self.files else peers.undecoded(source)
+        self.once = is_pipe(source) or isinstance(source, Iterator | Started)
 
     def _piped(self) -> Iterator[Record]:
         source = self._source
@@ -128,9 +82,9 @@ class Feed:
         raw: Any = sys.stdin.buffer if source == "-" else getattr(source, "buffer", source)
         yield from tar_examples(raw if hasattr(raw, "peek") else io.BufferedReader(raw), "the pipe")
 
-    def _from_shards(self, seat: Seat, seed: int | None) -> Iterator[Any]:
-        assert self.files is not None
-        files = self.files if seed is None else [self.files[at] for at in permutation(seed, len(self.files))]
+    def _from_shards(self, files: list[File], seat: Seat, seed: int | None) -> Iterator[Any]:
+        if seed is not None:
+            files = [files[at] for at in permutation(seed, len(files))]
         reader, readers = seat.worker * seat.world_size + seat.rank, seat.workers * seat.world_size
         # With more readers than shards, those that share a shard take its examples in turn.
         turn, shard = divmod(reader, len(files))
@@ -150,28 +104,47 @@ class Feed:
     def records(self, seat: Seat, epoch: int, seed: int | None) -> Iterator[Record]:
         source = self._source
         if self.files:
-            return self._keyed(self._from_shards(seat, seed))
-        if _is_pipe(source):
+            return self._keyed(self._from_shards(self.files, seat, seed))
+        if is_pipe(source):
             return (one for one in self._keyed(self._piped()) if seed_of(one[0]) % seat.world_size == seat.rank)
         if isinstance(source, Sequence):
             places = range(seat.worker * seat.world_size + seat.rank, len(source), seat.workers * seat.world_size)
-            return self._own(((at, source[at]) for at in places), 0, 1)
+            return self._own(((at, source[at]) for at in places), 0, 1, {})
+        return self._iterated(seat, epoch, seed)
+
+    def _iterated(self, seat: Seat, epoch: int, seed: int | None) -> Iterator[Record]:
+        source = self._source
+        rank = Rank(seat.rank, seat.world_size)
         if callable(source) and not hasattr(source, "__iter__"):
-            source = next(_unaware(source() for _ in range(1)))
+            made = next(peers.iterate_as((source() for _ in range(1)), ALONE, sees_worker=False))
+            peers.refuse_other_split(made, rank)
+            source = peers.undecoded(made)
         if hasattr(source, "set_epoch"):
             source.set_epoch(epoch)
-        by_rank, by_worker = _splits_itself(source)
-        own, parts = (0, 1) if by_rank else (seat.rank, seat.world_size)
-        if by_worker:
-            return self._own(enumerate(source), own, parts)
-        return self._own(enumerate(_unaware(source)), own * seat.workers + seat.worker, parts * seat.workers)
+        by_rank = peers.splits_by_rank(source)
+        by_worker = peers.splits_by_worker(source)
+        items = peers.iterate_as(source, rank if by_rank else ALONE, sees_worker=by_worker)
+        first = list(itertools.islice(items, 1))
+        items = itertools.chain(first, items)
+        if first and is_shard(first[0]) and not by_rank and not by_worker:
+            return self._keyed(self._from_shards(find_shards(items, self._storage), seat, seed))
+        share = ALONE if by_rank else rank  # Of what the source gives.
+        own = share.rank
+        parts = share.world_size
+        if not by_worker:
+            own = own * seat.workers + seat.worker
+            parts *= seat.workers
+        return self._own(enumerate(items), own, parts, {"casts": peers.audio_casts(source)})
 
-    def _own(self, examples: Iterable[tuple[int, Any]], own: int, parts: int) -> Iterator[Record]:
+    def _own(
+        self, examples: Iterable[tuple[int, Any]], own: int, parts: int, about: dict[str, Any]
+    ) -> Iterator[Record]:
+        unnamed = Origin("the stream", about)
         for number, example in examples:
             key, values = split_key(example, self._key)
             # Going by key or content, and not by position, holds even if readers see the source in different orders.
             if parts == 1 or (_content_hash(values) if key is None else seed_of(key)) % parts == own:
-                origin = (
-                    Origin(public_name(str(example["__url__"])).partition("?")[0]) if "__url__" in example else _UNNAMED
-                )
+                origin = unnamed
+                if "__url__" in example:
+                    origin = Origin(public_name(str(example["__url__"])).partition("?")[0], about)
                 yield str(number) if key is None else key, values, origin

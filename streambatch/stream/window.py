@@ -1,11 +1,12 @@
 """A window of a stream as a corpus, so that it is indexed, filtered and read as shards are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from streambatch.fields.audio import Audio
 from streambatch.fields.base import Field
 from streambatch.index.catalog import build_catalog
 from streambatch.index.corpus import Corpus
@@ -13,6 +14,7 @@ from streambatch.index.shard_index import Indexed
 from streambatch.shards.memory import MemoryShard
 from streambatch.shards.part import Part
 from streambatch.shards.records import Record
+from streambatch.shards.shard import resolve
 from streambatch.shards.storage import Storage
 
 
@@ -30,6 +32,20 @@ class WindowCorpus(Corpus):
 
     def bind(self, name: str, field: Field, *, search: bool = False) -> Field | None:
         return field.renamed(field.stored or name) if self._settled else super().bind(name, field)
+
+    def recast(self, fields: Mapping[str, Field]) -> dict[str, Field]:
+        """Those of the bound fields that lack a rate or channels which the stream's audio was cast to, filled in."""
+        meta = self._indexed.base.meta
+        casts = meta.get("casts", {})
+        changed: dict[str, Field] = {}
+        for name, field in fields.items():
+            if casts and isinstance(field, Audio):
+                column = resolve(field.stored or name, field.reads, meta)
+                if column and column.names[0] in casts:
+                    filled = casts[column.names[0]].fill(field)
+                    if (filled.rate, filled.channels) != (field.rate, field.channels):
+                        changed[name] = filled
+        return changed
 
     def index_with(self, number: int, fields: Sequence[Field], *, verify: bool = False) -> Indexed:
         self._indexed.build(fields)
