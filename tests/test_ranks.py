@@ -46,6 +46,15 @@ def in_group(monkeypatch):
     return start
 
 
+def first_batch(loader):
+    batches = iter(loader)
+    try:
+        return next(batches)
+    finally:
+        if hasattr(batches, "_shutdown_workers"):  # After an error, the collector would take five seconds for this.
+            batches._shutdown_workers()
+
+
 def rank_of(shards, **options):
     dataset = sb.BatchDataset(shards, max_cuts=2, **options)
     return dataset.rank, dataset.world_size
@@ -120,7 +129,7 @@ def test_a_dataset_built_before_the_process_group_is_refused(shards, in_group, m
     dataset = sb.BatchDataset(shards, max_cuts=2)
     in_group()
     with pytest.raises(sb.OptionError, match="built as rank 0 of 1, but runs as rank 1 of 2"):
-        list(make(dataset, batch_size=None, num_workers=1, multiprocessing_context=context))
+        first_batch(make(dataset, batch_size=None, num_workers=1, multiprocessing_context=context))
 
 
 def test_a_spawned_worker_reads_as_the_rank_of_its_parent(shards, in_group, launch):
@@ -138,7 +147,7 @@ def test_a_dataset_that_is_handed_to_a_rank_is_refused_there(shards, launch, var
     given = sb.BatchDataset(shards, max_cuts=2, world_size=1)
     launch(variables)
     with pytest.raises(sb.OptionError, match="pass rank and world_size"):
-        list(DataLoader(handed, batch_size=None, num_workers=workers))
+        first_batch(DataLoader(handed, batch_size=None, num_workers=workers))
     assert seen(given) == once(12)
 
 

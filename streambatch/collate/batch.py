@@ -131,7 +131,8 @@ def _reduce(batch: Batch) -> tuple[Any, ...]:
                 array.shape,
                 array.strides,
             )
-        if array.nbytes <= _INLINE_BYTES:
+        # torch would move a received tensor out of its slot, which would then be refilled under its NumPy views.
+        if array.nbytes <= _INLINE_BYTES or slots.is_received(tensor.data_ptr()):
             return _view, (bytearray(array.tobytes()), 0, array.dtype.str, array.shape, None)
         return ordinary(tensor)
 
