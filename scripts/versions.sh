@@ -26,8 +26,11 @@ fi
 # torch stays conda-forge's CPU build: the one on PyPI brings gigabytes of CUDA.
 printf '%s\n' torch torchvision torchaudio >"$environment/excluded.txt"
 sed '/^python==/d' <<<"$pins" >"$environment/pins.txt"
-"$environment/bin/uv" pip install --quiet --python "$environment/bin/python" \
-    --excludes "$environment/excluded.txt" --constraints "$environment/pins.txt" --editable ".[all,test]"
+# datasets caps fsspec at the release of its day, and no release of it suits our lowest fsspec and pyarrow together.
+sed -n '/^fsspec==/p' <<<"$pins" >"$environment/forced.txt"
+"$environment/bin/uv" pip install --quiet --upgrade --python "$environment/bin/python" \
+    --excludes "$environment/excluded.txt" --constraints "$environment/pins.txt" --overrides "$environment/forced.txt" \
+    --editable ".[all,test]"
 
 "$environment/bin/python" -c 'import sys, torch; print("Python", sys.version.split()[0], "torch", torch.__version__)'
 exec "$environment/bin/python" -m pytest --quiet "$@"

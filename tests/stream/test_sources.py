@@ -130,16 +130,18 @@ def test_a_webdataset_follows_given_ranks_only_while_we_read_it(paths, monkeypat
     assert {example["__url__"] for example in source} == {str(paths[3])}
 
 
-def hugging_face(folder, rates=(48_000, 22_050), **cast):
-    """One second of stereo at each rate."""
+def hugging_face(folder, rates=(48_000, 22_050), channels=1, **cast):
+    """One second at each rate."""
     rows = []
     for number, rate in enumerate(rates):
         file = io.BytesIO()
-        soundfile.write(file, np.zeros((rate, 2)), rate, format="WAV")
+        soundfile.write(file, np.zeros((rate, channels)), rate, format="WAV")
         rows.append({"id": f"u{number}", "audio": {"bytes": file.getvalue(), "path": "a.wav"}})
     features = datasets.Features({"id": datasets.Value("string"), "audio": datasets.Audio()})
     pq.write_table(pa.Table.from_pylist(rows, features.arrow_schema), folder / "a.parquet")
-    stream = datasets.IterableDataset.from_parquet(str(folder / "a.parquet"), cache_dir=str(folder / "cache"))
+    stream = datasets.load_dataset(
+        "parquet", data_files=f"{folder}/a.parquet", split="train", streaming=True, cache_dir=f"{folder}/cache"
+    )
     return stream.cast_column("audio", datasets.Audio(**cast))
 
 
@@ -150,14 +152,21 @@ def hugging_face(folder, rates=(48_000, 22_050), **cast):
         (None, (2, 16_000)),
         ({"audio": sb.Audio()}, (2, 16_000)),
         ({"audio": sb.Audio(rate=8000)}, (2, 8000)),
-        ({"audio": sb.Audio(channels=2)}, (2, 2, 16_000)),
         ({"features": sb.Fbank()}, (2, 100, 80)),
     ],
 )
-def test_a_hugging_face_cast_holds_where_the_field_is_silent(tmp_path, fields, shape, in_function):
-    stream = hugging_face(tmp_path, sampling_rate=16_000, num_channels=1)
+def test_a_hugging_face_rate_holds_where_the_field_is_silent(tmp_path, fields, shape, in_function):
+    stream = hugging_face(tmp_path, sampling_rate=16_000)
     (batch,) = sb.BatchDataset((lambda: stream) if in_function else stream, fields, max_cuts=2)
     assert batch[next(iter(fields or ["audio"]))].shape == shape
+
+
+@pytest.mark.skipif(not hasattr(datasets.Audio, "num_channels"), reason="This datasets cannot cast channels")
+@pytest.mark.parametrize(("fields", "shape"), [(None, (1, 8000)), ({"audio": sb.Audio(channels=2)}, (1, 2, 8000))])
+def test_hugging_face_channels_hold_where_the_field_is_silent(tmp_path, fields, shape):
+    stream = hugging_face(tmp_path, rates=[8000], channels=2, num_channels=1)
+    (batch,) = sb.BatchDataset(stream, fields, max_cuts=2)
+    assert batch["audio"].shape == shape
 
 
 def test_a_hugging_face_split_must_be_over_our_ranks(tmp_path):
