@@ -10,14 +10,16 @@ import soxr
 
 from streambatch.errors import ExampleError, OptionError, whole
 from streambatch.fields import codecs
-from streambatch.fields.base import Cell, Form, SequenceField, guarded
-from streambatch.fields.headers import probe
+from streambatch.fields.base import RAW, Cell, Form, SequenceField, guarded
+from streambatch.fields.headers import probe, streams
 from streambatch.plan.integers import Ints
 from streambatch.plan.rows import Axis
 from streambatch.shards.files import Blob
 from streambatch.shards.shard import Column
 
 _FILTER_REACH = 256  # Samples of the lower rate beyond which soxr's filter has no effect.
+_SMALLEST_WAV = 46  # Bytes.
+_USUAL_TRAILER = 4096  # Bytes of chunks and tags after the samples of a WAV file.
 
 
 def resampled_length(samples: Any, old: Any, new: Any) -> Any:
@@ -28,6 +30,39 @@ def resample(samples: Ints, old: float, new: float, out: Ints, skip: int = 0) ->
     """Fills `out` with the resampled signal from `skip` on. Time is first."""
     result = soxr.resample(samples, old, new)[skip : skip + len(out)]
     out[: len(result)], out[len(result) :] = result, 0
+
+
+def _mismeasured() -> ExampleError:
+    return ExampleError(
+        "its length is not that in the index, which may have missed that it is joined from several files. "
+        "Build the index again, with `streambatch index --force`."
+    )
+
+
+def _may_hide_more(cell: Cell, count: int) -> bool:
+    """Whether there is room for another WAV file after raw samples. A crop does not read far for a short one."""
+    unused = cell.data.size - cell.skip - cell.length * cell.form.frame_bytes
+    return bool(cell.skip and unused >= (_SMALLEST_WAV if count == cell.length else _USUAL_TRAILER))
+
+
+def _decode_streams(cell: Cell, start: int, out: Ints) -> None:
+    """Fills the contiguous `out` with the stored samples from `start`, through all the streams that hold them."""
+    codec = cell.form.codec
+    if codec == RAW and _may_hide_more(cell, len(out)) and probe(cell.data)[0] != cell.length:
+        raise _mismeasured()
+    if codec != codecs.JOINED:
+        codecs.decode(cell, start, out)
+        return
+    parts = streams(cell.data)
+    if sum(part.length for part in parts) != cell.length:
+        raise _mismeasured()
+    part_start = 0
+    for part in parts:
+        low = max(start, part_start)
+        high = min(start + len(out), part_start + part.length)
+        if low < high:
+            codecs.decode(part, low - part_start, out[low - start : high - start])
+        part_start += part.length
 
 
 class Audio(SequenceField):
@@ -95,13 +130,13 @@ class Audio(SequenceField):
         return replace(super().axis(name, output), audio=True)
 
     def seeks(self, form: Form) -> bool:
-        return form.codec in codecs.SEEKABLE and form.via != "gzip"
+        return codecs.seeks(form.codec) and form.via != "gzip"
 
     def _decode(self, cell: Cell, start: int, out: Ints) -> None:
         """Samples at the stored rate, in the chosen channels."""
         held, wanted = math.prod(cell.form.shape), out.size // len(out)
         if held == wanted and not isinstance(self.channels, tuple) and out.flags.c_contiguous:
-            guarded(codecs.decode, cell, start, out)
+            guarded(_decode_streams, cell, start, out)
             return
         if (
             max(self.channels) >= held
@@ -109,7 +144,7 @@ class Audio(SequenceField):
             else 1 not in (held, wanted) and held != wanted
         ):
             raise ExampleError(f"it has {held} channel(s), which cannot give channels={self.channels}. Choose others.")
-        guarded(codecs.decode, cell, start, stored := np.empty((len(out), held), np.float32))
+        guarded(_decode_streams, cell, start, stored := np.empty((len(out), held), np.float32))
         if isinstance(self.channels, tuple):
             stored = stored[:, self.channels]
         elif wanted == 1:

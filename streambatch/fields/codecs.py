@@ -1,86 +1,141 @@
-"""Decodes audio straight into its destination, and checks the sample count against the index."""
+"""Decodes one stream of audio straight into its destination, and checks the sample count against the index."""
 
+import contextlib
 import io
+from collections.abc import Iterator
 from typing import Any
 
 import miniaudio
 import numpy as np
 import soundfile
 
-from streambatch.errors import ExampleError, need
-from streambatch.fields.base import RAW, Cell, Form
+from streambatch.errors import ExampleError
+from streambatch.fields import ffmpeg
+from streambatch.fields.base import RAW, Cell
+from streambatch.fields.containers import flac, mpeg, ogg
+from streambatch.fields.containers.common import section
 from streambatch.plan.integers import Ints
 from streambatch.shards import bounds
 from streambatch.shards.files import Blob
 
 ffi, lib = miniaudio.ffi, miniaudio.lib
 
+# Indexes store these names.
+FLAC = "flac"
+WHOLE_FLAC = "piped flac"  # FLAC that libsndfile cannot seek in: of no declared length, or of an odd depth.
+SEEKS = "seeks"  # What libsndfile can seek in.
+WHOLE = "whole"  # What it cannot. Seeking in MP3 and Vorbis gives wrong samples.
+LONG_MP3 = "long mp3"  # From release 0.1.0: MPEG audio that is longer than libsndfile guesses.
+FFMPEG = "av"
+JOINED = "joined"  # Several streams, each with a codec of its own.
+LOW_BITS = "low "  # And a number: the bits at the low end of four bytes that hold the sample.
 RAW_SUBTYPES = {"PCM_24": 3, "ALAW": 1, "ULAW": 1}  # Bytes a sample.
-SEEKABLE = frozenset({RAW, "flac", "seeks", *RAW_SUBTYPES})
+
+SEEKING_FLAC_BITS = (8, 16, 24)
+
+_SEEKABLE = frozenset({RAW, FLAC, SEEKS, *RAW_SUBTYPES})
+_COUNTED_AT_ONCE = 1 << 16
+_MOST_FLAC_CHANNELS = 8
+# After a seek, Opus only converges on what decoding from the start gives. Its transform coder does so in a fraction
+# of a second, but its speech coder takes many. Encoders use the latter at low bit rates only.
+_OPUS_SPEECH_PREROLL = 16  # Seconds.
+_OPUS_TRANSFORM_PREROLL = 1
+_OPUS_TRANSFORM_BITRATE = 80_000  # For each pair of channels.
 
 
-def _damaged(got: int | str, wanted: int) -> ExampleError:
-    return ExampleError(
-        f"the audio is damaged: it decodes to {got} samples where {wanted} are declared. "
-        "Encode it again, or set on_error='skip'."
-    )
+class UnknownAudioError(ExampleError):
+    """libsndfile cannot open it."""
 
 
-def _flac(blob: Blob, out: Ints, *, count_all: bool) -> int:
-    """Decodes into `out` with dr_flac, which is far faster than libFLAC. It skips damaged frames, so count them."""
+def seeks(codec: str) -> bool:
+    """Whether a span can be decoded without all that comes before it."""
+    return codec in _SEEKABLE or codec.startswith(LOW_BITS)
+
+
+def _check_count(got: int, wanted: int) -> None:
+    if got != wanted:
+        found = got if got < wanted else f"over {wanted}"
+        raise ExampleError(
+            f"the audio is damaged: it decodes to {found} samples where {wanted} are declared. "
+            "Encode it again, or set on_error='skip'."
+        )
+
+
+def _other_channels() -> ExampleError:
+    return ExampleError("its channels are not those in the index. Build the index again.")
+
+
+@contextlib.contextmanager
+def _flac_decoder(blob: Blob, channels: int) -> Iterator[Any]:
+    """dr_flac, which is far faster than libFLAC. It skips damaged frames, so its samples must be counted."""
     data = ffi.from_buffer(blob.view())
     decoder = lib.ma_dr_flac_open_memory(data, len(data), ffi.NULL)
     if not decoder:
         raise ExampleError("its FLAC header is damaged. Encode it again, or set on_error='skip'.")
     try:
-        if decoder.channels != out.size // len(out):
-            raise ExampleError("its channels are not those in the index. Build the index again.")
-        total = got = lib.ma_dr_flac_read_pcm_frames_f32(decoder, len(out), ffi.from_buffer("float[]", out))
-        while count_all and got and total <= bounds.FRAMES:
-            total += (got := lib.ma_dr_flac_read_pcm_frames_f32(decoder, len(out), ffi.from_buffer("float[]", out)))
-        return int(total + lib.ma_dr_flac_read_pcm_frames_f32(decoder, 1, ffi.new("float[8]")))
+        if decoder.channels != channels:
+            raise _other_channels()
+        yield decoder
     finally:
         lib.ma_dr_flac_close(decoder)
 
 
-def count_flac(blob: Blob, form: Form) -> int:
-    return _flac(blob, np.empty((1 << 16, *form.shape), np.float32), count_all=True)
+def _read_flac(decoder: Any, out: Ints) -> int:
+    return int(lib.ma_dr_flac_read_pcm_frames_f32(decoder, len(out), ffi.from_buffer("float[]", out)))
+
+
+def count_flac(blob: Blob, info: flac.StreamInfo) -> int:
+    if info.bits == 32:
+        return ffmpeg.measure(blob).length
+    scratch = np.empty((_COUNTED_AT_ONCE, info.channels), np.float32)
+    total = 0
+    with _flac_decoder(blob, info.channels) as decoder:
+        while total <= bounds.FRAMES and (got := _read_flac(decoder, scratch)):
+            total += got
+    return total
+
+
+def _refuse_joined_flac(blob: Blob) -> None:
+    if len(flac.stream_starts(blob)) > 1:
+        raise ExampleError(
+            "it is several FLAC files joined, and the index has the length of the first. "
+            "Store them as separate examples, or encode them again as one."
+        )
+
+
+def _whole_flac(blob: Blob, out: Ints) -> None:
+    with _flac_decoder(blob, out.shape[1]) as decoder:
+        if decoder.bitsPerSample == 32:  # dr_flac overflows at this depth.
+            _refuse_joined_flac(blob)
+            got = ffmpeg.decode(blob, out)
+        else:
+            got = _read_flac(decoder, out)
+            got += lib.ma_dr_flac_read_pcm_frames_f32(decoder, 1, ffi.new("float[]", _MOST_FLAC_CHANNELS))
+    if got > len(out):
+        _refuse_joined_flac(blob)
+    _check_count(got, len(out))
 
 
 def count_mp3(blob: Blob) -> int:
     """Walks the frames without synthesis, a tenth of the cost of decoding."""
     try:
         return int(miniaudio.mp3_get_info(blob.read()).num_frames)
-    except miniaudio.DecodeError:
+    except (miniaudio.DecodeError, ZeroDivisionError):
         raise ExampleError("it holds no MP3 frames. Encode it again.") from None
 
 
-def decode_av(blob: Blob) -> tuple[Ints, int]:
-    """AAC and whatever else only FFmpeg reads."""
-    av, pieces, size = need("av", "video"), [], 0
-    # Naming the demuxers keeps a playlist in disguise from opening other files or URLs.
-    with av.open(
-        io.BytesIO(blob.view()), options={"format_whitelist": "mov,mp4,m4a,aac,matroska,webm,ogg"}
-    ) as container:
-        to_float, rate = av.AudioResampler(format="fltp"), container.streams.audio[0].rate
-        for frame in container.decode(audio=0):
-            pieces += [piece.to_ndarray() for piece in to_float.resample(frame)]
-            rate, size = frame.sample_rate, size + frame.samples * frame.layout.nb_channels * 4
-            if size > bounds.MEMBER_BYTES:
-                raise ExampleError(f"it decodes to over {bounds.MEMBER_BYTES:,} bytes. Split it.")
-    return np.concatenate(pieces, axis=1).T if pieces else np.zeros((0, 1), np.float32), rate
-
-
-def _soundfile(stream: Any, start: int, out: Ints, **raw: Any) -> None:
+def _long_mp3(blob: Blob, out: Ints) -> None:
+    data = blob.read()
+    if found := mpeg.streams(data):
+        data = data[: found[-1].end]  # dr_mp3 drops a frame that junk follows.
     try:
-        with soundfile.SoundFile(stream, **raw) as audio:
-            if start:
-                audio.seek(start)
-            got = len(audio.read(out=out))
-    except soundfile.SoundFileError as error:
-        raise ExampleError(f"the audio is damaged ({error}). Encode it again, or set on_error='skip'.") from None
-    if got != len(out):
-        raise _damaged(start + got, start + len(out))
+        decoded = miniaudio.mp3_read_f32(data)
+    except miniaudio.DecodeError:
+        raise ExampleError("it holds no MP3 frames. Encode it again.") from None
+    if decoded.nchannels != out.shape[1]:
+        raise _other_channels()
+    _check_count(decoded.num_frames, len(out))
+    out[...] = np.asarray(decoded.samples).reshape(out.shape)
 
 
 class _Callbacks(io.BufferedReader):
@@ -96,51 +151,120 @@ class _Callbacks(io.BufferedReader):
             return 0
 
 
-def _span(blob: Blob, start: int, out: Ints) -> None:
-    stream = _Callbacks(blob.open().detach(), 1 << 16)
+@contextlib.contextmanager
+def opened(blob: Blob, *, at_once: bool, **raw: Any) -> Iterator[Any]:
+    """The blob in libsndfile. With `at_once` it is read into memory first."""
+    stream = io.BytesIO(blob.view()) if at_once else _Callbacks(blob.open().detach(), 1 << 16)
+    audio = None
     try:
-        _soundfile(stream, start, out)
+        with soundfile.SoundFile(stream, **raw) as audio:
+            yield audio
+    except soundfile.SoundFileError as error:
+        why = getattr(error, "error_string", error)
+        if audio is None:
+            raise UnknownAudioError(
+                f"it is not audio that can be decoded ({why}). Encode it again, as FLAC or WAV."
+            ) from None
+        raise ExampleError(f"the audio is damaged ({why}). Encode it again, or set on_error='skip'.") from None
     finally:
-        if stream.failure:
+        if isinstance(stream, _Callbacks) and stream.failure:
             raise stream.failure
+
+
+def _read(audio: Any, start: int, out: Ints) -> None:
+    if audio.channels != out.shape[1]:
+        raise _other_channels()
+    _check_count(start + len(audio.read(out=out)), start + len(out))
+
+
+def _preroll(audio: Any, size: int) -> int:
+    """The samples to decode and drop before a span."""
+    if audio.subtype != "OPUS":
+        return 0
+    bitrate = 8 * size * audio.samplerate / max(audio.frames, 1)
+    pairs = (audio.channels + 1) // 2
+    seconds = _OPUS_TRANSFORM_PREROLL if bitrate >= pairs * _OPUS_TRANSFORM_BITRATE else _OPUS_SPEECH_PREROLL
+    return int(seconds * audio.samplerate)
+
+
+def _span(blob: Blob, start: int, out: Ints) -> None:
+    with opened(blob, at_once=False) as audio:
+        first = max(start - _preroll(audio, blob.size), 0)
+        if first:
+            audio.seek(first)
+        if first == start:
+            _read(audio, start, out)
+            return
+        # In one call, because soundfile seeks after every read.
+        longer = np.empty((start - first + len(out), out.shape[1]), np.float32)
+        _read(audio, first, longer)
+        out[...] = longer[start - first :]
+
+
+def _seeks_in_flac(blob: Blob) -> bool:
+    """Whether libsndfile can read a span of it. The index may not know of its depth, or of a join."""
+    info = flac.stream_info(blob.read(0, flac.HEAD_BYTES))
+    if flac.is_oversize(blob, info) or not flac.ends_as_declared(blob, info):
+        _refuse_joined_flac(blob)
+    return info.bits in SEEKING_FLAC_BITS
+
+
+def _raw(cell: Cell, start: int, out: Ints) -> None:
+    stored = cell.frames(start, len(out)).reshape(out.shape)
+    if stored.dtype.kind == "f":
+        out[...] = stored
+        return
+    if cell.form.codec != RAW:
+        stored = stored << 32 - int(cell.form.codec.removeprefix(LOW_BITS))
+    full = 2.0 ** (8 * stored.itemsize - 1)
+    np.multiply(stored, np.float32(1 / full), out=out, casting="unsafe")
+    if stored.dtype.kind == "u":
+        out -= 1
+
+
+def _raw_subtype(cell: Cell, start: int, out: Ints) -> None:
+    form = cell.form
+    frame_bytes = RAW_SUBTYPES[form.codec] * form.shape[0]
+    first = cell.skip + start * frame_bytes
+    samples = section(cell.data, first, first + len(out) * frame_bytes)
+    layout = {"subtype": form.codec, "samplerate": int(form.rate), "channels": form.shape[0], "endian": "LITTLE"}
+    with opened(samples, at_once=True, format="RAW", **layout) as audio:
+        _read(audio, start, out)
+
+
+def _whole(blob: Blob, codec: str, out: Ints) -> None:
+    if codec in (FLAC, WHOLE_FLAC):
+        _whole_flac(blob, out)
+    elif codec == FFMPEG:
+        _check_count(ffmpeg.decode(blob, out), len(out))
+    elif codec == LONG_MP3:
+        _long_mp3(blob, out)
+    else:
+        with opened(blob, at_once=True) as audio:
+            if audio.format == "MP3" and audio.frames < len(out):  # libsndfile would stop at its guess.
+                _long_mp3(blob, out)
+            else:
+                _read(audio, 0, out)
 
 
 def decode(cell: Cell, start: int, out: Ints) -> None:
     """Fills the contiguous float32 `out`, (samples,) or (samples, channels), with the samples from `start`."""
-    blob, form, count = cell.data, cell.form, len(out)
-    if form.codec == RAW:
-        stored = cell.frames(start, count).reshape(out.shape)
-        if stored.dtype.kind == "f":
-            out[...] = stored
-        else:
-            full = 2.0 ** (8 * stored.itemsize - 1)
-            np.multiply(stored, np.float32(1 / full), out=out, casting="unsafe")
-            if stored.dtype.kind == "u":
-                out -= 1
-    elif size := RAW_SUBTYPES.get(form.codec, 0) * form.shape[0]:
-        data = io.BytesIO(blob.read(cell.skip + start * size, count * size))
-        _soundfile(
-            data,
-            0,
-            out,
-            format="RAW",
-            subtype=form.codec,
-            samplerate=int(form.rate),
-            channels=form.shape[0],
-            endian="LITTLE",
-        )
-    elif count < cell.length and form.codec in SEEKABLE:
+    codec = cell.form.codec
+    if codec == RAW or codec.startswith(LOW_BITS):
+        _raw(cell, start, out)
+        return
+    out = out.reshape(len(out), -1)
+    if codec in RAW_SUBTYPES:
+        _raw_subtype(cell, start, out)
+        return
+    blob = section(cell.data, cell.skip) if cell.skip else cell.data
+    if codec != FLAC and blob.read(0, len(ogg.MARK)) == ogg.MARK:
+        blob = section(blob, 0, ogg.stream_end(blob))
+    if len(out) == cell.length:
+        _whole(blob, codec, out)
+    elif codec == SEEKS or (codec == FLAC and _seeks_in_flac(blob)):
         _span(blob, start, out)
-    elif count < cell.length:  # Seeking in MP3 and Vorbis gives wrong samples.
-        decode(cell, 0, whole := np.empty((cell.length, *out.shape[1:]), np.float32))
-        out[...] = whole[start : start + count]
-    elif form.codec.endswith("flac"):
-        if (got := _flac(blob, out, count_all=False)) != count:
-            raise _damaged(got if got < count else f"over {count}", count)
-    elif form.codec in ("av", "long mp3"):
-        samples = decode_av(blob)[0] if form.codec == "av" else np.asarray(miniaudio.mp3_read_f32(blob.read()).samples)
-        if samples.size != out.size:
-            raise _damaged(samples.size // form.shape[0], count)
-        out[...] = samples.reshape(out.shape)
     else:
-        _soundfile(io.BytesIO(blob.view()), 0, out)
+        whole = np.empty((cell.length, out.shape[1]), np.float32)
+        _whole(blob, codec, whole)
+        out[...] = whole[start : start + len(out)]

@@ -1,126 +1,252 @@
-"""Finds the format and true length of audio by its content, from the header where that can be trusted."""
+"""Finds the format and true length of audio by its content, from the header where that can be trusted.
+
+A blob may hold several streams, one after another. Each is given as a Cell whose data ends where the stream does,
+and whose `skip` is where its decoder starts.
+"""
 
 import functools
-import io
 import struct
-from typing import Any
-
-import numpy as np
-import soundfile
+from collections.abc import Callable
 
 from streambatch.errors import ExampleError
-from streambatch.fields import codecs
-from streambatch.fields.base import RAW, Form
+from streambatch.fields import codecs, ffmpeg
+from streambatch.fields.base import RAW, Cell, Form
+from streambatch.fields.containers import flac, mpeg, ogg, sized, wav
+from streambatch.fields.containers.common import TAG_MARKS, after_tags, lacks_end, next_file, section
 from streambatch.shards import bounds
 from streambatch.shards.files import Blob
-from streambatch.shards.shard import sniff
 
-_WAV_TYPES = {(1, 8): "|u1", (1, 16): "<i2", (1, 32): "<i4", (3, 32): "<f4", (3, 64): "<f8"}
-_WAV_SUBTYPES = {(1, 24): "PCM_24", (6, 8): "ALAW", (7, 8): "ULAW"}
-_PLACEHOLDER = 0x7FFF0000  # Programs that write to a pipe put a size of 0, or one at least this large.
+_HEAD_BYTES = 256
+_LONGEST_PADDING = 1 << 16  # After a tag.
+_SMALL_BYTES = 1 << 20  # Read at once, as a library's many small reads would cost more.
+_MOST_CHANNELS = 256
+_HIGHEST_RATE = 2_000_000
+_BEST_FLAC_PACKING = 8192  # Samples a byte. Not even digital silence packs so well.
+_FLOAT = "<f4"
+_WAV_FORMS = {  # Codec and stored type, by encoding and bits.
+    (wav.PCM, 8): (RAW, "|u1"),
+    (wav.PCM, 16): (RAW, "<i2"),
+    (wav.PCM, 24): ("PCM_24", _FLOAT),
+    (wav.PCM, 32): (RAW, "<i4"),
+    (wav.FLOAT, 32): (RAW, "<f4"),
+    (wav.FLOAT, 64): (RAW, "<f8"),
+    (wav.ALAW, 8): ("ALAW", _FLOAT),
+    (wav.ULAW, 8): ("ULAW", _FLOAT),
+}
+_SEEKING_SUBTYPES = ("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW", "OPUS")
 
 
 @functools.lru_cache(256)
-def _form(codec: str, dtype: str, channels: int, rate: int) -> Form:
-    if not (0 < channels <= 256 and 0 < rate <= 2_000_000):
+def _form(codec: str, channels: int, rate: int, dtype: str = _FLOAT) -> Form:
+    if not (0 < channels <= _MOST_CHANNELS and 0 < rate <= _HIGHEST_RATE):
         raise ExampleError(f"its header declares {channels} channels at {rate} Hz, so it is damaged. Write it again.")
     return Form(codec, dtype, (channels,), rate)
 
 
-def _cut(declared: int, held: int) -> ExampleError:
-    return ExampleError(
-        f"the audio is cut: its header declares {declared:,} bytes and it has {held:,}. Copy or encode it again."
-    )
+def _placed(cell: Cell, blob: Blob, start: int) -> Cell:
+    """A stream that was measured in the part of `blob` from `start`, as one of `blob` itself."""
+    return Cell(section(blob, 0, start + cell.data.size), cell.length, cell.form, start + cell.skip)
 
 
-def _wav(blob: Blob, head: bytes) -> tuple[int, Form, int] | None:
-    at, layout = 12, None
-    for _ in range(1000):
-        chunk = head[at : at + 48] if at + 48 <= len(head) else blob.read(at, 48)
-        name, size = struct.unpack_from("<4sI", chunk)
-        if name == b"fmt ":
-            tag, channels, rate, _, _, bits = struct.unpack_from("<HHIIHH", chunk, 8)
-            layout = (struct.unpack_from("<H", chunk, 32)[0] if tag == 0xFFFE else tag, bits)
-        elif name == b"data" and layout:
-            held, closed = blob.size - at - 8, struct.unpack_from("<I", head, 4)[0] + 8 == blob.size
-            if size > held and size < _PLACEHOLDER:
-                raise _cut(size, held)
-            if layout not in _WAV_TYPES and layout not in _WAV_SUBTYPES:
-                return None
-            form = _form(_WAV_SUBTYPES.get(layout, RAW), _WAV_TYPES.get(layout, "<f4"), channels, rate)
-            if size > held or (not size and not (closed and chunk[8:12].rstrip().isalnum())):
-                size = held
-            return size // (channels * layout[1] // 8), form, at + 8
-        at += 8 + size + size % 2
-    return None
+def _each(blob: Blob, starts: list[int], measure: Callable[[Blob], Cell]) -> list[Cell]:
+    ends = [*starts[1:], blob.size]
+    return [_placed(measure(section(blob, start, end)), blob, start) for start, end in zip(starts, ends, strict=True)]
 
 
-def _flac(blob: Blob, head: bytes, skip: int) -> tuple[int, Form, int]:
-    (packed,) = struct.unpack_from(">Q", head, 18)
-    form, length = _form("flac", "<f4", (packed >> 41 & 7) + 1, packed >> 44), packed & 2**36 - 1
-    if length > blob.size * 8192:  # Not even digital silence packs so well.
-        raise ExampleError(
-            f"its header declares {length:,} samples in {blob.size:,} bytes, so it is damaged. Encode it again."
-        )
-    if not length:  # Written to a pipe. libsndfile cannot read it.
-        return codecs.count_flac(blob, form), _form("piped flac", "<f4", form.shape[0], form.rate), skip
-    return length, form, skip
+def _ffmpeg(blob: Blob) -> Cell:
+    found = ffmpeg.measure(blob)
+    if not found.length:
+        raise _no_samples()
+    return Cell(blob, found.length, _form(codecs.FFMPEG, found.channels, found.rate))
 
 
-def _library(blob: Blob, kind: str) -> tuple[int, Form, int]:
-    stream: Any = io.BytesIO(blob.view()) if blob.size < 1 << 20 or kind == "mp3" else blob.open()
+def _libsndfile(blob: Blob) -> Cell:
+    with codecs.opened(blob, at_once=blob.size < _SMALL_BYTES) as audio:
+        length = audio.frames
+        codec = codecs.SEEKS if audio.subtype.startswith(_SEEKING_SUBTYPES) else codecs.WHOLE
+        if audio.format == "MP3":  # Unless a Xing header counts the frames, libsndfile guesses.
+            length = codecs.count_mp3(blob)
+        elif audio.format == "AIFF":
+            samples_note = audio.extra_info.partition("SSND")[2][:40]
+            if "(should be" in samples_note and not sized.is_piped_aiff(blob):
+                raise lacks_end()
+        return Cell(blob, length, _form(codec, audio.channels, audio.samplerate))
+
+
+def _library(blob: Blob) -> Cell:
+    """One stream that libsndfile measures, or else FFmpeg."""
+    head = blob.read(0, _HEAD_BYTES)
+    if ffmpeg.is_needed(head):
+        return _ffmpeg(blob)
     try:
-        with soundfile.SoundFile(stream) as audio:
-            length, channels, rate, container, subtype = (
-                audio.frames,
-                audio.channels,
-                audio.samplerate,
-                audio.format,
-                audio.subtype,
-            )
-            log = audio.extra_info
-    except RuntimeError as error:
-        if kind in ("m4a", "aac", "ogg") or blob.read(0, 4) == b"\x1aE\xdf\xa3":
-            samples, rate = codecs.decode_av(blob)
-            return len(samples), _form("av", "<f4", samples.shape[1], rate), 0
-        why = getattr(error, "error_string", error)
-        raise ExampleError(f"it is not audio that can be decoded ({why}). Encode it again, as FLAC or WAV.") from None
-    if container == "MP3":  # Without a Xing header libsndfile guesses the length, and stops at its guess.
-        counted = codecs.count_mp3(blob) if subtype == "MPEG_LAYER_III" else length
-        return counted, _form("whole" if counted <= length else "long mp3", "<f4", channels, rate), 0
-    if container == "NIST":
-        words = blob.read(0, 1024).split()
-        if b"sample_count" in words and (declared := int(words[words.index(b"sample_count") + 2])) > length:
-            raise ExampleError(f"the audio is cut: it has {length:,} of {declared:,} samples. Copy it again.")
-    if (
-        "lacks an end-of-stream bit" in log
-        or "without an End-Of-Stream" in log
-        or ("SSND" in log and "(should be" in log.partition("SSND")[2][:40])
-    ):
-        raise ExampleError("the audio is cut: its end is missing. Copy or encode it again.")
-    exact_seeks = subtype.startswith(("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW", "OPUS"))
-    return length, _form("seeks" if exact_seeks else "whole", "<f4", channels, rate), 0
+        return _libsndfile(blob)
+    except codecs.UnknownAudioError:
+        if not ffmpeg.may_help(head):
+            raise
+    return _ffmpeg(blob)
+
+
+def _mpeg(blob: Blob) -> list[Cell]:
+    data = blob.read()
+    held = Blob.of(data)
+    cells = []
+    for stream in mpeg.streams(data):
+        frames = section(held, stream.start, stream.end)
+        if stream.length is None:
+            cell = _library(frames)
+        else:
+            cell = Cell(frames, stream.length, _form(codecs.WHOLE, stream.kind.channels, stream.kind.rate))
+        cells.append(_placed(cell, blob, stream.start))
+    return cells or [_library(blob)]
+
+
+def _ogg_stream(blob: Blob) -> Cell:
+    return _library(section(blob, 0, ogg.stream_end(blob)))
+
+
+def _ogg(blob: Blob) -> list[Cell]:
+    if blob.size < _SMALL_BYTES:
+        blob = Blob.of(blob.view())
+    return _each(blob, ogg.stream_starts(blob), _ogg_stream)
+
+
+def _flac_stream(blob: Blob, info: flac.StreamInfo | None = None) -> Cell:
+    info = info or flac.stream_info(blob.read(0, flac.HEAD_BYTES))
+    if info.length > blob.size * _BEST_FLAC_PACKING:
+        raise ExampleError(
+            f"its header declares {info.length:,} samples in {blob.size:,} bytes, so it is damaged. Encode it again."
+        )
+    if info.length and info.bits in codecs.SEEKING_FLAC_BITS:
+        return Cell(blob, info.length, _form(codecs.FLAC, info.channels, info.rate))
+    form = _form(codecs.WHOLE_FLAC, info.channels, info.rate)
+    return Cell(blob, info.length or codecs.count_flac(blob, info), form)
+
+
+def _flac(blob: Blob, head: bytes) -> list[Cell]:
+    info = flac.stream_info(head)
+    may_be_joined = not info.length or flac.is_oversize(blob, info)
+    # A look at the end would double the cost of indexing short files. Decoding catches what is missed in them.
+    if may_be_joined or (blob.size >= _SMALL_BYTES and not flac.ends_as_declared(blob, info)):
+        return _each(blob, flac.stream_starts(blob), _flac_stream)
+    return [_flac_stream(blob, info)]
+
+
+def _padded_wav(blob: Blob, found: wav.Layout) -> Cell | None:
+    side = wav.padded_side(section(blob, found.start, found.start + found.size), found.bits)
+    if side is None and found.bits == 16:  # Packed samples under a wrong frame size, which other readers ignore too.
+        return None
+    if side is None:
+        raise ExampleError(
+            f"its header declares {found.bits}-bit samples in 4 bytes each, but the other bits are not padding. "
+            "Write it again, as plain PCM or float WAV."
+        )
+    codec = RAW if side == "high" else f"{codecs.LOW_BITS}{found.bits}"
+    return Cell(blob, found.size // found.frame_bytes, _form(codec, found.channels, found.rate, "<i4"), found.start)
+
+
+def _wav(blob: Blob, head: bytes) -> list[Cell]:
+    found = wav.layout(blob, head)
+    if not found:
+        return [_library(blob)]
+    if found.end < blob.size:
+        blob = section(blob, 0, found.end)
+    if not head.startswith(b"RIFX"):
+        if wav.is_padded(found) and (padded := _padded_wav(blob, found)):
+            return [padded]
+        if plain := _WAV_FORMS.get((found.encoding, found.bits)):
+            form = _form(plain[0], found.channels, found.rate, plain[1])
+            return [Cell(blob, found.size // (found.channels * found.bits // 8), form, found.start)]
+    if found.encoding in wav.MPEG:
+        samples = section(blob, found.start, found.start + found.size)
+        start = found.start + _first_frame(samples)
+        return [_placed(cell, blob, start) for cell in _mpeg(section(blob, start, found.start + found.size))]
+    if found.size >= wav.WRAP and head.startswith(b"RIF"):
+        raise ExampleError(f"its {found.size:,} bytes are too many for WAV's 32-bit sizes. Write it as RF64 or FLAC.")
+    return [_library(blob)]
+
+
+def _first_frame(blob: Blob) -> int:
+    """Where MPEG frames start, past any padding. 0 if none are found."""
+    if mpeg.is_frame(blob.read(0, 4)):
+        return 0
+    return mpeg.next_run(blob.read(0, _LONGEST_PADDING), 0) or 0
+
+
+def _first_file(blob: Blob, head: bytes) -> list[Cell]:
+    """The streams of the file that the blob starts with, and of those of its kind that only a search can find."""
+    if head.startswith(flac.MARK):
+        return _flac(blob, head)
+    if head.startswith(wav.MARKS) and head[8:12] == b"WAVE":
+        return _wav(blob, head)
+    if head.startswith(ogg.MARK):
+        return _ogg(blob)
+    if mpeg.is_frame(head):
+        return _mpeg(blob)
+    return [_library(section(blob, 0, sized.file_end(blob, head)))]
+
+
+def _file_at(blob: Blob, start: int) -> list[Cell]:
+    rest = section(blob, start)
+    return [_placed(cell, blob, start) for cell in _first_file(rest, rest.read(0, _HEAD_BYTES))]
+
+
+def _audio_start(blob: Blob) -> int:
+    """The place after leading tags, and after any padding that their sizes leave out."""
+    start = after_tags(blob, 0)
+    head = blob.read(start, _HEAD_BYTES)
+    if mpeg.is_frame(head) or ffmpeg.is_needed(head):
+        return start
+    return next_file(blob, start) or start + _first_frame(section(blob, start))
+
+
+def streams(blob: Blob) -> list[Cell]:
+    """Every stream in the blob, in order."""
+    head = blob.read(0, _HEAD_BYTES)
+    try:
+        cells = _file_at(blob, _audio_start(blob)) if head.startswith(TAG_MARKS) else _first_file(blob, head)
+        while (end := cells[-1].data.size) < blob.size and (start := next_file(blob, end)):
+            cells += _file_at(blob, start)
+    except struct.error:
+        raise ExampleError("the audio is cut or damaged inside its header. Copy or encode it again.") from None
+    return cells
+
+
+def _no_samples() -> ExampleError:
+    return ExampleError("the audio has no samples. Remove it, or skip unreadable examples.")
+
+
+def _joined(blob: Blob, cells: list[Cell]) -> Cell:
+    first = (cells[0].form.shape[0], int(cells[0].form.rate))
+    for cell in cells:
+        found = (cell.form.shape[0], int(cell.form.rate))
+        if found != first:
+            raise ffmpeg.changes_midway(first, found)
+    return Cell(blob, sum(cell.length for cell in cells), _form(codecs.JOINED, *first))
 
 
 def probe(blob: Blob) -> tuple[int, Form, int]:
-    """The samples that decoding will give, their form, and where raw ones start."""
-    head, skip = blob.read(0, 256), 0
-    if head.startswith(b"ID3") and len(head) >= 10:
-        skip = 10 + int(np.frombuffer(head[6:10], np.uint8) @ 128 ** np.arange(4)[::-1])
-        head = blob.read(skip, 256) if blob.read(skip, 4) == b"fLaC" else head
-    try:
-        if head.startswith(b"fLaC"):
-            found = _flac(blob, head, skip)
-        else:
-            found = (head.startswith(b"RIFF") and head[8:12] == b"WAVE" and _wav(blob, head)) or _library(
-                blob, sniff(head)
-            )
-    except struct.error:
-        raise ExampleError("the audio is cut or damaged inside its header. Copy or encode it again.") from None
-    if not found[0]:
-        raise ExampleError("the audio has no samples. Remove it, or skip unreadable examples.")
-    if found[0] > bounds.FRAMES:
+    """The samples that decoding will give, their form, and where the decoder starts."""
+    cells = streams(blob)
+    _, length, form, skip = cells[0] if len(cells) == 1 else _joined(blob, cells)
+    if not length:
+        raise _no_samples()
+    if length > bounds.FRAMES:
         raise ExampleError(
-            f"it declares {found[0]:,} samples, over the limit of {bounds.FRAMES:,}. If that is true, split it."
+            f"it declares {length:,} samples, over the limit of {bounds.FRAMES:,}. If that is true, split it."
         )
-    return found
+    if length * form.frame_bytes > bounds.MEMBER_BYTES:
+        raise ExampleError(
+            f"it decodes to {length * form.frame_bytes:,} bytes, over the limit of {bounds.MEMBER_BYTES:,}. "
+            "If that is true, split it."
+        )
+    return length, form, skip
+
+
+def may_be_mismeasured(form: Form, size: int) -> bool:
+    """Whether release 0.1.0 could have indexed a wrong length or form for audio of this form and stored size.
+
+    It missed joins in FLAC and 16-bit WAV too, but decoding notices those.
+    """
+    if form.codec == codecs.FLAC:
+        return False
+    return not (form.codec == RAW and form.dtype == "<i2" and size < wav.PLACEHOLDER)
