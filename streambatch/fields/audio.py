@@ -45,7 +45,7 @@ def _may_hide_more(cell: Cell, count: int) -> bool:
     return bool(cell.skip and unused >= (_SMALLEST_WAV if count == cell.length else _USUAL_TRAILER))
 
 
-def _decode_streams(cell: Cell, start: int, out: Ints) -> None:
+def decode_streams(cell: Cell, start: int, out: Ints) -> None:
     """Fills the contiguous `out` with the stored samples from `start`, through all the streams that hold them."""
     codec = cell.form.codec
     if codec == RAW and _may_hide_more(cell, len(out)) and probe(cell.data)[0] != cell.length:
@@ -136,7 +136,7 @@ class Audio(SequenceField):
         """Samples at the stored rate, in the chosen channels."""
         held, wanted = math.prod(cell.form.shape), out.size // len(out)
         if held == wanted and not isinstance(self.channels, tuple) and out.flags.c_contiguous:
-            guarded(_decode_streams, cell, start, out)
+            guarded(decode_streams, cell, start, out)
             return
         if (
             max(self.channels) >= held
@@ -144,7 +144,7 @@ class Audio(SequenceField):
             else 1 not in (held, wanted) and held != wanted
         ):
             raise ExampleError(f"it has {held} channel(s), which cannot give channels={self.channels}. Choose others.")
-        guarded(_decode_streams, cell, start, stored := np.empty((len(out), held), np.float32))
+        guarded(decode_streams, cell, start, stored := np.empty((len(out), held), np.float32))
         if isinstance(self.channels, tuple):
             stored = stored[:, self.channels]
         elif wanted == 1:

@@ -36,6 +36,7 @@ SEEKING_FLAC_BITS = (8, 16, 24)
 _SEEKABLE = frozenset({RAW, FLAC, SEEKS, *RAW_SUBTYPES})
 _COUNTED_AT_ONCE = 1 << 16
 _MOST_FLAC_CHANNELS = 8
+_WIDEST_FLAC = 32  # Bits. The difference of two channels then has 33, and dr_flac skips such frames.
 # After a seek, Opus only converges on what decoding from the start gives. Its transform coder does so in a fraction
 # of a second, but its speech coder takes many. Encoders use the latter at low bit rates only.
 _OPUS_SPEECH_PREROLL = 16  # Seconds.
@@ -85,7 +86,7 @@ def _read_flac(decoder: Any, out: Ints) -> int:
 
 
 def count_flac(blob: Blob, info: flac.StreamInfo) -> int:
-    if info.bits == 32:
+    if info.bits == _WIDEST_FLAC:
         return ffmpeg.measure(blob).length
     scratch = np.empty((_COUNTED_AT_ONCE, info.channels), np.float32)
     total = 0
@@ -105,14 +106,13 @@ def _refuse_joined_flac(blob: Blob) -> None:
 
 def _whole_flac(blob: Blob, out: Ints) -> None:
     with _flac_decoder(blob, out.shape[1]) as decoder:
-        if decoder.bitsPerSample == 32:  # dr_flac overflows at this depth.
-            _refuse_joined_flac(blob)
-            got = ffmpeg.decode(blob, out)
-        else:
-            got = _read_flac(decoder, out)
-            got += lib.ma_dr_flac_read_pcm_frames_f32(decoder, 1, ffi.new("float[]", _MOST_FLAC_CHANNELS))
-    if got > len(out):
+        got = _read_flac(decoder, out)
+        got += lib.ma_dr_flac_read_pcm_frames_f32(decoder, 1, ffi.new("float[]", _MOST_FLAC_CHANNELS))
+        bits = decoder.bitsPerSample
+    if got != len(out):
         _refuse_joined_flac(blob)
+    if got < len(out) and bits == _WIDEST_FLAC:
+        got = ffmpeg.decode(blob, out)
     _check_count(got, len(out))
 
 

@@ -11,13 +11,12 @@ from collections.abc import Callable
 from streambatch.errors import ExampleError
 from streambatch.fields import codecs, ffmpeg
 from streambatch.fields.base import RAW, Cell, Form
-from streambatch.fields.containers import flac, mpeg, ogg, sized, wav
-from streambatch.fields.containers.common import TAG_MARKS, after_tags, lacks_end, next_file, section
+from streambatch.fields.containers import flac, gaps, mpeg, ogg, sized, wav
+from streambatch.fields.containers.common import TAG_MARKS, lacks_end, section
 from streambatch.shards import bounds
 from streambatch.shards.files import Blob
 
 _HEAD_BYTES = 256
-_LONGEST_PADDING = 1 << 16  # After a tag.
 _SMALL_BYTES = 1 << 20  # Read at once, as a library's many small reads would cost more.
 _MOST_CHANNELS = 256
 _HIGHEST_RATE = 2_000_000
@@ -110,8 +109,7 @@ def _ogg(blob: Blob) -> list[Cell]:
     return _each(blob, ogg.stream_starts(blob), _ogg_stream)
 
 
-def _flac_stream(blob: Blob, info: flac.StreamInfo | None = None) -> Cell:
-    info = info or flac.stream_info(blob.read(0, flac.HEAD_BYTES))
+def _flac_stream(blob: Blob, info: flac.StreamInfo) -> Cell:
     if info.length > blob.size * _BEST_FLAC_PACKING:
         raise ExampleError(
             f"its header declares {info.length:,} samples in {blob.size:,} bytes, so it is damaged. Encode it again."
@@ -122,12 +120,16 @@ def _flac_stream(blob: Blob, info: flac.StreamInfo | None = None) -> Cell:
     return Cell(blob, info.length or codecs.count_flac(blob, info), form)
 
 
+def _flac_part(blob: Blob) -> Cell:
+    return _flac_stream(blob, flac.stream_info(blob.read(0, flac.HEAD_BYTES)))
+
+
 def _flac(blob: Blob, head: bytes) -> list[Cell]:
     info = flac.stream_info(head)
     may_be_joined = not info.length or flac.is_oversize(blob, info)
     # A look at the end would double the cost of indexing short files. Decoding catches what is missed in them.
     if may_be_joined or (blob.size >= _SMALL_BYTES and not flac.ends_as_declared(blob, info)):
-        return _each(blob, flac.stream_starts(blob), _flac_stream)
+        return _each(blob, flac.stream_starts(blob), _flac_part)
     return [_flac_stream(blob, info)]
 
 
@@ -158,18 +160,11 @@ def _wav(blob: Blob, head: bytes) -> list[Cell]:
             return [Cell(blob, found.size // (found.channels * found.bits // 8), form, found.start)]
     if found.encoding in wav.MPEG:
         samples = section(blob, found.start, found.start + found.size)
-        start = found.start + _first_frame(samples)
+        start = found.start + gaps.first_frame(samples)
         return [_placed(cell, blob, start) for cell in _mpeg(section(blob, start, found.start + found.size))]
     if found.size >= wav.WRAP and head.startswith(b"RIF"):
         raise ExampleError(f"its {found.size:,} bytes are too many for WAV's 32-bit sizes. Write it as RF64 or FLAC.")
     return [_library(blob)]
-
-
-def _first_frame(blob: Blob) -> int:
-    """Where MPEG frames start, past any padding. 0 if none are found."""
-    if mpeg.is_frame(blob.read(0, 4)):
-        return 0
-    return mpeg.next_run(blob.read(0, _LONGEST_PADDING), 0) or 0
 
 
 def _first_file(blob: Blob, head: bytes) -> list[Cell]:
@@ -190,21 +185,12 @@ def _file_at(blob: Blob, start: int) -> list[Cell]:
     return [_placed(cell, blob, start) for cell in _first_file(rest, rest.read(0, _HEAD_BYTES))]
 
 
-def _audio_start(blob: Blob) -> int:
-    """The place after leading tags, and after any padding that their sizes leave out."""
-    start = after_tags(blob, 0)
-    head = blob.read(start, _HEAD_BYTES)
-    if mpeg.is_frame(head) or ffmpeg.is_needed(head):
-        return start
-    return next_file(blob, start) or start + _first_frame(section(blob, start))
-
-
 def streams(blob: Blob) -> list[Cell]:
     """Every stream in the blob, in order."""
     head = blob.read(0, _HEAD_BYTES)
     try:
-        cells = _file_at(blob, _audio_start(blob)) if head.startswith(TAG_MARKS) else _first_file(blob, head)
-        while (end := cells[-1].data.size) < blob.size and (start := next_file(blob, end)):
+        cells = _file_at(blob, gaps.audio_start(blob)) if head.startswith(TAG_MARKS) else _first_file(blob, head)
+        while (end := cells[-1].data.size) < blob.size and (start := gaps.next_audio(blob, end)):
             cells += _file_at(blob, start)
     except struct.error:
         raise ExampleError("the audio is cut or damaged inside its header. Copy or encode it again.") from None

@@ -52,10 +52,14 @@ def find(blob: Blob, mark: bytes, start: int = 0) -> int | None:
     return None
 
 
+def starts_file(blob: Blob, at: int) -> bool:
+    return _FILE_START.match(blob.read(at, 16)) is not None
+
+
 def find_file(blob: Blob, mark: bytes, start: int) -> int | None:
     """Where the next file that begins with `mark` is. Samples may spell a short mark, so more is checked."""
     while (place := find(blob, mark, start)) is not None:
-        if _FILE_START.match(blob.read(place, 16)):
+        if starts_file(blob, place):
             return place
         start = place + 1
     return None
@@ -105,7 +109,7 @@ def open_end(blob: Blob, start: int) -> int:
 def next_file(blob: Blob, at: int) -> int | None:
     """Where a further audio file starts, past any tags and junk at `at`."""
     at = after_tags(blob, at)
-    if _FILE_START.match(blob.read(at, 16)):
+    if starts_file(blob, at):
         return at
     found = _FILE_START.search(blob.read(at, _LONGEST_GAP))
     return at + found.start() if found else None

@@ -4,7 +4,7 @@ import functools
 import struct
 from typing import NamedTuple
 
-from streambatch.fields.containers.common import TAG_MARKS, after_tags, before_tags
+from streambatch.fields.containers.common import TAG_MARKS, after_tags, before_tags, starts_file
 from streambatch.shards.files import Blob
 
 _MPEG_1 = 3
@@ -112,7 +112,10 @@ def _starts_run(data: bytes, at: int) -> bool:
 
 def next_run(data: bytes, at: int) -> int | None:
     """Where frames go on, past any tags and junk at `at`."""
-    at = after_tags(Blob.of(data), at)
+    blob = Blob.of(data)
+    at = after_tags(blob, at)
+    if at == len(data) or starts_file(blob, at):
+        return None
     frame = _frame(data[at : at + _HEADER])
     if frame and _xing(data, at, frame):
         return at

@@ -12,12 +12,13 @@ _FIRST_PAGE = b"OggS\x00\x02"
 _LAST_PAGE = 4  # A flag.
 _PAGE_HEADER = 27
 _LARGEST_PAGE = _PAGE_HEADER + 255 + 255 * 255
+_TAIL_BYTES = 1 << 14
 _SEARCHED_WHOLE = 1 << 20
 
 
 def _page_end(blob: Blob, at: int) -> int:
     page = blob.read(at, _PAGE_HEADER + 255)
-    (segments,) = struct.unpack_from("B", page, _PAGE_HEADER - 1)
+    segments: int = struct.unpack_from("B", page, _PAGE_HEADER - 1)[0]
     return at + _PAGE_HEADER + segments + sum(page[_PAGE_HEADER : _PAGE_HEADER + segments])
 
 
@@ -46,11 +47,15 @@ def _is_one_stream(blob: Blob) -> bool:
 
 def stream_end(blob: Blob) -> int:
     """The end of the last page, as libsndfile takes a tag or junk after it for a cut. It raises for a real cut."""
-    start = max(blob.size - _LARGEST_PAGE, 0)
-    tail = blob.read(start)
-    place = tail.rfind(_PAGE, 0, max(len(tail) - _PAGE_HEADER + len(_PAGE), 0))
-    if place < 0:
-        return blob.size
+    end = blob.size
+    place = -1
+    while place < 0:
+        if end < _PAGE_HEADER:
+            raise lacks_end()
+        start = max(end - _TAIL_BYTES, 0)
+        tail = blob.read(start, end - start)
+        place = tail.rfind(_PAGE, 0, len(tail) - 1)
+        end = start + len(_PAGE) if start else 0
     end = _page_end(blob, start + place)
     if end > blob.size or not tail[place + len(_PAGE)] & _LAST_PAGE:
         raise lacks_end()

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from streambatch.errors import ExampleError
 from streambatch.fields.containers.common import MOST_CHUNKS, cut, find_file, next_file, open_end
+from streambatch.fields.containers.gaps import next_audio
 from streambatch.shards.files import Blob
 
 MATROSKA = b"\x1aE\xdf\xa3"
@@ -32,7 +33,7 @@ def _held(blob: Blob, end: int) -> int:
 
 def _up_to_next(blob: Blob, at: int) -> int:
     """For containers whose decoder needs what follows the samples, and ignores junk."""
-    return next_file(blob, at) or blob.size
+    return next_audio(blob, at) or blob.size
 
 
 def is_piped_aiff(blob: Blob) -> bool:
