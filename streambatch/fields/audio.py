@@ -132,19 +132,22 @@ class Audio(SequenceField):
     def seeks(self, form: Form) -> bool:
         return codecs.seeks(form.codec) and form.via != "gzip"
 
+    def _can_give(self, held: int, wanted: int) -> bool:
+        if isinstance(self.channels, tuple):
+            return max(self.channels) < held
+        return held == wanted or 1 in (held, wanted)
+
     def _decode(self, cell: Cell, start: int, out: Ints) -> None:
         """Samples at the stored rate, in the chosen channels."""
-        held, wanted = math.prod(cell.form.shape), out.size // len(out)
+        held = math.prod(cell.form.shape)
+        wanted = out.size // len(out)
         if held == wanted and not isinstance(self.channels, tuple) and out.flags.c_contiguous:
             guarded(decode_streams, cell, start, out)
             return
-        if (
-            max(self.channels) >= held
-            if isinstance(self.channels, tuple)
-            else 1 not in (held, wanted) and held != wanted
-        ):
+        if not self._can_give(held, wanted):
             raise ExampleError(f"it has {held} channel(s), which cannot give channels={self.channels}. Choose others.")
-        guarded(decode_streams, cell, start, stored := np.empty((len(out), held), np.float32))
+        stored = np.empty((len(out), held), np.float32)
+        guarded(decode_streams, cell, start, stored)
         if isinstance(self.channels, tuple):
             stored = stored[:, self.channels]
         elif wanted == 1:
@@ -152,17 +155,21 @@ class Audio(SequenceField):
         out[...] = stored if out.ndim == 2 else stored[:, 0]
 
     def read_samples(self, cell: Cell, start: int, out: Ints) -> None:
-        old, new = int(cell.form.rate), int(self.rate or 0)
+        old = int(cell.form.rate)
+        new = int(self.rate or 0)
         if not len(out):
             return
         if not old or new in (0, old):
             self._decode(cell, start, out)
             return
         # Starting on a whole period of both rates, and early enough, gives the samples that the whole file would.
-        common, reach = math.gcd(old, new), _FILTER_REACH * max(1, -(-new // old))
+        common = math.gcd(old, new)
+        reach = _FILTER_REACH * math.ceil(new / old)
         periods = max(start - reach, 0) // (new // common)
-        first, last = periods * (old // common), min((start + len(out) + reach) * old // new + 1, cell.length)
-        self._decode(cell, first, stored := np.empty((last - first, *out.shape[1:]), np.float32))
+        first = periods * (old // common)
+        last = min((start + len(out) + reach) * old // new + 1, cell.length)
+        stored = np.empty((last - first, *out.shape[1:]), np.float32)
+        self._decode(cell, first, stored)
         resample(stored, old, new, out, start - periods * (new // common))
 
     def read(self, cell: Cell, start: int, out: Ints) -> None:

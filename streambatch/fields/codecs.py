@@ -18,7 +18,8 @@ from streambatch.plan.integers import Ints
 from streambatch.shards import bounds
 from streambatch.shards.files import Blob
 
-ffi, lib = miniaudio.ffi, miniaudio.lib
+ffi = miniaudio.ffi
+lib = miniaudio.lib
 
 # Indexes store these names.
 FLAC = "flac"
@@ -138,6 +139,15 @@ def _long_mp3(blob: Blob, out: Ints) -> None:
     out[...] = np.asarray(decoded.samples).reshape(out.shape)
 
 
+class _InMemory(io.BytesIO):
+    """Damaged headers make libsndfile seek before the start, and raising in its callback would print a traceback."""
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if whence == io.SEEK_SET and offset < 0:
+            return self.tell()
+        return super().seek(offset, whence)
+
+
 class _Callbacks(io.BufferedReader):
     """A blob for libsndfile, whose callbacks would swallow an exception and make a lost shard look like bad audio."""
 
@@ -154,7 +164,7 @@ class _Callbacks(io.BufferedReader):
 @contextlib.contextmanager
 def opened(blob: Blob, *, at_once: bool, **raw: Any) -> Iterator[Any]:
     """The blob in libsndfile. With `at_once` it is read into memory first."""
-    stream = io.BytesIO(blob.view()) if at_once else _Callbacks(blob.open().detach(), 1 << 16)
+    stream = _InMemory(blob.view()) if at_once else _Callbacks(blob.open().detach(), 1 << 16)
     audio = None
     try:
         with soundfile.SoundFile(stream, **raw) as audio:

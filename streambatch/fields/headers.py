@@ -106,7 +106,8 @@ def _ogg_stream(blob: Blob) -> Cell:
 def _ogg(blob: Blob) -> list[Cell]:
     if blob.size < _SMALL_BYTES:
         blob = Blob.of(blob.view())
-    return _each(blob, ogg.stream_starts(blob), _ogg_stream)
+    starts = ogg.stream_starts(blob)
+    return _each(blob, starts, _ogg_stream) if len(starts) > 1 else [_ogg_stream(blob)]
 
 
 def _flac_stream(blob: Blob, info: flac.StreamInfo) -> Cell:
@@ -213,7 +214,10 @@ def _joined(blob: Blob, cells: list[Cell]) -> Cell:
 def probe(blob: Blob) -> tuple[int, Form, int]:
     """The samples that decoding will give, their form, and where the decoder starts."""
     cells = streams(blob)
-    _, length, form, skip = cells[0] if len(cells) == 1 else _joined(blob, cells)
+    data, length, form, skip = cells[0]
+    # FFmpeg may play what follows the stream, and only a joined value has its ends found again for decoding.
+    if len(cells) > 1 or (form.codec == codecs.FFMPEG and data.size < blob.size):
+        _, length, form, skip = _joined(blob, cells)
     if not length:
         raise _no_samples()
     if length > bounds.FRAMES:

@@ -58,6 +58,7 @@ FFMPEG_KINDS = [
     ("matroska", "flac", {}),
     ("ogg", "flac", {}),
     ("caf", "alac", {}),
+    ("caf", "pcm_s16le", {"piped": True}),
     ("mp2", "mp2", {}),
     ("mp3", "libmp3lame", {}),
     ("mp3", "libmp3lame", {"write_xing": "0"}),
