@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import streambatch as sb
 
 FORK = multiprocessing.get_context("fork")
 COUNT = 160
-PATIENCE = 60  # Seconds, so that a failure is no hang.
+PATIENCE = 30  # Seconds, so that a failure is no hang.
 
 
 @pytest.fixture(scope="module")
@@ -49,10 +50,10 @@ class Witness:
                 os.waitpid(child, 0)
             return child
         try:
-            # A worker counts as running for as long as its descriptors are open.
-            os.closerange(3, self._theirs.fileno())
-            os.closerange(self._theirs.fileno() + 1, 4096)
             if generations == 1 or not os.fork():
+                # A worker counts as running for as long as its descriptors are open.
+                os.closerange(3, self._theirs.fileno())
+                os.closerange(self._theirs.fileno() + 1, 4096)
                 self._theirs.poll(PATIENCE)
                 self._theirs.send(is_intact(keys, rows))
         finally:
@@ -107,7 +108,7 @@ def slot_of(tensor):
     return None
 
 
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="Slots are shared only on Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="Slots are shared only on Linux")
 def test_forks_leak_no_slots_and_recycling_goes_on_after_them(shards):
     gc.collect()
     loader = loader_of(shards, persistent=True, collate_fn=lambda batch: sb.Batch(batch, worker=os.getpid()))

@@ -9,6 +9,7 @@ on, or be killed, so nobody could say when it is done. The worker drops that slo
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import threading
@@ -26,6 +27,10 @@ _HEADER = 4096
 _MOST_SLOTS = 24
 _MOST_HELD = 6  # Of one worker's slots. A consumer that keeps more gets copies, so the worker never runs dry.
 _POPULATE_WRITE = 23  # Linux's MADV_POPULATE_WRITE.
+_CLOSE_ON_EXEC = 1  # Linux's MFD_CLOEXEC.
+
+# conda-forge's Python is built for an old C library, so it has no os.memfd_create.
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 # The values of the consumer's flag.
 _CLEAR = 0
@@ -47,13 +52,21 @@ class Ticket(NamedTuple):
         return self.pid, self.fd, self.inode
 
 
+def _memory_file() -> int:
+    fd: int = _LIBC.memfd_create(b"streambatch", _CLOSE_ON_EXEC)
+    if fd < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return fd
+
+
 class _Slot:
     def __init__(self, size: int, *, shared: bool) -> None:
         self.capacity = (size * 3 // 2 | 0xFFFF) + 1  # Pages cost nothing until they are touched.
         self.fd = -1
         self._touched = 0
         if shared:
-            self.fd = os.memfd_create("streambatch")
+            self.fd = _memory_file()
             weakref.finalize(self, os.close, self.fd)
             os.ftruncate(self.fd, self.capacity)
             self.inode = os.fstat(self.fd).st_ino
@@ -90,7 +103,7 @@ def _can_share() -> bool:
     """Whether the parent can open this process's descriptors, which takes Linux and a process that can be dumped."""
     with contextlib.suppress(OSError):
         mine = os.readlink("/proc/self") == str(os.getpid()) and os.stat("/proc/self/fd").st_uid == os.geteuid()
-        return mine and hasattr(os, "memfd_create")
+        return mine and hasattr(_LIBC, "memfd_create")
     return False
 
 
