@@ -1,7 +1,8 @@
-"""Looks inside Arrow columns: their kinds, their bytes, and the shapes of their lists."""
+"""Looks inside Arrow columns: their kinds, their members and their bytes."""
 
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,36 +10,43 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from streambatch.errors import OptionError
 from streambatch.plan.integers import Ints
-from streambatch.shards.part import numbers, present
-from streambatch.shards.shard import Lists, sniff, suffix_kind
-
-_PHYSICAL = {
-    "<f4": "FLOAT",
-    "<f8": "DOUBLE",
-    "<i4": "INT32",
-    "<u4": "INT32",
-    "<i8": "INT64",
-    "<u8": "INT64",
-    "<f2": "FIXED_LEN_BYTE_ARRAY",
-}
+from streambatch.shards.part import arrow
+from streambatch.shards.shard import follow, sniff, suffix_kind
 
 
-def _bare(kind: pa.DataType) -> pa.DataType:
+def bare(kind: pa.DataType) -> pa.DataType:
     if isinstance(kind, pa.BaseExtensionType):
-        return _bare(kind.storage_type)
+        return bare(kind.storage_type)
     return kind.value_type if types.is_dictionary(kind) else kind
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+def is_list_view(kind: pa.DataType) -> bool:
+    return bool(types.is_list_view(kind) or types.is_large_list_view(kind))
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(
+        types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind) or is_list_view(kind)
+    )
+
+
+def _struct_kind(kind: pa.StructType) -> str:
+    inner = {child.name: _kind(child.type) for child in kind}
+    if inner.get("bytes") == "bytes":
+        return "audio"
+    if inner.get("array") == "lists":
+        return "lists"
+    # A writer that infers types gives none to a member that is null in every row.
+    untyped = {child.name for child in kind if types.is_null(child.type)}
+    names_audio = "bytes" in untyped or ("array" in untyped and "sampling_rate" in inner)
+    return "audio" if names_audio and inner.get("path") == "text" else "value"
 
 
 def _kind(kind: pa.DataType) -> str:
     if getattr(kind, "extension_name", "") == "arrow.json":
         return "json"
-    kind = _bare(kind)
+    kind = bare(kind)
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
         return "text"
     if (
@@ -49,47 +57,92 @@ def _kind(kind: pa.DataType) -> str:
     ):
         return "bytes"
     if types.is_struct(kind):
-        inner = {child.name: _kind(child.type) for child in kind}
-        return "audio" if inner.get("bytes") == "bytes" else "lists" if inner.get("array") == "lists" else "value"
-    if not _is_list(kind):
+        return _struct_kind(kind)
+    if not is_list(kind):
         return "value"
-    while _is_list(kind):
-        kind = _bare(kind.value_type)
+    while is_list(kind):
+        kind = bare(kind.value_type)
     return "lists" if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind) else "value"
+
+
+def _walk(fields: Any, prefix: str = "") -> Iterator[tuple[str, pa.DataType]]:
+    for field in fields:
+        yield prefix + field.name, field.type
+        if types.is_struct(bare(field.type)):
+            yield from _walk(bare(field.type), f"{prefix}{field.name}.")
+
+
+def type_of(schema: pa.Schema, name: str) -> pa.DataType:
+    return dict(_walk(schema))[name]
+
+
+def _noted(schema: pa.Schema, key: bytes, path: str) -> Any:
+    """A value in the JSON that a writer left in the schema, or None."""
+    return follow(json.loads((schema.metadata or {}).get(key, "{}")), path)
 
 
 def kinds(schema: pa.Schema) -> dict[str, str]:
     """The kind of every column, and of every struct member under its dotted name."""
-
-    def walk(fields: Any, prefix: str) -> Iterator[tuple[str, str]]:
-        for field in fields:
-            yield prefix + field.name, _kind(field.type)
-            if types.is_struct(field.type):
-                yield from walk(field.type, f"{prefix}{field.name}.")
-
-    found, noted = dict(walk(schema, "")), schema.metadata or {}
-    found |= dict.fromkeys(json.loads(noted.get(b"streambatch", "{}")).get("json", ()), "json")
-    for name, feature in json.loads(noted.get(b"huggingface", "{}")).get("info", {}).get("features", {}).items():
-        if found.get(name) == "audio" and isinstance(feature, dict) and feature.get("_type") in ("Image", "Video"):
-            found[name] = feature["_type"].lower()
+    found = {name: _kind(kind) for name, kind in _walk(schema)}
+    as_json = _noted(schema, b"streambatch", "json")
+    features = _noted(schema, b"huggingface", "info.features")
+    for name, kind in found.items():
+        if kind == "text" and isinstance(as_json, list) and name in as_json:
+            found[name] = "json"
+        elif kind == "audio" and isinstance(features, dict):
+            feature = follow(features.get(name), "_type")
+            if feature in ("Image", "Video"):
+                found[name] = feature.lower()
     return found
+
+
+def members(array: pa.Array) -> dict[str, pa.Array]:
+    """The members of a struct column. Each is null wherever the struct is."""
+    array = plain(array)
+    return {child.name: member for child, member in zip(array.type, array.flatten(), strict=True)}
 
 
 def select(batch: pa.RecordBatch, name: str) -> pa.Array:
     """A column, or a struct member by its dotted name."""
-    names, arrays = batch.schema.names, batch.columns
-    while name not in names:
-        at = next(at for at, parent in enumerate(names) if name.startswith(f"{parent}."))
-        name, names, arrays = (
-            name[len(names[at]) + 1 :],
-            [child.name for child in arrays[at].type],
-            arrays[at].flatten(),
-        )
-    return arrays[names.index(name)]
+    arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+    while name not in arrays:
+        structs = [parent for parent, array in arrays.items() if types.is_struct(bare(array.type))]
+        parent = next((parent for parent in structs if name.startswith(f"{parent}.")), None)
+        if parent is None:
+            raise LookupError(f"the column {name!r} is missing")
+        name = name.removeprefix(f"{parent}.")
+        arrays = members(arrays[parent])
+    return arrays[name]
+
+
+def is_permuted(kind: pa.DataType) -> bool:
+    """Whether it is a tensor type whose axes are stored in another order than they are meant."""
+    order = kind.permutation if isinstance(kind, pa.FixedShapeTensorType) else None
+    return order is not None and order != sorted(order)
+
+
+def _nested_lists(tensors: pa.Array) -> pa.Array:
+    """Tensors are stored flat, with their shape and the order of their axes in the type."""
+    flat = tensors.storage
+    shape = tensors.type.shape
+    size = math.prod(shape)
+    if len(shape) < 2 or not size:
+        return flat
+    values = flat.values.slice(flat.offset * size, len(flat) * size)
+    if is_permuted(tensors.type):
+        places = np.arange(len(values)).reshape(len(flat), *shape)
+        places = places.transpose(0, *(axis + 1 for axis in tensors.type.permutation))
+        values = values.take(arrow(places.ravel()))
+        shape = places.shape[1:]
+    for inner in reversed(shape[1:]):
+        values = pa.FixedSizeListArray.from_arrays(values, inner)
+    return pa.FixedSizeListArray.from_arrays(values, shape[0], mask=flat.is_null() if flat.null_count else None)
 
 
 def plain(array: pa.Array) -> pa.Array:
     """Without dictionary or extension, and with 64-bit offsets, so that pieces of any size can be joined."""
+    if isinstance(array.type, pa.FixedShapeTensorType):
+        return _nested_lists(array)
     array = array.storage if isinstance(array, pa.ExtensionArray) else array
     array = array.dictionary_decode() if types.is_dictionary(array.type) else array
     wide = {"text": pa.large_string(), "bytes": pa.large_binary()}.get(_kind(array.type))
@@ -113,66 +166,3 @@ def blob_kind(array: pa.Array) -> str:
     data, edges = bytes_of(array[:8])
     found = {suffix_kind(sniff(bytes(data[low:high][:64]))) for low, high in itertools.pairwise(edges) if high > low}
     return next(iter(sorted(found - {"bytes"})), "bytes")
-
-
-def flatten(array: pa.Array) -> tuple[Ints, list[Ints], list[Ints]]:
-    """The numbers of nested lists; for each level its lists' edges in the next; for each level what is not null."""
-    levels, there = [], []
-    while _is_list((array := plain(array)).type):
-        there.append(present(array))
-        if types.is_fixed_size_list(array.type):
-            edges = (array.offset + np.arange(len(array) + 1)) * array.type.list_size
-        else:
-            edges = numbers(array.offsets).astype(np.int64) if len(array) else np.zeros(1, np.int64)
-        levels.append(edges - edges[0])
-        array = array.values[edges[0] : edges[-1]]
-    return numbers(array), levels, [*there, present(array) if array.null_count else np.ones(0, bool)]
-
-
-class ListShapes:
-    """Collects the length and frame shape of every row of a list column."""
-
-    def __init__(self) -> None:
-        self.errors: dict[int, str] = {}
-        self._dtype = "<i8"
-        self._pieces: list[Ints] = []  # Each holds offsets, lengths, and then the inner sizes.
-        self._rows = 0
-
-    @property
-    def physical(self) -> str:
-        """The Parquet type whose stored bytes are the very bytes of these numbers."""
-        return _PHYSICAL.get(self._dtype, "")
-
-    def add(self, array: pa.Array, offset: int) -> int:
-        """Takes the next rows, whose numbers start at `offset`, and returns their bytes."""
-        values, levels, there = flatten(array)
-        if not levels:
-            raise OptionError(f"A column of {array.type} is no sequence. Use sb.Value.")
-        self._dtype, reach = values.dtype.str, levels[0]
-        table = [np.where(there[0], np.diff(reach), -1)]
-        for edges, exists in zip([*levels[1:], None], there[1:], strict=True):
-            self._blame(~exists, reach, there[0], "it has a null inside the sequence. Fill it in, or use sb.Value.")
-            if edges is not None:
-                sizes = np.append(np.diff(edges), 0)
-                table.append(np.where(np.diff(reach) > 0, sizes[reach[:-1]], 0))
-                ragged = sizes[:-1] != np.repeat(table[-1], np.diff(reach))
-                self._blame(ragged, reach, there[0], "its inner lists differ in length. Pad them, or use sb.Value.")
-                reach = edges[reach]
-        self._pieces.append(np.stack([offset + reach[:-1] * values.itemsize, *table]))
-        self._rows += len(array)
-        return int(values.nbytes)
-
-    def _blame(self, wrong: Ints, reach: Ints, there: Ints, why: str) -> None:
-        rows = np.unique(np.searchsorted(reach, np.flatnonzero(wrong), "right") - 1) if wrong.any() else reach[:0]
-        self.errors |= dict.fromkeys((rows[there[rows]] + self._rows).tolist(), why)
-
-    def result(self, rates: list[float | None] | float) -> Lists:
-        offset, length, *inner = np.concatenate(self._pieces, axis=1) if self._pieces else np.zeros((2, 0), np.int64)
-        rate = np.broadcast_to(np.nan_to_num(np.array(rates, float)), length.shape)
-        keys = np.stack([rate, *inner])
-        if len(length) and (keys == keys[:, :1]).all():
-            distinct, form = keys[:, :1], np.zeros(len(length), np.int64)
-        else:
-            distinct, form = np.unique(keys, axis=1, return_inverse=True)
-        forms = [(self._dtype, tuple(map(int, key[1:])), float(key[0])) for key in distinct.T]
-        return Lists(offset, length, form.ravel(), forms, self.errors)

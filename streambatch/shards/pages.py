@@ -10,74 +10,177 @@ from typing import Any
 
 import pyarrow as pa
 
-from streambatch.shards.files import Blob
+from streambatch.shards.files import Blob, File
 
 CODECS = {"UNCOMPRESSED": None, "SNAPPY": "snappy", "GZIP": "gzip", "BROTLI": "brotli", "ZSTD": "zstd"}
 
+_HEADER_BYTES = 16 << 10
+_PREFIX_BYTES = 4  # The length before a run of levels, or before a value of bytes.
+_MOST_BYTES = 2**31 - 1  # Sizes are 32-bit.
+
+# Numbers from parquet.thrift.
 _DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3
 _PLAIN, _RLE = 0, 3
+_HEADER = {1: "type", 2: "raw", 3: "stored", 4: "crc", 5: "data", 7: "dictionary", 8: "data_v2"}
+_DATA_HEADER = {1: "count", 2: "encoding", 3: "definition_encoding", 4: "repetition_encoding"}
+_DICTIONARY_HEADER = {1: "count"}
+_DATA_V2_HEADER = {1: "count", 4: "encoding", 5: "definition_bytes", 6: "repetition_bytes", 7: "compressed"}
+
+# Types of Thrift's compact protocol.
+_TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 1, 2, 4, 5, 6, 8, 12
+_MOST_DEPTH = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Page:
     offset: int  # Of the stored bytes in the file.
     stored: int
     raw: int  # Their size when decompressed.
     codec: str | None
-    levels: int  # How many length-prefixed runs of levels come before the values.
+    count: int  # Of values, nulls and empty lists.
+    crc: int | None
     plain: bool
-    dictionary: bool
+    dictionary: bool = False
+    level_runs: int = 0  # Version 1 has length-prefixed runs of levels before the values.
+    level_bytes: int = 0  # Version 2 has its levels before `offset`, uncompressed. The CRC covers them too.
+
+    @property
+    def needs_checksums(self) -> bool:
+        """Whether it has a CRC that no read will verify, since its values are copied straight from the file."""
+        return self.crc is not None and self.codec is None
+
+    def contents(self, file: File) -> Blob:
+        if self.codec is None:
+            return Blob(file, self.offset, self.raw)
+        return Blob.of(decompress(file.read(self.offset, self.stored), self.raw, self.codec))
+
+    def values_start(self, contents: Blob) -> int:
+        at = 0
+        for _ in range(self.level_runs):
+            at += _PREFIX_BYTES + int.from_bytes(contents.read(at, _PREFIX_BYTES), "little")
+        return at
+
+    def byte_values(self, file: File) -> Iterator[tuple[int, memoryview]]:
+        """Each value of a plain page of bytes, after its place in the contents."""
+        data = memoryview(self.contents(file).view())
+        at = self.values_start(Blob.of(data))
+        for _ in range(self.count):
+            start = at + _PREFIX_BYTES
+            at = start + int.from_bytes(data[at:start], "little")
+            if at > len(data):
+                return
+            yield start, data[start:at]
 
 
 def decompress(stored: Any, raw: int, codec: str | None) -> memoryview:
     return memoryview(pa.decompress(stored, raw, codec) if codec else stored).cast("B")
 
 
-def values_start(data: Any, levels: int) -> int:
+class _Thrift:
+    """Reads the part of Thrift's compact protocol that page headers use."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.at = 0
+
+    def _byte(self) -> int:
+        self.at += 1
+        return self._data[self.at - 1]
+
+    def _varint(self) -> int:
+        value = 0
+        for shift in range(0, 64, 7):
+            byte = self._byte()
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value
+        raise ValueError("a number in a page header does not end")
+
+    def _value(self, kind: int, depth: int) -> Any:
+        if kind in (_TRUE, _FALSE):
+            return kind == _TRUE
+        if kind in (_I16, _I32, _I64):
+            zigzag = self._varint()
+            return (zigzag >> 1) ^ -(zigzag & 1)
+        if kind == _BINARY:  # Only statistics, which are not needed.
+            size = self._varint()
+            self.at += size
+            return None
+        if kind == _STRUCT and depth < _MOST_DEPTH:
+            return self.struct(depth + 1)
+        raise ValueError("a page header has a field of an unknown type")
+
+    def struct(self, depth: int = 0) -> dict[int, Any]:
+        fields = {}
+        number = 0
+        while mark := self._byte():
+            step, kind = divmod(mark, 16)
+            if not step:
+                raise ValueError("a page header has an unknown field")
+            number += step
+            fields[number] = self._value(kind, depth)
+        return fields
+
+
+def _named(fields: dict[int, Any], names: dict[int, str]) -> dict[str, Any]:
+    return {name: fields[number] for number, name in names.items() if number in fields}
+
+
+def _size(value: int, most: int = _MOST_BYTES) -> int:
+    if not 0 <= value <= most:
+        raise ValueError("a page header has an impossible size")
+    return value
+
+
+def _page(header: dict[str, Any], offset: int, codec: str | None, level_runs: int) -> Page | None:
+    """The page whose stored bytes start at `offset`, if it holds values."""
+    stored = header["stored"]
+    raw = _size(header["raw"])
+    crc = header["crc"] & 0xFFFFFFFF if "crc" in header else None  # Thrift has only signed numbers.
+    level_bytes = 0
+    if header["type"] == _DICTIONARY:
+        about = _named(header["dictionary"], _DICTIONARY_HEADER)
+        plain = True
+    elif header["type"] == _DATA:
+        about = _named(header["data"], _DATA_HEADER)
+        encodings = [about["definition_encoding"], about["repetition_encoding"]][:level_runs]
+        plain = about["encoding"] == _PLAIN and all(encoding == _RLE for encoding in encodings)
+    elif header["type"] == _DATA_V2:
+        about = _named(header["data_v2"], _DATA_V2_HEADER)
+        plain = about["encoding"] == _PLAIN
+        level_bytes = _size(_size(about["definition_bytes"]) + _size(about["repetition_bytes"]), min(stored, raw))
+        if not about.get("compressed", True) or stored == level_bytes:  # A page of nulls may hold no stream at all.
+            codec = None
+    else:
+        return None
+    if codec is None and raw != stored:
+        raise ValueError("an uncompressed page has two sizes")
+    return Page(
+        offset=offset + level_bytes,
+        stored=stored - level_bytes,
+        raw=raw - level_bytes,
+        codec=codec,
+        count=_size(about["count"]),
+        crc=crc,
+        plain=plain,
+        dictionary=header["type"] == _DICTIONARY,
+        level_runs=level_runs if header["type"] == _DATA else 0,
+        level_bytes=level_bytes,
+    )
+
+
+def pages(chunk: Blob, codec: str | None, level_runs: int) -> list[Page]:
+    """The pages of a column chunk, or none if it is not understood. pyarrow then says what is wrong, if anything is."""
+    found = []
     at = 0
-    for _ in range(levels):
-        at += 4 + int.from_bytes(data[at : at + 4], "little")
-    return at
-
-
-def _varint(data: Any, at: int) -> tuple[int, int]:
-    value = shift = 0
-    while data[at] & 0x80:
-        value, shift, at = value | (data[at] & 0x7F) << shift, shift + 7, at + 1
-    return value | data[at] << shift, at + 1
-
-
-def _struct(data: Any, at: int) -> tuple[dict[int, Any], int]:
-    """A struct in Thrift's compact protocol, with the types that page headers use."""
-    fields: dict[int, Any] = {}
-    number = 0
-    while mark := data[at]:
-        number, kind, at = number + (mark >> 4), mark & 15, at + 1
-        if mark < 16 or kind not in (1, 2, 4, 5, 6, 8, 12):
-            raise ValueError("an unknown field in a page header")
-        if kind == 12:
-            fields[number], at = _struct(data, at)
-        elif kind < 3:
-            fields[number] = kind == 1
-        else:
-            value, at = _varint(data, at)
-            fields[number], at = value >> 1, at + value * (kind == 8)
-    return fields, at + 1
-
-
-def pages(chunk: Blob, codec: str | None, levels: int) -> Iterator[Page]:
-    """The pages of a column chunk. Raises ValueError or LookupError for a layout that is not understood."""
-    at = 0
-    while at < chunk.size:
-        header, length = _struct(chunk.read(at, 16 << 10), 0)
-        kind, raw, stored, offset = header[1], header[2], header[3], chunk.offset + at + length
-        if kind == _DICTIONARY:
-            yield Page(offset, stored, raw, codec, 0, plain=True, dictionary=True)
-        elif kind == _DATA:
-            prefixed = all(header[5][field] == _RLE for field in (3, 4)[:levels])
-            yield Page(offset, stored, raw, codec, levels, plain=header[5][2] == _PLAIN and prefixed, dictionary=False)
-        elif kind == _DATA_V2:  # Its levels lie uncompressed before the rest.
-            about, skip = header[8], header[8][5] + header[8][6]
-            used = codec if about.get(7, True) else None
-            yield Page(offset + skip, stored - skip, raw - skip, used, 0, plain=about[4] == _PLAIN, dictionary=False)
-        at += length + stored
+    try:
+        while at < chunk.size:
+            thrift = _Thrift(chunk.read(at, _HEADER_BYTES))
+            header = _named(thrift.struct(), _HEADER)
+            start = at + thrift.at
+            at = start + _size(header["stored"], chunk.size - start)
+            if page := _page(header, chunk.offset + start, codec, level_runs):
+                found.append(page)
+    except (ValueError, LookupError, TypeError):
+        return []
+    return found

@@ -1,67 +1,81 @@
 """Reads a Parquet file once from start to end, as dicts."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from streambatch.errors import ExampleError
 from streambatch.shards import columns
-from streambatch.shards.memory import plain_value
-from streambatch.shards.parquet import ParquetShard, key_column
+from streambatch.shards.listrows import list_rows
+from streambatch.shards.parquet import ParquetShard, json_value, key_column
 from streambatch.shards.records import Origin, Record
-from streambatch.shards.shard import parse_json
+from streambatch.shards.structs import Held, held_values
+from streambatch.shards.waves import Wave, encode_wave
+
+_BATCH_BYTES = 2 << 20  # Small, as each batch is in memory several times over.
 
 
-def _python(array: pa.Array, kind: str) -> list[Any]:
-    if kind == "lists" and not pa.types.is_struct(array.type):
-        shapes, values = columns.ListShapes(), columns.flatten(array)[0]
-        shapes.add(array, 0)
-        lists = shapes.result(0)
-        if not lists.errors:
-            spans = zip(
-                (lists.offset // values.itemsize).tolist(), lists.length.tolist(), lists.form.tolist(), strict=True
-            )
-            sizes = [(int(np.prod(shape)), shape) for _, shape, _ in lists.forms]
-            return [
-                None
-                if n < 0
-                else values[at : at + n * sizes[form][0]].reshape(n, *sizes[form][1])
-                if sizes[form][1]
-                else values[at : at + n]
-                for at, n, form in spans
-            ]
-    return [parse_json(value) if kind == "json" and value is not None else value for value in array.to_pylist()]
-
-
-def _plain_column(shard: ParquetShard, array: pa.Array, kind: str, keys: list[str]) -> list[Any]:
-    values = _python(array, kind)
-    for row, value in enumerate(values) if pa.types.is_struct(array.type) else ():
-        if kind in ("audio", "image", "video") and value:
-            found = shard.outside(value["path"]) if value["bytes"] is None and value.get("path") else None
-            if isinstance(found, ExampleError):
-                raise ExampleError(f"{shard.file.name}: example {keys[row]!r}: {found}")
-            values[row] = found.blob.read() if found else value["bytes"]
-        else:
-            values[row] = plain_value(value)
+def _arrays(array: pa.Array) -> list[Any]:
+    """A row that is no array stays a list, which sb.Value can take."""
+    rows = list_rows(array)
+    values: list[Any] = rows.arrays()
+    if rows.errors:
+        lists = columns.plain(array)
+        for row in rows.errors:
+            values[row] = lists[row].as_py()
     return values
 
 
+def _file(shard: ParquetShard, value: Held) -> Held:
+    """The bytes of what a row of a struct holds."""
+    if isinstance(value, str):
+        found = shard.outside(value)
+        return found if isinstance(found, ExampleError) else found.blob.read()
+    return encode_wave(value) if isinstance(value, Wave) else value
+
+
+def _values(shard: ParquetShard, array: pa.Array, name: str, kinds: Mapping[str, str]) -> list[Any]:
+    """A column's plain values. An unreadable one is an ExampleError."""
+    kind = kinds[name]
+    if kind == "json":
+        return [json_value(text) for text in array.to_pylist()]
+    if kind in ("audio", "image", "video"):
+        return [_file(shard, value) for value in held_values(array)]
+    if kind != "lists":
+        return list((columns.plain(array) if isinstance(array, pa.ExtensionArray) else array).to_pylist())
+    if f"{name}.sampling_rate" in kinds:
+        return [_file(shard, value) if isinstance(value, str) else value for value in held_values(array)]
+    return _arrays(columns.members(array)["array"] if f"{name}.array" in kinds else array)
+
+
+def _refuse_unreadable(shard: ParquetShard, keys: list[str], name: str, values: list[Any]) -> None:
+    if ExampleError in map(type, values):
+        row = list(map(type, values)).index(ExampleError)
+        raise ExampleError(f"{shard.file.name}: example {keys[row]!r}: {name!r}: {values[row]}")
+
+
 def parquet_examples(shard: ParquetShard, groups: list[int] | None = None) -> Iterator[Record]:
-    kinds, record, count = columns.kinds(shard.schema), shard.record, 0
-    key, origin = key_column(kinds), Origin(shard.file.name, {"rates": record["rates"]} if record else {})
-    for batch in shard.batches(None, groups, 2 << 20):  # Small, as each is in memory several times over.
-        stem, given = origin.name.rpartition("/")[2], batch[key].to_pylist() if key else [None] * len(batch)
-        keys = [f"{stem}/{number}" if found is None else found for number, found in enumerate(given, count)]
-        held = {
-            name: _plain_column(shard, batch[name], kinds[name], keys) for name in batch.schema.names if name != key
-        }
-        rows = (
-            map(dict, map(zip, itertools.repeat(held), zip(*held.values(), strict=True)))
-            if held
-            else ({} for _ in keys)
-        )
-        yield from zip(keys, rows, itertools.repeat(origin))
-        count += len(batch)
+    """The examples of a file, or of some row groups. For those, nothing is looked up in the rest of the file."""
+    with shard.parquet.reading():
+        kinds = shard.kinds() if groups is None else columns.kinds(shard.schema)
+        key = key_column(kinds)
+        file_names = shard.file_names(kinds) if groups is None and key is None else None
+        record = shard.record
+        origin = Origin(shard.file.name, {"rates": record["rates"]} if record else {})
+        stem = origin.name.rpartition("/")[2]
+        count = 0
+        for batch in shard.parquet.batches(None, groups, _BATCH_BYTES):
+            if key:
+                given = batch[key].to_pylist()
+            else:
+                given = file_names[count : count + len(batch)] if file_names else [None] * len(batch)
+            keys = [f"{stem}/{number}" if found is None else found for number, found in enumerate(given, count)]
+            held = {name: _values(shard, batch[name], name, kinds) for name in batch.schema.names if name != key}
+            for name, values in held.items():
+                _refuse_unreadable(shard, keys, name, values)
+            rows = zip(*held.values(), strict=True) if held else itertools.repeat((), len(keys))
+            examples = map(dict, map(zip, itertools.repeat(held), rows))
+            yield from zip(keys, examples, itertools.repeat(origin))
+            count += len(batch)

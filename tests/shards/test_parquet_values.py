@@ -1,0 +1,165 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import streambatch as sb
+from streambatch.cli.main import main
+from streambatch.shards.checksums import NO_CHECKSUM, checksum_of
+from streambatch.shards.files import LocalFile
+from streambatch.shards.parquet import ParquetShard
+from streambatch.shards.shard import Column
+from streambatch.shards.storage import Storage
+from tests.corpora import encoded, signal
+from tests.shards.test_parquet import WRITERS
+
+LAYOUTS = [
+    lambda kind: pa.list_(pa.list_(kind, 300), 4),
+    lambda kind: pa.list_(pa.list_(kind, 300)),
+    lambda kind: pa.large_list(pa.list_(kind)),
+]
+
+
+def read(path, field=None, **options):
+    batches = sb.BatchDataset(path, field and {"x": field}, max_cuts=1, shuffle=False, **options)
+    return {batch["keys"][0]: batch["x"][0].tolist() for batch in batches}
+
+
+def write(path, column, **settings):
+    pq.write_table(pa.table({"id": [str(n) for n in range(len(column))], "x": column}), path, **settings)
+    return path
+
+
+def opened(path):
+    shard = ParquetShard(LocalFile.at(str(path)), Storage())
+    return shard, shard.scan()
+
+
+def test_lists_with_nulls_are_what_pyarrow_reads(tmp_path_factory):
+    extents = []
+
+    @given(
+        WRITERS,
+        st.sampled_from(["f4", "f8", "i2", "i4", "i8"]),
+        st.sampled_from(LAYOUTS),
+        st.sampled_from([None, "BYTE_STREAM_SPLIT", "DELTA_BINARY_PACKED"]),
+        st.sets(st.integers(0, 7), max_size=2),
+        st.sampled_from([None, "list", "element"]),
+    )
+    def check(settings, dtype, layout, encoding, nulls, inner):
+        rows = np.random.default_rng(0).integers(0, 30_000, (9, 4, 300)).astype(dtype).tolist()
+        rows = [None if n in nulls else row for n, row in enumerate(rows)]
+        if inner == "list":
+            rows[8][1] = None
+        elif inner == "element":
+            rows[8][1][5] = None
+        if encoding and not settings["use_dictionary"] and (dtype[0] == "i" or encoding == "BYTE_STREAM_SPLIT"):
+            leaf = "x.list.element.list.element"
+            settings = {**settings, "use_compliant_nested_type": True, "column_encoding": {leaf: encoding}}
+        column = pa.array(rows, layout(pa.from_numpy_dtype(np.dtype(dtype))))
+        path = write(tmp_path_factory.mktemp("lists") / "0.parquet", column, **settings)
+        stored = pq.read_table(path)["x"].to_pylist()[: 8 if inner else 9]
+        for stream in (False, True):
+            got = read(path, sb.Array(optional=True), stream=stream, on_error="skip" if inner else "raise")
+            assert got == {str(n): row or [] for n, row in enumerate(stored)}
+        shard, base = opened(path)
+        shard.lists(base, Column(("x",), "lists"), own := [])
+        extents.extend(own)
+
+    check()
+    assert {extent[2] for extent in extents} == {"page", "lists"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 0, 1]])
+def test_tensors_have_their_shape_and_order(tmp_path, order, stream):
+    values = np.arange(3 * 600, dtype=np.float32).reshape(3, 5, 6, 20)
+    kind = pa.fixed_shape_tensor(pa.float32(), [5, 6, 20], permutation=order)
+    column = pa.ExtensionArray.from_storage(kind, pa.FixedSizeListArray.from_arrays(values.ravel(), 600))
+    got = read(write(tmp_path / "0.parquet", column, use_dictionary=False), stream=stream)
+    assert got == {str(n): row.transpose(order).tolist() for n, row in enumerate(values)}
+
+
+MONO, STEREO = signal(900), signal(900, channels=2)
+
+
+def samples(array, rate=16_000, **others):
+    return {"array": None if array is None else array.tolist(), "sampling_rate": rate, **others}
+
+
+def typed(array, dtype):
+    kind = pa.struct([("array", pa.list_(pa.from_numpy_dtype(dtype))), ("sampling_rate", pa.int32())])
+    return pa.array([samples(array.astype(dtype))], kind)
+
+
+@pytest.mark.parametrize(
+    ("column", "wanted"),
+    [
+        (typed(MONO * 2**15, np.int16), MONO),
+        (typed(MONO * 2**31, np.int32), MONO),
+        ([samples(STEREO), samples(STEREO.T)], STEREO.T),
+        ([samples(MONO, path="gone.flac"), samples(None, path="a.flac")], MONO),
+        ([samples(MONO, bytes=None, path=None), samples(None, None, bytes=encoded(MONO), path=None)], MONO),
+        ([{"bytes": None, "path": "a.flac"}], MONO),
+    ],
+)
+def test_audio_structs_agree_in_place_streamed_and_converted(tmp_path, column, wanted):
+    (tmp_path / "a.flac").write_bytes(encoded(MONO))
+    path = write(tmp_path / "0.parquet", column, use_dictionary=False)
+    main(["convert", str(path), str(tmp_path / "out")])
+    for source, stream in ((path, False), (path, True), (tmp_path / "out", False)):
+        assert read(source, sb.Audio(), stream=stream) == {str(n): wanted.tolist() for n in range(len(column))}
+
+
+@pytest.mark.parametrize(
+    ("column", "cause"),
+    [
+        (typed(MONO * 2**15, np.int64), "full scale"),
+        (typed(MONO * 2**15, np.int32), "full scale"),
+        ([samples(np.ones((20, 20)))], "channels from time"),
+        ([samples(MONO, None)], "sampling rate"),
+    ],
+)
+def test_samples_that_would_be_a_guess_are_refused(tmp_path, column, cause):
+    path = write(tmp_path / "0.parquet", column)
+    for stream in (False, True):
+        with pytest.raises(sb.Error, match=cause):
+            read(path, sb.Audio(), stream=stream)
+    value = pq.read_table(path)["x"].to_pylist()[0]
+    with pytest.raises(sb.Error, match=cause):
+        sb.write([{"audio": value}], tmp_path / "out")
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+def test_damage_in_a_compressed_page_is_caught(tmp_path, version):
+    settings = {"use_dictionary": False, "write_page_checksum": True, "data_page_version": version}
+    path = write(tmp_path / "0.parquet", [np.arange(2000.0)] * 4, **settings)
+    shard, base = opened(path)
+    shard.lists(base, Column(("x",), "lists"), extents := [])
+    data = bytearray(path.read_bytes())
+    data[extents[0][3] + 100] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(sb.ShardError, match="CRC"):
+        opened(path)[0].load(extents[0])
+
+
+@pytest.mark.parametrize("crc", [False, True])
+def test_directly_read_values_have_checksums_if_their_pages_have_crcs(tmp_path, crc):
+    rows = list(np.random.default_rng(0).random((4, 900)))
+    settings = {"use_dictionary": False, "compression": "none", "write_page_checksum": crc}
+    wanted = [checksum_of(row) if crc else NO_CHECKSUM for row in rows]
+    shard, base = opened(write(tmp_path / "0.parquet", [row.tobytes() for row in rows], **settings))
+    assert [found.checksum for found in shard.blobs(base, Column(("x",), "bytes"), [])] == wanted
+    shard, base = opened(write(tmp_path / "1.parquet", rows, **settings))
+    checksum = shard.lists(base, Column(("x",), "lists"), []).checksum
+    assert checksum.tolist() == wanted if crc else checksum is None
+
+
+def test_rows_are_counted_by_row_group(tmp_path):
+    path = tmp_path / "0.parquet"
+    pq.write_table(pa.table({"x": [[1.0]] * 6}), path)
+    path.write_bytes(path.read_bytes().replace(b"\x16\x0c\x19\x1c", b"\x16\x00\x19\x1c"))
+    assert pq.read_metadata(path).num_rows == 0
+    assert list(read(path).values()) == [[1.0]] * 6
