@@ -155,4 +155,7 @@ class ParquetFile:
         if not 0 <= start <= self.file.size - chunk.total_compressed_size:
             return []
         level_runs = (described.max_definition_level > 0) + (described.max_repetition_level > 0)
-        return pages(Blob(self.file, start, chunk.total_compressed_size), CODECS[chunk.compression], level_runs)
+        found = pages(Blob(self.file, start, chunk.total_compressed_size), CODECS[chunk.compression], level_runs)
+        if any(page.raw > chunk.total_uncompressed_size for page in found):  # It would be allocated on trust.
+            return []
+        return found
