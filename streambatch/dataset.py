@@ -26,6 +26,7 @@ from streambatch.plan.batches import Job
 from streambatch.plan.chunking import parse_chunking
 from streambatch.plan.packing import Packing
 from streambatch.plan.recipe import Budget, Recipe
+from streambatch.plan.schedule import STATE_VERSION, damaged_state, state_version
 from streambatch.ranks import RankGuard
 from streambatch.reader.exiting import closed_at_exit
 from streambatch.reader.loop import Reader, Reading
@@ -48,6 +49,15 @@ def _freeze_once(_pid: int) -> None:
     Freezing again in a later epoch would keep that epoch's garbage for good.
     """
     gc.freeze()
+
+
+def _streamed(shards: Any) -> Source:
+    """A stream takes one Source, which can say how its names are read."""
+    if not isinstance(shards, Source):
+        return Source(shards)
+    if shards.fields or shards.tags or shards.where is not None:
+        raise OptionError("A Source's fields, tags and where need an index. Give a stream those of the dataset.")
+    return shards
 
 
 class BatchDataset(IterableDataset[Batch]):
@@ -90,6 +100,7 @@ class BatchDataset(IterableDataset[Batch]):
         epoch_steps: int | None = None,
         on_error: str = "raise",
         max_error_rate: float = 0.1,
+        verify: bool = True,
         stream: bool = False,
         threads: int | None = None,
         root: str | os.PathLike[str] | None = None,
@@ -136,24 +147,19 @@ class BatchDataset(IterableDataset[Batch]):
             fields=fields,
         )
         storage = Storage(
-            dict(storage_options or {}), cache_dir, cache_bytes and whole("cache_bytes", cache_bytes), root
+            dict(storage_options or {}), cache_dir, cache_bytes and whole("cache_bytes", cache_bytes), root, verify
         )
         self._epochs: Epochs | StreamEpochs
         shards = identified(shards)
-        if stream or is_stream(shards):
-            self._epochs = StreamEpochs(
-                Source(shards, join=join, key=key), options, storage, epoch_steps, self._guard.own
-            )
+        if stream or is_stream(shards.shards if isinstance(shards, Source) else shards):
+            source = _streamed(shards).under(join, key)
+            self._epochs = StreamEpochs(source, options, storage, epoch_steps, self._guard.own)
         else:
             listed = (
                 shards if isinstance(shards, list | tuple) and any(isinstance(s, Source) for s in shards) else [shards]
             )
             sources = [source if isinstance(source, Source) else Source(source) for source in listed]
-            sources = [
-                replace(source, join=join if source.join is None else source.join, key=source.key or key)
-                for source in sources
-            ]
-            self._epochs = Epochs(sources, options, storage, epoch_steps)
+            self._epochs = Epochs([source.under(join, key) for source in sources], options, storage, epoch_steps)
         indexed = isinstance(self._epochs, Epochs)
         self._reading = Reading(
             options.skip, options.max_error_rate, provenance, keeps_steps=indexed, looks_ahead=indexed
@@ -289,13 +295,11 @@ class BatchDataset(IterableDataset[Batch]):
         assignments = self._epochs.assignments(position, self.rank, workers, worker + served * max(workers, 1))
         return closed_at_exit(reader.batches(assignments, remote=self._epochs.remote))
 
-    def settings_mark(self) -> str:
-        """Differs between datasets whose workers would serve other batches."""
+    def settings_mark(self, version: int) -> str:
+        """Differs between datasets whose workers would serve other batches. `version` is that of the state."""
         if isinstance(self._epochs, StreamEpochs):
             return f"stream:{self.world_size}"
-        schedule = self._epochs.schedule
-        budget = vars(replace(schedule.budget, limits=()))
-        return json.dumps([schedule.corpora.fingerprint, schedule.planner.saved_limits, budget, schedule.epoch_steps])
+        return self._epochs.settings_mark(version)
 
     def __getitem__(self, index: Any) -> NoReturn:
         raise OptionError("A BatchDataset is iterated, not indexed. For chosen examples, use dataset.batch(keys).")
@@ -328,10 +332,6 @@ class Batches(Iterator[Batch]):
             raise self._failure  # Ending instead would let a caller that goes on lose this worker's data unawares.
         try:
             if self._batches is None:
-                if self._mark not in (None, self._dataset.settings_mark()):
-                    raise OptionError(
-                        "This state belongs to other data, ranks or limits. sb.Loader can resume on other settings."
-                    )
                 self._batches = self._dataset.serve(json.loads(self._place), self._served)
             batch = next(self._batches)
         except StopIteration:
@@ -343,9 +343,25 @@ class Batches(Iterator[Batch]):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        self._mark = self._mark or self._dataset.settings_mark()
-        return {"version": 1, "settings": self._mark, "place": self._place, "served": self._served}
+        self._mark = self._mark or self._dataset.settings_mark(STATE_VERSION)
+        return {"version": STATE_VERSION, "settings": self._mark, "place": self._place, "served": self._served}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._mark, self._place, self._served = state["settings"], state["place"], state["served"]
         self._batches = self._failure = None
+        try:
+            self._load(state)
+        except Error as error:  # Raised with the first batch, since raising here would kill a worker.
+            self._failure = error
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        version = state_version(state)
+        if state.get("settings") != self._dataset.settings_mark(version):
+            raise OptionError(
+                "This state belongs to other data, ranks or limits. sb.Loader can resume on other settings."
+            )
+        try:
+            epoch, known = json.loads(state["place"])
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise damaged_state(error) from error
+        self._place = json.dumps([whole("epoch", epoch, 0), known])
+        self._served = whole("served", state.get("served"), 0)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from streambatch import fingerprint, state1
 from streambatch.errors import OptionError
 from streambatch.index.library import Library
 from streambatch.index.source import OpenSource, Source
@@ -27,7 +28,7 @@ def open_library(sources: Sequence[Source], options: Options, storage: Storage) 
     library = Library(
         [OpenSource(source, options.fields, storage, target=target, decoded=decoded) for source in sources], storage
     )
-    wheres = [options.where if source.where is None else source.where for source in sources]
+    wheres = [(options.where, source.where) for source in sources]
     library.select(wheres, options.group_by, skip=options.skip, max_error_rate=options.max_error_rate)
     return library
 
@@ -39,17 +40,28 @@ class Epochs:
             raise OptionError(f"{library.sources[0].name} holds no examples, so an epoch would have zero steps.")
         self.recipe, self.transforms = options.settle(library)
         self.remote = any(file.remote for source in library.sources for file in source.main.files)
+        marks = library.marks()
         corpora = Corpora(
             library.tables(self.recipe.axes),
-            options.fingerprint(library, self.recipe),
+            fingerprint.fingerprint(marks, self.recipe),
             library.describe,
             library.remember,
+            state1.data_mark(marks, self.recipe, options.chunking),
         )
         self.schedule = Schedule(corpora, self.recipe, options.budget, epoch_steps)
+        _ = library.entries  # Here, so that no worker need work them out.
+
+    def settings_mark(self, version: int) -> str:
+        """What a worker's state of this version holds of the settings."""
+        schedule = self.schedule
+        settings = (schedule.planner.saved_limits, schedule.budget, schedule.epoch_steps)
+        if version == 1:
+            return state1.settings_mark(schedule.corpora.version1_fingerprint, *settings)
+        return fingerprint.settings_mark(schedule.corpora.fingerprint, *settings)
 
     def position(self, epoch: int, known: Any, workers: int) -> Position:
         """Where a pass over `epoch` starts, given the saved state of a `known` position."""
-        place = known and self.schedule.load(known)
+        place = None if known is None else self.schedule.load(known)
         return place if place and place.epoch == epoch else self.schedule.start(epoch, place, workers)
 
     def assignment(self, leg: Leg, jobs: list[Job]) -> Assignment:

@@ -16,12 +16,22 @@ class OptionError(Error, ValueError):
     """An option is missing, misspelt or at odds with the data."""
 
 
+class NoColumnError(OptionError, KeyError):
+    """The table that `where` sees lacks a column. As a KeyError, it makes `in` and `get` work."""
+
+    __str__ = OptionError.__str__
+
+
 class ExampleError(Error):
     """One example cannot be read. This is the only kind that `on_error="skip"` skips."""
 
 
 class ShardError(Error):
     """A shard or its index is missing, cut, changed or unreachable."""
+
+
+class StaleLengthError(ShardError):
+    """A user's decoder or tokenizer gave another length than the one that was planned with."""
 
 
 class MissingExtraError(Error, ImportError):

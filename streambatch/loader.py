@@ -1,5 +1,6 @@
 """A DataLoader that counts epochs and checkpoints."""
 
+import gc
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from streambatch.collate.batch import Batch
 from streambatch.collate.slots import forget_finished
 from streambatch.dataset import BatchDataset
 from streambatch.errors import Error, OptionError, whole
-from streambatch.plan.schedule import STATE_VERSION
+from streambatch.plan.schedule import STATE_VERSION, state_version
 
 log = logging.getLogger("streambatch")
 
@@ -117,6 +118,8 @@ class Loader(DataLoader[Batch]):
         self.dataset.move(*self.dataset.place, self.num_workers)
         self.dataset.prepare()
         self._progress = _Progress(self.dataset)
+        if self.num_workers:
+            gc.collect(1)  # Just after the fork, collecting the young objects would copy a page for each.
         return super().__iter__()
 
     def _end(self) -> None:
@@ -147,15 +150,13 @@ class Loader(DataLoader[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from `state`, on any number of ranks and workers, and under any limits."""
         if self.dataset.is_stream:
+            state_version(state)
             if state.get("data") != "stream":
                 raise OptionError("This state belongs to indexed shards. Read them without stream=True to resume.")
-            if state["step"]:
-                log.warning(
-                    "A stream cannot seek, so epoch %d starts over and repeats %d step(s).",
-                    state["epoch"],
-                    state["step"],
-                )
-            self.dataset.move(whole("epoch", state["epoch"], 0), None)
+            epoch = whole("epoch", state.get("epoch"), 0)
+            if steps := whole("step", state.get("step"), 0):
+                log.warning("A stream cannot seek, so epoch %d starts over and repeats %d step(s).", epoch, steps)
+            self.dataset.move(epoch, None)
         else:
             schedule = self.dataset.indexed("").schedule
             position = schedule.load(state)

@@ -12,7 +12,6 @@ from streambatch.errors import OptionError
 from streambatch.fields.base import Form
 from streambatch.index.library import Library
 from streambatch.plan.chunking import Chunking, Grid, RandomCrop
-from streambatch.plan.integers import seed_of
 from streambatch.plan.limits import Cuts, Duration, Frames, Function, Limit
 from streambatch.plan.recipe import Budget, Recipe
 
@@ -82,13 +81,3 @@ class Options:
             speeds=speeds[0] if speeds else self.recipe.speeds,
         )
         return recipe, transforms
-
-    def fingerprint(self, library: Library, recipe: Recipe) -> str:
-        """Names the data and all that a resumed run must keep."""
-        probe = np.array([1, 7, 100, 1234, 99_999])
-        axes = [
-            (replace(axis, growth=()), [np.asarray(grow(probe)).tolist() for grow in axis.growth])
-            for axis in recipe.axes
-        ]
-        fixed = replace(recipe, axes=(), grid=None, packing=None), axes, self.chunking, self.packing
-        return f"{seed_of(library.fingerprint(), repr(fixed)):016x}"

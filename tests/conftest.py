@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from tests.corpora import SHARED
 # Libraries under test must not call out: these stop download counters and the search for cloud credentials.
 os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+
+# From Python 3.14 the default is forkserver, which takes seconds for each worker. It and spawn have their own tests.
+multiprocessing.set_start_method("fork", force=True)
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)

@@ -86,8 +86,8 @@ def test_an_index_survives_a_copy_but_not_a_change(tmp_path):
     assert not list((tmp_path / "cache" / "indexes").iterdir())
     shard = tmp_path / "b" / "00000.tar"
     shard.write_bytes(shard.read_bytes().replace(b"text 150", b"text 051"))
-    with pytest.raises(sb.ShardError, match=r"00000\.tar has changed.*index --force"):
-        sb.BatchDataset(shard, max_cuts=9)
+    with pytest.raises(sb.ExampleError, match=r"00000\.tar: example 'u150'.*damaged or edited"):
+        list(sb.BatchDataset(shard, max_cuts=9))
     os.truncate(shard, 200_000)
     with pytest.raises(sb.ShardError, match=r"cut short.*'u1\d'"):
         sb.BatchDataset(shard, max_cuts=9)
@@ -235,7 +235,7 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 os.fork() and os.fork() and os.fork()
 torch.set_num_threads(1)
 kept = list(sb.Loader(sb.BatchDataset(sys.argv[1], max_cuts=20), num_workers=1))
-print(sum(int(row[0]) for batch in kept for row in batch["npy"]), flush=True)
+os.write(1, b"%d " % sum(int(row[0]) for batch in kept for row in batch["npy"]))
 """
     environment = {name: value for name, value in os.environ.items() if name != "STREAMBATCH_CACHE"}
     job = python(

@@ -108,7 +108,7 @@ def test_a_state_of_other_data_or_a_damaged_one_is_refused(shards, tmp_path):
     ):
         with pytest.raises(sb.Error, match="other data"):
             other.load_state_dict(state)
-    for damaged in ({}, {**state, "version": 2}, {**state, "history": [[7]]}, {**state, "step": -1}):
+    for damaged in ({}, {**state, "version": 3}, {**state, "history": [[7]]}, {**state, "step": -1}):
         with pytest.raises(sb.Error):
             loader.load_state_dict(damaged)
 

@@ -74,7 +74,7 @@ class _Clips:
     def __init__(self, corpus: Corpus, field: SequenceField) -> None:
         source = OpenSource(Source(corpus), {"noise": field}, corpus.storage, target=BLOCK_BYTES, decoded=False)
         self._library = library = Library([source], corpus.storage)
-        library.select([None], None, skip=False, max_error_rate=0)
+        library.select([()], None, skip=False, max_error_rate=0)
         (axis,) = library.axes(apart=False)
         self.frames: Ints = axis.frames(source.lengths("noise"))
         self.usable = np.flatnonzero(self.frames)
@@ -91,7 +91,7 @@ class _Clips:
         cells.connect(buffer)
         out = np.empty((count, *self.form.shape), np.float32)
         try:
-            cell, field = cells.cell(0), cells.field(0)
+            cell, field = cells.cell(0, whole=count == self.frames[clip]), cells.field(0)
             assert cell is not None
             assert isinstance(field, SequenceField)
             field.read(cell, start, out)

@@ -10,8 +10,8 @@ from streambatch.collate.batch import Batch
 from streambatch.collate.slots import Pool
 from streambatch.dataset import BatchDataset
 from streambatch.loader import Loader
+from streambatch.reader.failures import Failures, RowError
 from streambatch.reader.share import Share
-from streambatch.reader.track import RowError
 
 _REMEDIES = {
     "reading": "Use faster or nearer storage, a disk cache for remote shards (cache_bytes), or more workers.",
@@ -58,9 +58,9 @@ def _stages(dataset: BatchDataset, seconds: float) -> dict[str, float]:
             fetch = _timed(lazy.warm() for lazy in loads) + _timed(blob.view() for blob in ranges)  # type: ignore[func-returns-value]
             warm = _timed(blob.view() for blob in ranges)  # Making the batch reads them from the page cache again.
             try:
-                make = _timed(share.batch(turn, None, pool) for _ in range(1))
+                make = _timed(share.batch(turn, pool, Failures(skip=False)) for _ in range(1))
             except RowError as failure:
-                raise type(failure.error)(f"{share.describe(failure.row)}: {failure.error}") from None
+                raise share.explained(failure) from None
             share.buffer.finish(turn)
             spent["reading"] += max(fetch - warm, 0) + warm * share.decodes
             spent["decoding" if share.decodes else "collating"] += max(make - warm * share.decodes, 0)

@@ -4,70 +4,103 @@ import argparse
 import os
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streambatch.cli.common import storage_of
 from streambatch.convert.jobs import run_jobs
 from streambatch.errors import ExampleError, ShardError
+from streambatch.fields.base import Field
 from streambatch.fields.infer import infer_fields
+from streambatch.index.beside import Beside
 from streambatch.index.catalog import Progress
-from streambatch.index.cells import whole_values
-from streambatch.index.corpus import Found, complaint, found_keys
-from streambatch.index.shard_index import open_index
+from streambatch.index.cells import Found, complaint
+from streambatch.index.corpus import found_keys
+from streambatch.index.naming import naming_of
+from streambatch.index.shard_index import Indexed, open_index
+from streambatch.index.whole import whole_values
+from streambatch.plan.integers import Ints
 from streambatch.shards.files import File
 from streambatch.shards.locations import find_shards
 from streambatch.shards.storage import Storage
+from streambatch.shards.tarnames import NameRule
+
+_PORTION_BYTES = 16 << 20
 
 
-def check_part(storage: Storage, work: tuple[File, int, int]) -> tuple[int, list[dict[str, Any]]]:
-    """Decodes one of several equal parts of a shard. Gives its number of examples, and the problems."""
-    (file, part, parts), problems, rows = work, list[dict[str, Any]](), np.zeros(0, np.int64)
+class Portion(NamedTuple):
+    """One of several equal parts of a shard."""
+
+    file: File
+    number: int
+    among: int
+
+
+def _fault(value: Any, found: Found, at: int) -> str | None:
+    if isinstance(value, ExampleError):
+        return str(value)
+    if value is None:
+        return complaint(found.indexed, found.field, int(found.rows[at]))
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and np.isnan(value).any():
+        return "it holds NaN. Compute it again."
+    return None
+
+
+def _example_problems(indexed: Indexed, fields: dict[str, Field], rows: Ints) -> Iterator[dict[str, Any]]:
+    keys = found_keys(indexed, None, rows, rows)
+    for name, field in fields.items():
+        found = Found(indexed, field, np.arange(len(rows)), rows)
+        for at, value in enumerate(whole_values(found)):
+            if why := _fault(value, found, at):
+                yield {"shard": indexed.shard.file.name, "key": keys[at], "field": name, "problem": why}
+
+
+def _check_rest(indexed: Indexed, storage: Storage, rule: NameRule) -> None:
+    """The bytes that reading the values does not touch: headers, columns that the index copied, and all else."""
+    file = indexed.shard.file
+    indexed.shard.verify_structure(indexed.base)
+    beside = Beside.of(file, storage)
+    if beside and beside.serves(rule, storage):
+        beside.verify_whole()
+
+
+def check_portion(storage: Storage, rule: NameRule, portion: Portion) -> tuple[int, list[dict[str, Any]]]:
+    """Decodes and verifies a portion. Gives its number of examples, and the problems."""
+    file = portion.file
+    problems: list[dict[str, Any]] = []
+    rows = np.zeros(0, np.int64)
     try:
-        fields = infer_fields([open_index(file, storage).base])
-        indexed = open_index(file, storage, fields.values())
-        rows = np.array_split(np.arange(len(indexed)), parts)[part]
-        keys = found_keys(indexed, None, rows, rows) if len(rows) else []
-        for name, field in fields.items() if len(rows) else ():
-            for at, value in enumerate(whole_values(Found(indexed, field, np.arange(len(rows)), rows))):
-                why = (
-                    str(value)
-                    if isinstance(value, ExampleError)
-                    else complaint(indexed, field, int(rows[at]))
-                    if value is None
-                    else None
-                )
-                if isinstance(value, np.ndarray) and value.dtype.kind == "f" and np.isnan(value).any():
-                    why = "it holds NaN. Compute it again."
-                if why:
-                    problems.append({"shard": file.name, "key": keys[at], "field": name, "problem": why})
+        fields = infer_fields([open_index(file, storage, rule).base])
+        indexed = open_index(file, storage, rule, fields.values())
+        rows = np.array_split(np.arange(len(indexed)), portion.among)[portion.number]
+        if len(rows):
+            problems.extend(_example_problems(indexed, fields, rows))
+        if portion.number == 0:
+            _check_rest(indexed, storage, rule)
     except ShardError as error:
-        problems += [{"shard": file.name, "key": None, "field": None, "problem": str(error)}][
-            : not part or len(rows) > 0
-        ]
+        if portion.number == 0 or len(rows):  # A shard that does not open is reported once.
+            problems.append({"shard": file.name, "key": None, "field": None, "problem": str(error)})
     return len(rows), problems
+
+
+def _rule(files: list[File], storage: Storage, dots: str) -> NameRule:
+    try:
+        return naming_of(files, storage, dots).rule
+    except ShardError:  # It comes again in that shard's turn, and the others are still checked.
+        return NameRule(dots)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     storage = storage_of(arguments)
-    files = find_shards(arguments.shards, storage)
+    files = find_shards(arguments.shards, storage, one_split=False)
     share = -(-(arguments.jobs or os.cpu_count() or 1) // len(files))  # Few large shards still keep every core busy.
-    work = [
-        (file, part, parts)
-        for file in files
-        for parts in [min(share, file.size // (16 << 20) + 1)]
-        for part in range(parts)
-    ]
-    results = list(
-        Progress(
-            run_jobs(partial(check_part, storage), work, jobs=arguments.jobs),
-            "Checking",
-            len(work),
-            delay=1,
-            leave=False,
-        )
-    )
+    work = []
+    for file in files:
+        count = min(share, file.size // _PORTION_BYTES + 1)
+        work += [Portion(file, number, count) for number in range(count)]
+    job = partial(check_portion, storage, _rule(files, storage, arguments.dots))
+    results = list(Progress(run_jobs(job, work, jobs=arguments.jobs), "Checking", len(work), delay=1, leave=False))
     return {
         "shards": len(files),
         "examples": sum(count for count, _ in results),

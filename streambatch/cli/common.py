@@ -26,7 +26,7 @@ def fields_of(arguments: argparse.Namespace) -> dict[str, Field] | None:
     if not (arguments.fields or arguments.rate or arguments.mono or arguments.fbank):
         return None
     storage = storage_of(arguments)
-    found = infer_fields(Corpus(find_shards(arguments.shards, storage), storage).bases)
+    found = infer_fields(Corpus(find_shards(arguments.shards, storage), storage, dots=arguments.dots).bases)
     names = (
         arguments.fields.split(",")
         if arguments.fields
@@ -55,7 +55,10 @@ def dataset_of(arguments: argparse.Namespace, **options: Any) -> "BatchDataset":
             raise OptionError(
                 f"--weights has {len(weights)} numbers for {len(shards)} SHARDS arguments. Give one for each."
             )
-        shards = [Source(own, weight, name=own) for own, weight in zip(shards, weights, strict=True)]
+        pairs = zip(shards, weights, strict=True)
+        shards = [Source(own, weight, name=own, dots=arguments.dots) for own, weight in pairs]
+    else:
+        shards = Source(shards, dots=arguments.dots)
     names = ("max_frames", "max_duration", "max_cuts", "chunking", "ordering", "oversize", "seed", "tail")
     settings = {"rank": 0, "world_size": given.get("world_size", 1), "buffer_bytes": given.get("buffer"), **options}
     settings |= {name: given[name] for name in names if given.get(name) is not None}

@@ -19,6 +19,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         source_format=arguments.source_format,
         format=arguments.format,
         root=arguments.root,
+        dots=arguments.dots,
         shard_bytes=arguments.shard_size,
         seed=None if arguments.no_shuffle else arguments.seed,
         recoding=Recoding(

@@ -5,43 +5,76 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from streambatch.cli.common import storage_of
 from streambatch.convert.destination import upload
 from streambatch.convert.jobs import run_jobs
+from streambatch.index.beside import Beside, write_beside
+from streambatch.index.cache import forget
 from streambatch.index.catalog import Progress
-from streambatch.index.shard_index import read_beside, write_index
+from streambatch.index.naming import naming_of
+from streambatch.index.shard_index import write_index
 from streambatch.shards.files import File
 from streambatch.shards.locations import find_shards, index_location
+from streambatch.shards.part import Part
 from streambatch.shards.storage import Storage
+from streambatch.shards.tarnames import NameRule
+from streambatch.shards.versions import INDEX_VERSION
 
 
-def index_shard(storage: Storage, force: bool, file: File) -> tuple[bool, int, int]:
-    """Whether an index was written, and the shard's examples and unreadable ones."""
-    parts, location = {} if force else read_beside(file, storage, verify=True), index_location(file.location)
-    written = not parts
-    if written:
-        with tempfile.TemporaryDirectory() as folder, storage.lock("beside", location):
-            path = Path(folder, "index") if file.remote else Path(location)
-            parts = write_index(file, storage, path).parts
-            if file.remote:
-                upload(path, location, storage)
-    return (
-        written,
-        len(parts["base"]["key"]),
-        len({row for part in parts.values() for row in part.meta.get("errors", ())}),
-    )
+class Written(NamedTuple):
+    """What one shard adds to the result."""
+
+    written: bool
+    examples: int
+    unreadable: int
+
+
+def _counted(parts: dict[str, Part], *, written: bool) -> Written:
+    unreadable = {row for part in parts.values() for row in part.meta.get("errors", ())}
+    return Written(written, len(parts["base"]["key"]), len(unreadable))
+
+
+def index_shard(storage: Storage, rule: NameRule, force: bool, file: File) -> Written:
+    """Writes an index, unless there is one that needs no further check on any machine."""
+    beside = None if force else Beside.of(file, storage)
+    sound = beside if beside and beside.meta["version"] == INDEX_VERSION and beside.serves(rule, storage) else None
+    if sound:
+        sound.verify(storage)
+        if sound.is_untouched or sound.meta["sealed"]:
+            return _counted(sound.parts, written=False)
+    elif beside:
+        beside.verify_ends()
+        rule = beside.rule_under(rule)
+    location = index_location(file.location)
+    with tempfile.TemporaryDirectory() as folder, storage.lock("beside", location):
+        path = Path(folder, "index") if file.remote else Path(location)
+        if sound:  # Only the time or ETag is new.
+            parts = sound.parts
+            write_beside(file, storage, parts, path)
+        else:
+            parts = write_index(file, storage, rule, path).parts
+        if file.remote:
+            upload(path, location, storage)
+    return _counted(parts, written=True)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     storage = storage_of(arguments)
-    files = find_shards(arguments.shards, storage)
-    results = run_jobs(partial(index_shard, storage, arguments.force), files, jobs=arguments.jobs, ray=arguments.ray)
-    written, examples, bad = map(
-        sum, zip(*Progress(results, "Indexing", len(files), unit="shard", delay=1, leave=False), strict=True)
-    )
-    return {"shards": len(files), "written": written, "examples": examples, "unreadable": bad}
+    files = find_shards(arguments.shards, storage, one_split=False)
+    if arguments.force:
+        forget(files, storage)
+    rule = naming_of(files, storage, arguments.dots, keep_splits=not arguments.force).rule
+    job = partial(index_shard, storage, rule, arguments.force)
+    results = run_jobs(job, files, jobs=arguments.jobs, ray=arguments.ray)
+    counts = list(Progress(results, "Indexing", len(files), unit="shard", delay=1, leave=False))
+    return {
+        "shards": len(files),
+        "written": sum(count.written for count in counts),
+        "examples": sum(count.examples for count in counts),
+        "unreadable": sum(count.unreadable for count in counts),
+    }
 
 
 def show(result: dict[str, Any]) -> Iterator[str]:

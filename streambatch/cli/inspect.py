@@ -10,9 +10,9 @@ from streambatch.cli.common import fields_of, hours_text, size_text, storage_of,
 from streambatch.errors import ExampleError, OptionError
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import Form
-from streambatch.index.cells import whole_values
 from streambatch.index.library import Library
 from streambatch.index.source import OpenSource, Source
+from streambatch.index.whole import whole_values
 from streambatch.plan.integers import Ints
 from streambatch.plan.items import BLOCK_BYTES
 from streambatch.shards.files import public_name
@@ -63,6 +63,9 @@ def _code(library: Library, arguments: argparse.Namespace, limit: str) -> str:
         )
         lines.append(f"        {name!r}: sb.{type(field).__name__}({', '.join(options)}),")
     shards = [public_name(pattern) for pattern in arguments.shards]
+    given = repr(shards[0] if len(shards) == 1 else shards)
+    if arguments.dots != "auto":
+        given = f"sb.Source({given}, dots={arguments.dots!r})"
     extra = [f"    root={arguments.root!r},"] * bool(arguments.root) + ['    on_error="skip",'] * bool(
         len(library.sources[0].unusable())
     )
@@ -70,7 +73,7 @@ def _code(library: Library, arguments: argparse.Namespace, limit: str) -> str:
         "import streambatch as sb",
         "",
         "dataset = sb.BatchDataset(",
-        f"    {shards[0] if len(shards) == 1 else shards!r},",
+        f"    {given},",
         "    fields={",
     ]
     return "\n".join(
@@ -80,7 +83,9 @@ def _code(library: Library, arguments: argparse.Namespace, limit: str) -> str:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     storage = storage_of(arguments)
-    source = OpenSource(Source(arguments.shards), fields_of(arguments), storage, target=BLOCK_BYTES, decoded=False)
+    source = OpenSource(
+        Source(arguments.shards, dots=arguments.dots), fields_of(arguments), storage, target=BLOCK_BYTES, decoded=False
+    )
     library = Library([source], storage)
     if arguments.key is not None:
         if (example := library.numbers([arguments.key])[0]) < 0:

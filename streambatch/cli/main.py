@@ -54,9 +54,19 @@ def _parallel(parser: argparse.ArgumentParser, *, ray: bool = True) -> None:
         )
 
 
+def _dots(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dots",
+        default="auto",
+        choices=("auto", "field", "key"),
+        help="where the inner dots of tar member names belong",
+    )
+
+
 def _reading(parser: argparse.ArgumentParser, *, fields: bool = True) -> None:
     parser.add_argument("shards", nargs="+", metavar="SHARDS", help="files, folders, globs, brace patterns or URLs")
     parser.add_argument("--root", metavar="DIR", help="where the audio paths in a Parquet column start")
+    _dots(parser)
     if fields:
         parser.add_argument("--fields", metavar="A,B", help="read only these fields, the lead first")
         parser.add_argument("--rate", type=int, metavar="HZ", help="resample audio")
@@ -97,6 +107,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
         metavar="FORMAT",
         help="fairseq, folder, kaldi, lhotse, parallel, returnn, shards or table (default: detected)",
     )
+    _dots(parser)
     parser.add_argument("--shard-size", type=_size, default="200MB", metavar="SIZE", help="default: 200MB")
     parser.add_argument("--seed", type=int, default=0, help="of the shuffle")
     parser.add_argument("--no-shuffle", action="store_true", help="keep the corpus's order")

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streambatch.errors import OptionError, one_of
+from streambatch.errors import ExampleError, OptionError, one_of
+from streambatch.fields.casting import cast, cast_into
 from streambatch.plan.integers import Ints
 from streambatch.plan.rows import Axis
 
@@ -66,17 +67,18 @@ class Layout(NamedTuple):
         self.blank(out, value)
         for row, offset, array in zip(self.row.tolist(), self.offset.tolist(), arrays, strict=True):
             if length := len(array):
-                out[row, offset : offset + length] = array
+                cast_into(out[row, offset : offset + length], array)
 
 
 def check_pad_value(value: Any, dtype: np.dtype[Any], name: str) -> None:
     """A pad value never changes the type of a batch, and never wraps around."""
-    if dtype.kind in "biu":
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not low <= value <= high or value % 1:
-            raise OptionError(
-                f"The pad value {value} does not fit {name}, which is {dtype}. Change the value or the dtype."
-            )
+    try:
+        if value:
+            cast(np.array([value], np.float64 if dtype.kind in "fc" else None), dtype)
+    except (ExampleError, OverflowError):
+        raise OptionError(
+            f"The pad value {value} does not fit {name}, which is {dtype}. Change the value or the dtype."
+        ) from None
 
 
 def common_form(arrays: Sequence[Ints], name: str, dtype: Any = None) -> tuple[np.dtype[Any], tuple[int, ...]]:

@@ -14,7 +14,7 @@ from streambatch.shards.tarstream import members
 @functools.lru_cache(16)
 def _tar_members(path: str, version: str) -> dict[str, Ref]:  # noqa: ARG001
     return {
-        m.name: FileBytes(path, m.offset, m.size)
+        m.name: FileBytes(path, m.offset, m.size, m.checksum)
         for m in members(LocalFile.at(path).blob().read, path)
         if m.link is None
     }

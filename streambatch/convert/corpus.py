@@ -122,6 +122,7 @@ def convert(
     source_format: str | None = None,
     format: str = "tar",
     root: str | os.PathLike[str] | None = None,
+    dots: str = "auto",
     shard_bytes: int = SHARD_BYTES,
     seed: int | None = 0,
     recoding: Recoding = Recoding(),  # noqa: B008
@@ -135,11 +136,9 @@ def convert(
     one_of("--format", format, WRITERS)
     if root is not None and not os.path.isdir(root):
         raise OptionError(f"--root {root} is not a folder. Give the one that the corpus's relative paths start from.")
-    paths, context, notes = (
-        _sources(sources),
-        Context(None if root is None else Path(root).absolute(), allow_commands),
-        Notes(),
-    )
+    paths = _sources(sources)
+    context = Context(None if root is None else Path(root).absolute(), allow_commands, dots)
+    notes = Notes()
     reader = find_format(paths, source_format)
     with contextlib.closing(Spool(_checked(reader.read(paths, context), notes, skip_bad=skip_bad), seed)) as spool:
         if not spool.count:

@@ -13,13 +13,13 @@ import filelock
 from streambatch.errors import Error, OptionError
 from streambatch.index.shard_index import write_index
 from streambatch.shards.files import LocalFile, is_url, public_name
+from streambatch.shards.folders import FINISHED
 from streambatch.shards.locations import SHARD_NAME, UNFINISHED, file_name, find_companion, index_location
-from streambatch.shards.part import FORMAT_VERSION
 from streambatch.shards.remote import retrying
 from streambatch.shards.storage import Storage, digest, replacing
+from streambatch.shards.tarnames import NameRule
 from streambatch.shards.transports import transport
-
-FINISHED = ".streambatch-finished"
+from streambatch.shards.versions import SHARD_VERSION
 
 
 def upload(path: Path, location: str, storage: Storage) -> None:
@@ -86,7 +86,7 @@ class Destination:
             with replacing(folder / name) as file:
                 write(file)
             shard = LocalFile.at(str(folder / name))
-            write_index(shard, self.storage, Path(index_location(shard.location)))
+            write_index(shard, self.storage, NameRule(), Path(index_location(shard.location)))
         return shard.size
 
     @contextlib.contextmanager
@@ -126,11 +126,11 @@ class Destination:
             for name in self.names():
                 if (name.endswith((".sbindex", ".sbdone")) and not (job and shards)) or (not job and name in shards):
                     self.remove(name)
-            self.write(UNFINISHED, json.dumps({"version": FORMAT_VERSION, "job": job}).encode())
+            self.write(UNFINISHED, json.dumps({"version": SHARD_VERSION, "job": job}).encode())
             yield None
 
     def finish(self, job: str | None, summary: Any) -> None:
-        self.write(FINISHED, json.dumps({"version": FORMAT_VERSION, "job": job, "summary": summary}).encode())
+        self.write(FINISHED, json.dumps({"version": SHARD_VERSION, "job": job, "summary": summary}).encode())
         for name in self.names():
             if name.endswith(".sbdone") or (name.startswith(".") and name.endswith(".partial")):
                 self.remove(name)

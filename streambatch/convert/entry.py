@@ -16,6 +16,7 @@ from streambatch.fields.array import array_or_bytes
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import Cell, guarded
 from streambatch.fields.headers import probe
+from streambatch.shards.checksums import NO_CHECKSUM, verify
 from streambatch.shards.files import Blob, File, LocalFile
 from streambatch.shards.waves import Wave
 
@@ -70,6 +71,7 @@ class FileBytes(Ref):
     path: str
     offset: int = 0
     count: int | None = None
+    checksum: int = NO_CHECKSUM
 
     def size(self) -> int:
         return os.path.getsize(self.path) if self.count is None else self.count
@@ -92,6 +94,7 @@ class FileBytes(Ref):
                 data = file.readall() if self.count is None and not self.offset else self.blob().read()
         except OSError as error:
             raise ExampleError(f"{self.path} cannot be read ({error.strerror}). Restore it.") from error
+        verify(self.checksum, data)
         return array_or_bytes(data)
 
     def __str__(self) -> str:
@@ -270,6 +273,7 @@ class Context:
 
     root: Path | None = None
     allow_commands: bool = False
+    dots: str = "auto"
     rates: dict[str, float] = field(default_factory=dict)  # Frames a second, by array field.
     notices: list[str] = field(default_factory=list)
     _folders: dict[Path, list[str]] = field(default_factory=dict)

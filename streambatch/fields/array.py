@@ -11,6 +11,7 @@ import numpy as np
 
 from streambatch.errors import ExampleError, OptionError
 from streambatch.fields.base import RAW, Cell, Form, SequenceField
+from streambatch.fields.casting import cast, cast_into
 from streambatch.plan.integers import Ints
 from streambatch.shards.files import Blob
 from streambatch.shards.shard import Column
@@ -20,10 +21,14 @@ _PLAIN_HEADER = re.compile(
 )
 
 
+def is_npy(head: bytes) -> bool:
+    return head.startswith(b"\x93NUMPY")
+
+
 def npy_header(blob: Blob) -> tuple[tuple[int, ...], np.dtype[Any], bool, int]:
     """Shape, type, Fortran order and data offset of an `.npy` value, checked against its size."""
     head = blob.read(0, 256)
-    if not head.startswith(b"\x93NUMPY"):
+    if not is_npy(head):
         raise ExampleError("it is not an .npy array. Store it with numpy.save, or write a field with its own decoder.")
     if usual := _PLAIN_HEADER.match(head, 10):  # NumPy's own parser compiles the header, which takes ten times longer.
         shape, dtype, fortran = tuple(map(int, usual[2].split(b","))), np.dtype(usual[1].decode()), False
@@ -55,7 +60,7 @@ def load_npy(blob: Blob) -> Ints:
 
 def array_or_bytes(data: bytes) -> Ints | bytes:
     """The array of an `.npy` value. Other bytes stay as they are."""
-    return load_npy(Blob.of(data)) if data.startswith(b"\x93NUMPY") else data
+    return load_npy(Blob.of(data)) if is_npy(data) else data
 
 
 def parse_dtype(dtype: Any) -> np.dtype[Any] | None:
@@ -81,19 +86,19 @@ def _form(codec: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Form:
 class Array(SequenceField):
     """Gives (B, T, ...), where time is the first stored axis. `rate` is in frames a second."""
 
+    family = "array"
     reads = ("array", "lists", "bytes", "json", "value")
 
     def __init__(self, stored: str | None = None, *, dtype: Any = None, **options: Any) -> None:
         super().__init__(stored, **options)
         self.dtype = parse_dtype(dtype)
 
-    @property
-    def part(self) -> str:
-        return f"array:{self.stored}"
+    def _unset_options(self) -> dict[str, Any]:
+        return {**super()._unset_options(), "dtype": None}
 
     @property
     def signature(self) -> str:
-        return f"{self.part}:{self.dtype}:{self.rate}"
+        return f"{super().signature}:{self.dtype}"
 
     def in_index(self, column: Column) -> bool:
         return column.kind in ("json", "value")
@@ -105,6 +110,8 @@ class Array(SequenceField):
         return array
 
     def measure(self, data: Any) -> tuple[int, Form, int]:
+        if self.overrides("decode"):
+            return super().measure(data)
         if not isinstance(data, Blob):
             array = self.decode(data)
             return len(array), _form("json", array.dtype, array.shape[1:]), 0
@@ -112,6 +119,8 @@ class Array(SequenceField):
         return (shape or (1,))[0], _form("npy" if fortran and len(shape) > 1 else RAW, dtype, shape[1:]), skip
 
     def output(self, form: Form) -> Form:
+        if self.overrides("decode"):
+            return Form(rate=self.rate or form.rate)
         dtype = self.dtype or np.dtype(form.dtype or "f4").newbyteorder("=")
         return Form("", dtype.str, form.shape, self.rate or form.rate)
 
@@ -121,10 +130,13 @@ class Array(SequenceField):
         return "Give the field one dtype=." if one.dtype != other.dtype else "Give the field one rate=."
 
     def copies(self, form: Form) -> bool:
-        return form.codec == RAW and not form.via
+        return form.codec == RAW and not form.via and not self.overrides("decode")
+
+    def array(self, cell: Cell) -> Ints:
+        return cast(super().array(cell), self.dtype)
 
     def read(self, cell: Cell, start: int, out: Ints) -> None:
-        if cell.form.codec == RAW:
-            out[...] = cell.frames(start, len(out))
+        if cell.form.codec == RAW and not self.overrides("decode"):
+            cast_into(out, cell.frames(start, len(out)))
         else:
             super().read(cell, start, out)

@@ -10,7 +10,7 @@ import soxr
 
 from streambatch.errors import ExampleError, OptionError, whole
 from streambatch.fields import codecs
-from streambatch.fields.base import RAW, Cell, Form, SequenceField, guarded
+from streambatch.fields.base import Cell, Form, SequenceField, guarded
 from streambatch.fields.headers import probe, streams
 from streambatch.plan.integers import Ints
 from streambatch.plan.rows import Axis
@@ -18,8 +18,6 @@ from streambatch.shards.files import Blob
 from streambatch.shards.shard import Column
 
 _FILTER_REACH = 256  # Samples of the lower rate beyond which soxr's filter has no effect.
-_SMALLEST_WAV = 46  # Bytes.
-_USUAL_TRAILER = 4096  # Bytes of chunks and tags after the samples of a WAV file.
 
 
 def resampled_length(samples: Any, old: Any, new: Any) -> Any:
@@ -32,30 +30,14 @@ def resample(samples: Ints, old: float, new: float, out: Ints, skip: int = 0) ->
     out[: len(result)], out[len(result) :] = result, 0
 
 
-def _mismeasured() -> ExampleError:
-    return ExampleError(
-        "its length is not that in the index, which may have missed that it is joined from several files. "
-        "Build the index again, with `streambatch index --force`."
-    )
-
-
-def _may_hide_more(cell: Cell, count: int) -> bool:
-    """Whether there is room for another WAV file after raw samples. A crop does not read far for a short one."""
-    unused = cell.data.size - cell.skip - cell.length * cell.form.frame_bytes
-    return bool(cell.skip and unused >= (_SMALLEST_WAV if count == cell.length else _USUAL_TRAILER))
-
-
 def decode_streams(cell: Cell, start: int, out: Ints) -> None:
     """Fills the contiguous `out` with the stored samples from `start`, through all the streams that hold them."""
-    codec = cell.form.codec
-    if codec == RAW and _may_hide_more(cell, len(out)) and probe(cell.data)[0] != cell.length:
-        raise _mismeasured()
-    if codec != codecs.JOINED:
+    if cell.form.codec != codecs.JOINED:
         codecs.decode(cell, start, out)
         return
     parts = streams(cell.data)
     if sum(part.length for part in parts) != cell.length:
-        raise _mismeasured()
+        raise ExampleError("its parts do not add up to the length in the index. Run `streambatch index --force`.")
     part_start = 0
     for part in parts:
         low = max(start, part_start)
@@ -71,6 +53,7 @@ class Audio(SequenceField):
     `channels=1` averages the channels, `channels=n` repeats mono n times, and a list such as `[0]` picks some.
     """
 
+    family = "audio"
     reads = ("audio", "lists", "bytes", "video", "array")
     channels_first = True
 
@@ -91,13 +74,12 @@ class Audio(SequenceField):
         elif channels is not None:
             self.channels = whole("channels (a count; pick channels with a list such as [0])", channels)
 
-    @property
-    def part(self) -> str:
-        return f"audio:{self.stored}"
+    def _unset_options(self) -> dict[str, Any]:
+        return {**super()._unset_options(), "channels": None}
 
     @property
     def signature(self) -> str:
-        return f"{self.part}:{self.rate}:{self.channels}"
+        return f"{super().signature}:{self.channels}"
 
     def in_index(self, column: Column) -> bool:
         return False

@@ -1,24 +1,23 @@
-"""The two kinds of field, which users may subclass, and how each is written into the index."""
+"""The two kinds of field, which users may subclass, and the stored values that they are given."""
 
 import copy
+import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-import pyarrow as pa
 
-from streambatch.errors import Error, ExampleError, one_of, positive, whole
+from streambatch.errors import Error, ExampleError, ShardError, StaleLengthError, one_of, positive, whole
 from streambatch.plan.integers import Ints
 from streambatch.plan.rows import Axis
-from streambatch.shards import bounds
 from streambatch.shards.files import Blob
-from streambatch.shards.inflate import gunzip
-from streambatch.shards.part import Part, pick, present, strings
-from streambatch.shards.shard import Column, Shard, Stored, wrong_kind
+from streambatch.shards.part import Part, pick
+from streambatch.shards.shard import Column
 
 MISSING, BROKEN = -1, -2  # In place of a form's number.
 RAW = "raw"  # The codec of frames that lie as they are, so that any span is a byte range.
@@ -44,7 +43,7 @@ class Form:
         return np.dtype(self.dtype or "u1").itemsize * math.prod(self.shape)
 
 
-_NO_FORM = Form()
+NO_FORM = Form()
 
 
 class Cell(NamedTuple):
@@ -57,6 +56,11 @@ class Cell(NamedTuple):
 
     def contents(self) -> Any:
         return self.data.read() if isinstance(self.data, Blob) else self.data
+
+    def all_frames(self) -> Ints:
+        """A copy of all raw frames. A user's decoder may make another `length` of them."""
+        size = self.form.frame_bytes
+        return self.frames(0, (self.data.size - self.skip) // size if size else self.length).copy()
 
     def frames(self, start: int, count: int) -> Ints:
         """A read-only span of raw frames."""
@@ -71,7 +75,12 @@ def part_forms(part: Part) -> list[Form]:
 
 def part_values(part: Part, rows: Ints) -> list[Any]:
     values = pick(part["value"], rows)
-    return json.loads(f"[{','.join(value or 'null' for value in values)}]") if part.meta["json"] else values
+    if not part.meta["json"]:
+        return values
+    try:
+        return list(json.loads(f"[{','.join(value or 'null' for value in values)}]"))
+    except ValueError as error:
+        raise ShardError(f"An index holds a damaged value ({error}). Run `streambatch index --force`.") from None
 
 
 def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -84,11 +93,26 @@ def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
         raise ExampleError(f"decoding it failed with {error!r}. Repair it, or set on_error='skip'.") from error
 
 
+def _is_builtin(kind: type) -> bool:
+    return kind.__module__.startswith("streambatch.")
+
+
+@cache
+def _defined_by_user(kind: type) -> frozenset[str]:
+    own = itertools.takewhile(lambda parent: not _is_builtin(parent), kind.__mro__)
+    return frozenset(name for parent in own for name in vars(parent))
+
+
 class Field:
     """One entry of a batch. Subclass it and write `decode`, and `collate` if a list is not what you want."""
 
     reads: ClassVar[tuple[str, ...]] = ()  # The kinds of column that it can read, the likeliest first. None: any.
+    family: ClassVar[str] = "bytes"  # Fields of one family measure a stored value alike.
     timed: ClassVar[bool] = False  # Whether its values hold times that must move with the lead.
+    batch_options: ClassVar[tuple[str, ...]] = ()  # Those on which all corpora of a mix must agree.
+    takes_ragged_lists: ClassVar[bool] = False
+    default: Any = None  # Stands for a missing value.
+    _token = ""  # Tells a field that is bound to shards from all others.
 
     def __init__(self, stored: str | None = None, *, optional: bool = False) -> None:
         self.stored, self.optional = stored, optional
@@ -103,11 +127,40 @@ class Field:
     @property
     def thread_safe(self) -> bool:
         """Users' own code runs in several threads only if they ask for threads."""
-        return type(self).__module__.startswith("streambatch.")
+        return _is_builtin(type(self))
+
+    def overrides(self, *methods: str) -> bool:
+        """Whether any of these methods is a user's own."""
+        kind: type = type(self)
+        return not (vars(self).keys().isdisjoint(methods) and _defined_by_user(kind).isdisjoint(methods))
+
+    @property
+    def runs_own_code(self) -> bool:
+        """Whether its lengths depend on a user's code, which may change between jobs."""
+        return False
 
     def renamed(self, stored: str) -> Self:
         field = copy.copy(self)
         field.stored = stored
+        field._token = uuid.uuid4().hex
+        return field
+
+    @property
+    def builtin_class(self) -> type:
+        return next(kind for kind in type(self).__mro__ if _is_builtin(kind))
+
+    def _unset_options(self) -> dict[str, Any]:
+        """The options that a Source's field may take from the dataset's, each with its value when not given."""
+        return {}
+
+    def added_to(self, shared: "Field") -> Self:
+        """This field, with the options of `shared` in place of those that it leaves unset."""
+        field = copy.copy(self)
+        if self.builtin_class is shared.builtin_class:
+            for name, unset in self._unset_options().items():
+                own = getattr(self, name)
+                if type(own) is type(unset) and own == unset:
+                    setattr(field, name, getattr(shared, name))
         return field
 
     def __repr__(self) -> str:
@@ -116,12 +169,12 @@ class Field:
     @property
     def part(self) -> str:
         """The name of its columns in the index. Fields with the same one share them."""
-        return f"bytes:{self.stored}"
+        return f"own:{self._token}" if self.runs_own_code else f"{self.family}:{self.stored}"
 
     @property
     def signature(self) -> str:
-        """Everything about the field that decides lengths and shapes."""
-        return self.part
+        """Everything about the field that decides lengths and shapes, apart from a user's code."""
+        return f"{self.family}:{self.stored}"
 
     def in_index(self, column: Column) -> bool:
         """Whether the values are small enough to be copied into the index."""
@@ -129,108 +182,32 @@ class Field:
 
     def measure(self, data: Any) -> tuple[int, Form, int]:
         """Length, form and skip of a Blob or small value."""
-        return 0, _NO_FORM, 0
+        return 0, NO_FORM, 0
 
     def load(self, cell: Cell) -> Any:
-        if cell.form.codec == RAW:
-            return guarded(self.decode, cell.frames(0, cell.length).copy())
-        return guarded(self.decode, cell.contents())
+        return guarded(self.decode, cell.all_frames() if cell.form.codec == RAW else cell.contents())
 
-    def build(self, shard: Shard, base: Part, column: Column | None) -> Part:
-        """This field's columns for one shard. A `form` column numbers each example's entry in meta["forms"]."""
-        if column is None:
-            return self._measured([None] * len(base["key"]))
-        if self.reads and column.kind not in self.reads:
-            raise wrong_kind(column, f"sb.{type(self).__name__}")
-        if self.in_index(column):
-            return self._from_values(shard.values(base, column))
-        extents: list[Any] = []
-        if column.kind == "lists":
-            lists = shard.lists(base, column, extents)
-            forms = [Form(RAW, *form) for form in lists.forms]
-            form = np.where(lists.length < 0, MISSING, lists.form)
-            form[list(lists.errors)] = BROKEN
-            length = np.maximum(lists.length, 0)
-            size = length * np.array([found.frame_bytes for found in forms], np.int64)[lists.form]
-            part = _part(forms, lists.errors, form, length=length, offset=lists.offset, size=size, skip=0 * size)
-        else:
-            part = self._measured(shard.blobs(base, column, extents), base.meta["rates"].get(column.names[0], 0))
-        part.meta["extents"] = extents
-        return part
+    @property
+    def settles_entry(self) -> bool:
+        """Whether the index tells the type of its entry, through `entry_forms`."""
+        return False
 
-    def _from_values(self, values: pa.Array | list[Any]) -> Part:
-        if isinstance(values, list) or type(self).measure is not Field.measure:
-            values = values if isinstance(values, list) else values.to_pylist()
-            part = self._measured(values)
-            kept = [None if isinstance(value, ExampleError) else value for value in values]
-            as_json = not all(value is None or (isinstance(value, str) and _encodes(value)) for value in kept)
-            column = strings([json.dumps(v, default=str) if as_json and v is not None else v for v in kept])
-            return Part(
-                {"form": part["form"], "length": part["length"], "value": column}, {**part.meta, "json": as_json}
-            )
-        part = _part([Form()], {}, np.where(present(values), 0, MISSING), length=np.zeros(len(values), np.int64))
-        return Part({**part.columns, "value": values}, {**part.meta, "json": False})
-
-    def _measure_one(self, item: Any, rate: float) -> tuple[Form, int, int, int, int]:
-        """Form, length, offset, size and skip."""
-        if isinstance(item, ExampleError):
-            raise item
-        stored = isinstance(item, Stored)
-        length, form, skip = guarded(self.measure, (gunzip(item.blob) if item.gzip else item.blob) if stored else item)
-        if length > bounds.FRAMES or length * form.frame_bytes > bounds.MEMBER_BYTES:
-            raise ExampleError(
-                f"it declares {length:,} frames, over the limit of {bounds.FRAMES:,} frames or "
-                f"{bounds.MEMBER_BYTES:,} bytes. If that is true, split it."
-            )
-        if not stored:
-            return form, length, 0, 0, skip
-        if item.gzip or item.path or rate:
-            form = Form(
-                form.codec, form.dtype, form.shape, form.rate or rate, "path" if item.path else "gzip" * item.gzip
-            )
-        return form, length, item.offset, item.blob.size, skip
-
-    def _measured(self, found: Iterable[Any], rate: float = 0) -> Part:
-        forms: dict[Form, int] = {}
-        errors, paths, table = {}, {}, []
-        for row, item in enumerate(found):
-            try:
-                entry = None if item is None else self._measure_one(item, rate)
-            except ExampleError as error:
-                errors[row] = str(error)
-                table.append((BROKEN, 0, 0, 0, 0))
-                continue
-            table.append((forms.setdefault(entry[0], len(forms)), *entry[1:]) if entry else (MISSING, 0, 0, 0, 0))
-            if entry and entry[0].via == "path":
-                paths[str(row)] = item.path
-        number, *numbers = np.array(table, np.int64).reshape(-1, 5).T
-        part = _part(
-            list(forms), errors, number, **dict(zip(("length", "offset", "size", "skip"), numbers, strict=True))
-        )
-        part.meta["paths"] = paths
-        return part
-
-
-def _encodes(text: str) -> bool:
-    """False for half a surrogate pair, which JSON can spell and UTF-8 cannot."""
-    return text.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in text)
-
-
-def _part(forms: list[Form], errors: dict[int, str], form: Ints, **columns: Ints) -> Part:
-    saved = [[found.codec, found.dtype, list(found.shape), found.rate, found.via] for found in forms]
-    narrow = {name: column.astype(np.min_scalar_type(column.max(initial=0))) for name, column in columns.items()}
-    meta = {"forms": saved, "errors": {str(row): why for row, why in errors.items()}, "extents": [], "paths": {}}
-    return Part({"form": form.astype(np.int32), **narrow}, meta)
+    def entry_forms(self, part: Part) -> tuple[Ints, list[Form]]:
+        """What the values are like, and each example's number in that list."""
+        raise NotImplementedError
 
 
 class SequenceField(Field):
     """A field with a time axis, which is padded and has `<name>_lens`.
 
     Subclass it and write `decode`, which returns an array with time first. Write `length` too if it can be had
-    without decoding. The index is cached by class name and attributes, so change `version` with the code.
+    without decoding. Lengths are cached for as long as the code gives the same ones on a sample of the corpus.
+    Raising `version` has them measured again in any case.
     """
 
-    version: ClassVar[int] = 0
+    family = "sequence"
+    batch_options = ("pad_value", "pad_side", "pad_to", "pad_multiple")
+    version = 0
     channels_first: ClassVar[bool] = False  # Whether batches are (B, C, T).
     whole_rows: ClassVar[bool] = False  # Whether a row depends on all of its waveform, and on its padding.
     default_pad: ClassVar[float] = 0
@@ -257,11 +234,15 @@ class SequenceField(Field):
         return len(self.decode(data))
 
     @property
-    def part(self) -> str:
-        plain = {
-            name: value for name, value in vars(self).items() if isinstance(value, str | int | float | tuple | None)
-        }
-        return f"{type(self).__qualname__}:{self.version}:{sorted(plain.items())}"
+    def runs_own_code(self) -> bool:
+        return self.overrides("decode", "length", "measure", "lengths", "output")
+
+    def _unset_options(self) -> dict[str, Any]:
+        return {"rate": None, "pad_value": self.default_pad, "pad_side": "right", "pad_to": 0, "pad_multiple": 1}
+
+    @property
+    def signature(self) -> str:
+        return f"{super().signature}:{self.rate}"
 
     def measure(self, data: Any) -> tuple[int, Form, int]:
         return int(self.length(data.read() if isinstance(data, Blob) else data)), Form(), 0
@@ -310,12 +291,19 @@ class SequenceField(Field):
     def array(self, cell: Cell) -> Ints:
         """The whole sequence, checked against the index."""
         array = np.asarray(self.load(cell))
-        if array.ndim < 1 or len(array) != cell.length:
-            raise ExampleError(
-                f"it decodes to shape {array.shape}, but the index says {cell.length} frames. If its decoder or "
-                "tokenizer is random, make it repeatable. If it was changed, give the field a new `version`."
-            )
-        return array
+        if array.ndim >= 1 and len(array) == cell.length:
+            return array
+        found = f"it decodes to shape {array.shape}, but the index says {cell.length} frames."
+        if not self.runs_own_code:
+            raise ExampleError(f"{found} Write it again, or set on_error='skip'.")
+        raise StaleLengthError(
+            f"{found} If its decoder or tokenizer was changed, start the job again: the cached lengths are dropped. "
+            "If that is random, make it repeatable, and make any `length` method agree with `decode`."
+        )
+
+    def fingerprint(self, cell: Cell) -> object:
+        """What else than its length shows whether a user's code still does the same with a value."""
+        return None
 
     def read(self, cell: Cell, start: int, out: Ints) -> None:
         """Fills `out`, which has time first, with the frames from `start`."""

@@ -26,7 +26,6 @@ FLAC = "flac"
 WHOLE_FLAC = "piped flac"  # FLAC that libsndfile cannot seek in: of no declared length, or of an odd depth.
 SEEKS = "seeks"  # What libsndfile can seek in.
 WHOLE = "whole"  # What it cannot. Seeking in MP3 and Vorbis gives wrong samples.
-LONG_MP3 = "long mp3"  # From release 0.1.0: MPEG audio that is longer than libsndfile guesses.
 FFMPEG = "av"
 JOINED = "joined"  # Several streams, each with a codec of its own.
 LOW_BITS = "low "  # And a number: the bits at the low end of four bytes that hold the sample.
@@ -247,8 +246,6 @@ def _whole(blob: Blob, codec: str, out: Ints) -> None:
         _whole_flac(blob, out)
     elif codec == FFMPEG:
         _check_count(ffmpeg.decode(blob, out), len(out))
-    elif codec == LONG_MP3:
-        _long_mp3(blob, out)
     else:
         with opened(blob, at_once=True) as audio:
             if audio.format == "MP3" and audio.frames < len(out):  # libsndfile would stop at its guess.

@@ -230,13 +230,3 @@ def probe(blob: Blob) -> tuple[int, Form, int]:
             "If that is true, split it."
         )
     return length, form, skip
-
-
-def may_be_mismeasured(form: Form, size: int) -> bool:
-    """Whether release 0.1.0 could have indexed a wrong length or form for audio of this form and stored size.
-
-    It missed joins in FLAC and 16-bit WAV too, but decoding notices those.
-    """
-    if form.codec == codecs.FLAC:
-        return False
-    return not (form.codec == RAW and form.dtype == "<i2" and size < wav.PLACEHOLDER)

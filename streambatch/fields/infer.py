@@ -12,7 +12,7 @@ from streambatch.fields.supervisions import Supervisions
 from streambatch.fields.values import Bytes, Text, Value
 from streambatch.fields.visual import Image, Video
 from streambatch.shards.part import Part
-from streambatch.shards.shard import output_name, resolve
+from streambatch.shards.shard import SMALL_KINDS, output_name, resolve
 
 RESERVED = ("keys", "starts", "repeated", "pieces", "rows", "cu_seqlens")
 
@@ -25,6 +25,18 @@ def stored_names(bases: Sequence[Part]) -> list[str]:
     """Every name that a field could ask these shards for."""
     names = [name for base in bases for name in (*base.meta["stored"], *base.meta.get("nested", ()))]
     return list(dict.fromkeys([*names, *(f"json:{name}" for base in bases for name in base.meta.get("json", ()))]))
+
+
+def small_names(bases: Sequence[Part]) -> list[str]:
+    """The names of the text and metadata in these shards."""
+    names: list[str] = []
+    for base in bases:
+        kinds = {**base.meta["stored"], **base.meta.get("nested", {})}
+        # A struct may hold payload, and its other members are listed by themselves.
+        structs = {name.rpartition(".")[0] for name in base.meta.get("nested", ())}
+        names += [name for name, kind in kinds.items() if kind in SMALL_KINDS and name not in structs]
+        names += [name for name in base.meta.get("json", ()) if not resolve(name, (), {**base.meta, "json": ()})]
+    return names
 
 
 def _inferred(base: Part) -> dict[str, tuple[str, str]]:
@@ -73,6 +85,11 @@ def check_fields(fields: Any) -> None:
         if not isinstance(field, Field):
             raise OptionError(
                 f"fields[{name!r}] is {field!r}. Give a field, such as sb.Audio('flac') or sb.Array('x.npy')."
+            )
+        if isinstance(field, Audio) and field.overrides("decode"):
+            raise OptionError(
+                f"fields[{name!r}] has a `decode` of its own, but audio is decoded straight into the batch. Change "
+                "the waveform with sb.Transform(function, stage='waveform'), or subclass sb.SequenceField."
             )
         lens = name.endswith("_lens") and isinstance(fields.get(name[:-5]), SequenceField)
         if name in RESERVED or lens:

@@ -8,19 +8,25 @@ from typing import Any
 import numpy as np
 
 from streambatch.errors import ExampleError, need, whole
-from streambatch.fields.base import Field, Form, SequenceField
-from streambatch.fields.values import stack_values
+from streambatch.fields.base import Field, Form, SequenceField, part_forms
+from streambatch.fields.entries import stack_values
 from streambatch.plan.integers import Ints
 from streambatch.shards import bounds
 from streambatch.shards.files import Blob
+from streambatch.shards.part import Part
 
 
 def _size(size: tuple[int, int] | None) -> tuple[int, int] | None:
     return None if size is None else (whole("The height", size[0]), whole("The width", size[1]))
 
 
+def _picture(stream: Any) -> Any:
+    # Naming the formats keeps out EPS, for which Pillow would run Ghostscript.
+    return need("PIL.Image", "image").open(stream, formats=("PNG", "JPEG", "WEBP", "BMP", "PPM", "TIFF", "GIF"))
+
+
 class Image(Field):
-    """Gives uint8 (B, H, W, C), or a list if the sizes differ. `size` is a (height, width) to resize to."""
+    """Gives uint8 (B, H, W, C), or a list if the corpus's sizes differ. `size` is a (height, width) to resize to."""
 
     reads = ("image", "bytes", "audio")  # A Parquet struct with bytes looks like audio unless its metadata says more.
 
@@ -35,15 +41,39 @@ class Image(Field):
         super().__init__(stored, optional=optional)
         self.mode, self.size = mode, _size(size)
 
+    def _unset_options(self) -> dict[str, Any]:
+        return {"mode": "RGB", "size": None}
+
+    @property
+    def part(self) -> str:
+        return f"image:{self.stored}" if self.settles_entry else super().part
+
+    @property
+    def signature(self) -> str:
+        return f"{super().signature}:{self.settles_entry}:{self.mode}:{self.size}"
+
+    def measure(self, data: Any) -> tuple[int, Form, int]:
+        if not self.settles_entry:  # A user's decoder may know other formats.
+            return super().measure(data)
+        with _picture(data.open()) as stored:
+            return 0, Form("image", "|u1", (stored.height, stored.width)), 0
+
     def decode(self, data: bytes) -> Ints:
-        pillow = need("PIL.Image", "image")
-        # Naming the formats keeps out EPS, for which Pillow would run Ghostscript.
-        with pillow.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP", "BMP", "PPM", "TIFF", "GIF")) as stored:
+        with _picture(io.BytesIO(data)) as stored:
             image = stored.convert(self.mode)
         return np.atleast_3d(np.array(image.resize(self.size[::-1]) if self.size else image))
 
     def collate(self, values: list[Any]) -> Any:
         return stack_values(values)
+
+    @property
+    def settles_entry(self) -> bool:
+        return not self.overrides("decode", "collate")
+
+    def entry_forms(self, part: Part) -> tuple[Ints, list[Form]]:
+        pixel = np.atleast_3d(np.array(need("PIL.Image", "image").new(self.mode, (1, 1))))
+        forms = [Form("", pixel.dtype.str, (*(self.size or form.shape), pixel.shape[2])) for form in part_forms(part)]
+        return part["form"], forms
 
 
 @contextlib.contextmanager
@@ -56,19 +86,19 @@ def _video(data: Any) -> Iterator[tuple[Any, Any]]:
 class Video(SequenceField):
     """Gives uint8 (B, T, C, H, W) in RGB. Read its sound with an `sb.Audio` of the same stored name."""
 
+    family = "video"
     reads = ("video", "bytes", "audio")
 
     def __init__(self, stored: str | None = None, *, size: tuple[int, int] | None = None, **options: Any) -> None:
         super().__init__(stored, **options)
         self.size = _size(size)
 
-    @property
-    def part(self) -> str:
-        return f"video:{self.stored}"
+    def _unset_options(self) -> dict[str, Any]:
+        return {**super()._unset_options(), "size": None}
 
     @property
     def signature(self) -> str:
-        return f"{self.part}:{self.size}:{self.rate}"
+        return f"{super().signature}:{self.size}"
 
     def measure(self, data: Blob) -> tuple[int, Form, int]:
         with _video(data.view()) as (container, stream):

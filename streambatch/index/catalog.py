@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from typing import Any, TypeVar
@@ -13,6 +13,9 @@ import xxhash
 from tqdm import tqdm
 
 from streambatch.fields.base import BROKEN, MISSING, Field, Form, SequenceField, part_forms
+from streambatch.fields.entries import ABSENT
+from streambatch.index.cells import unusable
+from streambatch.index.naming import Words, refuse_disagreement
 from streambatch.index.shard_index import Indexed
 from streambatch.plan.integers import Ints, edges_of
 from streambatch.shards.columns import bytes_of
@@ -56,8 +59,19 @@ def output_numbers(field: SequenceField, part: Part) -> tuple[Ints, Ints, list[F
     return length, np.where(length > 0, part["form"], -1), outputs
 
 
-def unusable(field: Field, part: Part) -> Ints:
-    return np.asarray((part["form"] == BROKEN) | ((part["form"] == MISSING) & (not field.optional)))
+def entry_numbers(field: Field, part: Part) -> tuple[Ints, list[Form]]:
+    """The number of each example's value in a list of what they are like (-1 if it is unreadable)."""
+    number, forms = field.entry_forms(part)
+    number = np.where(part["form"] == MISSING, len(forms), number)
+    return np.where(part["form"] == BROKEN, -1, number), [*forms, ABSENT]
+
+
+def shard_mark(indexed: Indexed, fields: Iterable[Field]) -> int:
+    """Differs between two indexes of a shard that a catalog cannot both come from."""
+    hasher = xxhash.xxh3_64(bytes_of(indexed.base["key"])[0])
+    for field in fields:
+        hasher.update(indexed.parts[field.part]["length"].astype(np.int64).data)
+    return hasher.intdigest()
 
 
 def _cuts(size: Ints, unit: int, groups: Sequence[int], grain: int) -> Ints:
@@ -85,6 +99,13 @@ class _Summary:
     inflated: int
     found: set[str]
     keys: bytes
+    mark: int
+    words: Words
+
+
+def _shortened(number: Ints) -> Ints:
+    """Only the first, if all are equal."""
+    return number[:1].copy() if (number == number[:1]).all() else number
 
 
 def _summarise(indexed: Indexed, fields: Mapping[str, Field], target: int, *, decoded: bool) -> _Summary:
@@ -93,18 +114,21 @@ def _summarise(indexed: Indexed, fields: Mapping[str, Field], target: int, *, de
     lengths, outputs = {}, {}
     for name, field in fields.items():
         part = indexed.parts[field.part]
-        bad |= unusable(field, part)
+        bad |= unusable(field, part["form"])
         held = part.columns.get("size", 0 * size).astype(np.int64)
         grain = max([grain, *(extent[1] for extent in part.meta["extents"])])
         if isinstance(field, SequenceField):
             length, number, forms = output_numbers(field, part)
             lengths[name] = length.astype(np.int32 if length.max(initial=0) < 2**31 else np.int64)
-            outputs[name] = (number[:1].copy() if (number == number[:1]).all() else number), forms
+            outputs[name] = _shortened(number), forms
             seekable &= "value" in part.columns or all(map(field.seeks, part_forms(part)))
             if decoded and not all(map(field.copies, part_forms(part))):  # Chunks wait in the buffer decoded.
                 held = np.maximum(
                     held, length * np.array([field.waiting_bytes(form) for form in forms] + [0])[number]
                 ).astype(np.int64)
+        elif field.settles_entry:
+            number, forms = entry_numbers(field, part)
+            outputs[name] = _shortened(number), forms
         size += held
     size = np.maximum(size, 64)
     blocks = _cuts(size, target, about.get("groups", ()), grain)
@@ -120,6 +144,8 @@ def _summarise(indexed: Indexed, fields: Mapping[str, Field], target: int, *, de
         inflated=about.get("unpacked_size") or 0,
         found={name for name, field in fields.items() if indexed.parts[field.part].meta["found"]},
         keys=xxhash.xxh3_64_digest(data) + xxhash.xxh3_64_digest(edges.data),
+        mark=shard_mark(indexed, fields.values()),
+        words=Words.of(indexed.base),
     )
 
 
@@ -144,6 +170,7 @@ def build_catalog(
     summaries = list(
         each_shard(files, lambda at: _summarise(load(at), fields, target, decoded=decoded), threaded=threaded)
     )
+    refuse_disagreement(files, [summary.words for summary in summaries])
     firsts = edges_of(np.array([summary.rows for summary in summaries]))
     if sum(summary.inflated for summary in summaries) > _SHUFFLED_ARCHIVE_BYTES:
         for summary in filter(lambda summary: summary.inflated and summary.rows, summaries):
@@ -156,6 +183,7 @@ def build_catalog(
     parts = {
         "corpus": Part({
             "firsts": firsts,
+            "marks": np.array([summary.mark for summary in summaries], np.uint64),
             "bad": np.concatenate([summary.bad + first for summary, first in zip(summaries, firsts, strict=False)]),
             "blocks": np.append(blocks[kept], firsts[-1]),
             "block_bytes": np.add.reduceat(size, kept) if len(kept) else size,
@@ -166,10 +194,10 @@ def build_catalog(
     hashes = {}
     for name in summaries[0].outputs:
         number, forms = _outputs(summaries, name)
-        length = np.concatenate([summary.lengths.pop(name) for summary in summaries])
-        parts[f"field:{name}"] = Part(
-            {"length": length, "output": number}, {"forms": [astuple(form) for form in forms]}
-        )
-        hashes[name] = [xxhash.xxh3_64_hexdigest(length.data), int(length.sum(dtype=np.int64))]
+        columns = {"output": number}
+        if name in summaries[0].lengths:
+            columns["length"] = length = np.concatenate([summary.lengths.pop(name) for summary in summaries])
+            hashes[name] = [xxhash.xxh3_64_hexdigest(length.data), int(length.sum(dtype=np.int64))]
+        parts[f"field:{name}"] = Part(columns, {"forms": [astuple(form) for form in forms]})
     found = sorted(set().union(*(summary.found for summary in summaries)))
     return parts, {"keys": hasher.hexdigest(), "lengths": hashes, "found": found}

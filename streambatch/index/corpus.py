@@ -1,53 +1,34 @@
 """A set of shards, read through their indexes."""
 
+import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from streambatch.errors import OptionError
-from streambatch.fields.base import BROKEN, Field, Form, SequenceField, part_values
+from streambatch.errors import NoColumnError, ShardError
+from streambatch.fields.base import Field, Form, SequenceField, part_values
 from streambatch.fields.infer import bind, unknown_field
 from streambatch.fields.tokens import Tokens
-from streambatch.fields.values import Value
-from streambatch.index.catalog import build_catalog, each_shard, unusable
-from streambatch.index.shard_index import Indexed, open_index, read_cached, write_parts
+from streambatch.fields.values import Text, Value
+from streambatch.index.cache import Parts, cached_name, remembered
+from streambatch.index.catalog import build_catalog, each_shard, shard_mark
+from streambatch.index.cells import complaint
+from streambatch.index.lengths import OwnLengths, suspects
+from streambatch.index.measuring import carried
+from streambatch.index.naming import Naming, naming_of
+from streambatch.index.shard_index import Indexed, open_index
 from streambatch.plan.integers import Ints, run_edges
 from streambatch.shards.files import File
-from streambatch.shards.part import FORMAT_VERSION, Part, pick
+from streambatch.shards.locations import SAMPLED_SHARDS, spread_over
+from streambatch.shards.part import Part, pick
 from streambatch.shards.storage import Storage, digest
 
-_SAMPLED_SHARDS = 4
 _KEPT_ROWS, _SHARD_ROWS = 500_000, 150  # Of the indexes that stay open. Being open costs as much as some rows do.
-
-
-class Found(NamedTuple):
-    """Some examples of one shard: their places among those asked for, and their rows in the shard, ascending."""
-
-    indexed: Indexed
-    field: Field
-    places: Ints
-    rows: Ints
-
-
-def remembered(
-    storage: Storage, kind: str, name: object, build: Callable[[], tuple[dict[str, Part], dict[str, Any]]]
-) -> tuple[dict[str, Part], dict[str, Any]]:
-    """The result of `build`, which runs once per machine: other processes wait for it and map its file."""
-    path = storage.path(kind, digest(FORMAT_VERSION, name))
-    parts, meta = read_cached(path)
-    if not parts:
-        with storage.lock(kind, path.name):
-            parts, meta = read_cached(path)
-            if not parts:
-                write_parts(path, *(built := build()))
-                parts, meta = read_cached(path)
-                return (parts, meta) if parts else built
-    return parts, meta
 
 
 def found_keys(indexed: Indexed, key: Field | None, rows: Ints, numbers: Ints) -> list[str]:
@@ -56,16 +37,6 @@ def found_keys(indexed: Indexed, key: Field | None, rows: Ints, numbers: Ints) -
         return list(map(str, numbers.tolist()))
     keys = pick(indexed.base["key"], rows) if key is None else part_values(indexed.parts[key.part], rows)
     return [str(number if found is None else found) for found, number in zip(keys, numbers.tolist(), strict=True)]
-
-
-def complaint(indexed: Indexed, field: Field, row: int) -> str | None:
-    """Why a field of an example cannot be read, going by the index."""
-    part = indexed.parts[field.part]
-    if not unusable(field, Part({"form": part["form"][row : row + 1]}))[0]:
-        return None
-    if part["form"][row] == BROKEN:
-        return f"{field.stored!r}: {part.meta['errors'][str(row)]}"
-    return f"it has no {field.stored!r}. Add it, give the field optional=True, or set on_error='skip'."
 
 
 class _Lengths(np.ndarray[Any, Any]):
@@ -80,8 +51,11 @@ class _Lengths(np.ndarray[Any, Any]):
 class Corpus:
     """Examples are numbered through the shards in order. Call `load` before anything that needs those numbers."""
 
-    def __init__(self, files: Sequence[File], storage: Storage, key: str | None = None) -> None:
-        self.files, self.storage = files, storage
+    def __init__(self, files: Sequence[File], storage: Storage, key: str | None = None, *, dots: str = "auto") -> None:
+        self.files = files
+        self.storage = storage
+        self._dots = dots
+        self._own: OwnLengths | None = None
         self.fields: dict[str, Field] = {}
         self._key = None if key is None else Value(key)
         self._settings: tuple[int, bool] | None = None
@@ -102,11 +76,15 @@ class Corpus:
         return self.files[0].name + (f" and {len(self.files) - 1} more" if len(self.files) > 1 else "")
 
     @cached_property
+    def _naming(self) -> Naming:
+        return naming_of(self.files, self.storage, self._dots)
+
+    @cached_property
     def bases(self) -> list[Part]:
         """The base parts of a few shards, from which names are learnt."""
-        spread = np.unique(np.linspace(0, len(self.files) - 1, _SAMPLED_SHARDS).astype(int))
-        files = [self.files[number] for number in spread]
-        return list(each_shard(files, lambda number: open_index(files[number], self.storage).base))
+        numbers = spread_over(self.files, SAMPLED_SHARDS)
+        _ = self._naming  # Before any thread needs it.
+        return list(each_shard([self.files[n] for n in numbers], lambda at: self._early(numbers[at], []).base))
 
     def bind(self, name: str, field: Field, *, search: bool = False) -> Field | None:
         """The field with its stored name settled, if these shards hold it. With `search`, rare members count too."""
@@ -119,29 +97,58 @@ class Corpus:
         if self._key and not self.bind("key", self._key):
             raise unknown_field("key", self._key, self.name, self.bases)
         self.fields, self._settings = dict(fields), (target, decoded)
+        self._settle_own_lengths()
         for name in set(fields) - set(self._catalog[1]["found"]):
             raise unknown_field(name, fields[name], self.name, self.bases)
 
-    @cached_property
-    def _catalog(self) -> tuple[dict[str, Part], dict[str, Any]]:
+    def _settle_own_lengths(self) -> None:
+        """Finds the cached lengths that belong to the user's code as it is now."""
+        own = [field for field in self.fields.values() if isinstance(field, SequenceField) and field.runs_own_code]
+        if not own:
+            return
+        open_shard = partial(self._early, fields=carried(own))
+        self._own = OwnLengths(self.identity, self.files, own, self.storage, open_shard)
+        if wrong := self._wrong_suspects(self._own):
+            for number, row in wrong:
+                self._own.drop(number, row)
+            self._open.clear()
+            del self._catalog
+            self._own = OwnLengths(self.identity, self.files, own, self.storage, open_shard)
+
+    def _wrong_suspects(self, own: OwnLengths) -> list[tuple[int, int]]:
+        """Shard and row of examples outside the sample whose cached lengths are not today's."""
+        wrong = []
+        for number, _, rows in self._by_shard(np.array(self._catalog[1]["suspects"], np.int64)):
+            wrong += [(number, row) for row in own.wrong_rows(self.index_with(number, own.fields), rows).tolist()]
+        return wrong
+
+    def _build_catalog(self) -> Parts:
         assert self._settings is not None
         target, decoded = self._settings
+        load = partial(self.index_with, fields=self._needed, verify=True)
+        parts, meta = build_catalog(self.files, load, self.fields, target, decoded=decoded)
+        if self._own:
+            lengths = [parts[f"field:{name}"]["length"] for name, field in self.fields.items() if field.runs_own_code]
+            meta["suspects"] = suspects(lengths, parts["corpus"]["bad"]).tolist()
+            self._own.make_room()
+        return parts, meta
+
+    @property
+    def _catalog_place(self) -> tuple[str, object]:
+        """Its folder in the cache, and what it is made from."""
         signatures = [(name, field.signature, field.optional) for name, field in self.fields.items()]
+        return f"{self._own.kind}/catalogs" if self._own else "catalogs", (self.identity, signatures, self._settings)
 
-        def build() -> tuple[dict[str, Part], dict[str, Any]]:
-            return build_catalog(
-                self.files,
-                lambda at: self.index_with(at, self._needed, verify=True),
-                self.fields,
-                target,
-                decoded=decoded,
-            )
-
-        return remembered(self.storage, "catalogs", (self.identity, signatures, self._settings), build)
+    @cached_property
+    def _catalog(self) -> Parts:
+        return remembered(self.storage, *self._catalog_place, self._build_catalog)
 
     @cached_property
     def identity(self) -> str:
-        return digest([file.identity for file in self.files], self._key)
+        """Names these very bytes, and the way in which they are taken apart into examples."""
+        root = self.storage.root and os.path.abspath(self.storage.root)
+        rule, edition = self._naming
+        return digest([file.identity for file in self.files], self._key and self._key.stored, rule.mark, edition, root)
 
     @property
     def layout(self) -> Part:
@@ -178,26 +185,46 @@ class Corpus:
         return [*self.fields.values(), *filter(None, [self._key])]
 
     def index_with(self, number: int, fields: Sequence[Field], *, verify: bool = False) -> Indexed:
-        """Once the catalog vouches for a shard, it need not be compared with its index again."""
-        return open_index(self.files[number], self.storage, fields, verify=verify)
+        """Only building the catalog needs to `verify`: its name vouches for the shards from then on."""
+        indexed = open_index(self.files[number], self.storage, self._naming.rule, carried(fields), verify=verify)
+        if self._own and any(field.runs_own_code for field in fields):
+            self._own.add_to(indexed, number)
+        return indexed
+
+    def _early(self, number: int, fields: Sequence[Field]) -> Indexed:
+        """For a look before there is a catalog. Verifying a remote shard at every start would cost requests."""
+        return self.index_with(number, fields, verify=not self.files[number].remote)
+
+    def _refuse_other_index(self, number: int, indexed: Indexed) -> None:
+        if shard_mark(indexed, self.fields.values()) != self.layout["marks"][number]:
+            kind, what = self._catalog_place
+            self.storage.path(kind, cached_name(what)).unlink(missing_ok=True)
+            raise ShardError(
+                f"{self.files[number].name} was indexed again, with other keys or lengths, after the dataset's "
+                "lengths were gathered. Those are now dropped, so build the dataset again."
+            )
 
     def indexed(self, number: int) -> Indexed:
         with self._lock:
             found = self._open.pop(number, None)
         if found is None:
             found = self.index_with(number, self._needed)
+            self._refuse_other_index(number, found)
         with self._lock:
             self._open[number] = found
             while len(self._open) > 2 and len(self._open) * (len(found) + _SHARD_ROWS) > _KEPT_ROWS:
                 self._open.popitem(last=False)
         return found
 
-    def locate(self, examples: Ints) -> Iterator[tuple[Indexed, Ints, Ints]]:
-        """For ascending `examples`: each shard, with their places among them and their rows in it."""
+    def _by_shard(self, examples: Ints) -> Iterator[tuple[int, Ints, Ints]]:
         firsts = self.layout["firsts"]
         shards = np.searchsorted(firsts, examples, "right") - 1
         for low, high in pairwise(run_edges(shards).tolist()):
-            yield self.indexed(int(shards[low])), np.arange(low, high), examples[low:high] - firsts[shards[low]]
+            yield int(shards[low]), np.arange(low, high), examples[low:high] - firsts[shards[low]]
+
+    def locate(self, examples: Ints) -> Iterator[tuple[Indexed, Ints, Ints]]:
+        """For ascending `examples`: each shard, with their places among them and their rows in it."""
+        return ((self.indexed(number), places, rows) for number, places, rows in self._by_shard(examples))
 
     def keys(self, examples: Ints) -> list[str]:
         return [
@@ -217,11 +244,21 @@ class Corpus:
     def values(self, field: Field) -> list[Any]:
         """Every example's small value of a field, for filters and groups."""
 
-        def read(number: int) -> list[Any]:
+        def read(number: int) -> tuple[list[Any], str | None]:
             indexed = self.index_with(number, [field])
             part = indexed.parts[field.part]
-            if "value" not in part.columns and part.meta["forms"]:
-                raise OptionError(f"{field.stored!r} holds payload, not metadata. Filter by a field's length instead.")
-            return part_values(part, np.arange(len(indexed))) if "value" in part.columns else [None] * len(indexed)
+            if "value" in part.columns:
+                return part_values(part, np.arange(len(indexed))), part.meta.get("kind")
+            if part.meta["forms"]:
+                raise NoColumnError(
+                    f"{field.stored!r} holds payload, not metadata. Filter by a field's length instead."
+                )
+            return [None] * len(indexed), None
 
-        return [value for values in each_shard(self.files, read) for value in values]
+        shards = list(each_shard(self.files, read))
+        values = [value for own, _ in shards for value in own]
+        if any(kind == "number" for _, kind in shards):  # The column has the type that batches have.
+            if isinstance(field, Text) or str in map(type, values):
+                values = [None if value is None else str(value) for value in values]
+            return [None if value is None else field.decode(value) for value in values]
+        return values

@@ -4,21 +4,24 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
 
 from streambatch.errors import ExampleError, OptionError
 from streambatch.fields.base import Field, Form, SequenceField
-from streambatch.index.corpus import Found, remembered
+from streambatch.fields.entries import ABSENT, Entry, form_of
+from streambatch.index.cache import remembered
+from streambatch.index.cells import Found
 from streambatch.index.selection import IndexTable, group_numbers, mixed_forms, select
 from streambatch.index.source import OpenSource
 from streambatch.plan.integers import Ints, edges_of
 from streambatch.plan.items import slices
 from streambatch.plan.rows import Axis, Table
 from streambatch.shards.part import Part
-from streambatch.shards.storage import Storage, digest
+from streambatch.shards.storage import Storage
 
 log = logging.getLogger("streambatch")
 
@@ -29,6 +32,9 @@ class Examples(Protocol):
     """What a reader needs to know of numbered examples. `examples` are ascending and distinct."""
 
     fields: dict[str, Field]
+
+    @property
+    def entries(self) -> dict[str, Entry]: ...
 
     def find(self, name: str, examples: Ints) -> Iterator[Found]: ...
 
@@ -45,6 +51,37 @@ def too_many(failed: int, seen: int, rate: float, last: str) -> None:
             f"{failed} of {seen} examples are unreadable, above max_error_rate={rate}. Repair the data, or raise "
             f"the rate. One of them is {last}"
         )
+
+
+def _refuse_other_layout(one: OpenSource, other: OpenSource) -> None:
+    """A batch holds rows of all corpora, so it cannot be padded or typed in two ways."""
+    for name, field in one.fields.items():
+        for option in field.batch_options if name in other.fields else ():
+            wishes = [getattr(source.fields[name], option, None) for source in (one, other)]
+            # Compared as text too, for NaN. A dtype equals None if it is NumPy's default.
+            if str(wishes[0]) != str(wishes[1]) and (option == "dtype" or wishes[0] != wishes[1]):
+                raise OptionError(
+                    f"{name!r} has {option}={wishes[0]} in {one.name}, but {wishes[1]} in {other.name}. That holds "
+                    "for whole batches, so set it once, in the dataset's fields."
+                )
+
+
+class SourceMarks(NamedTuple):
+    """Hashes of all that a plan knows of one source. Those of columns that it lacks are None."""
+
+    keys: str
+    weight: float | None
+    lengths: dict[str, str]  # By field, for those in the shards themselves.
+    joined_lengths: dict[str, str]
+    blocks: str
+    block_bytes: str
+    seekable: str
+    keep: str | None
+    groups: str | None
+
+
+def _hash(column: Ints) -> str:
+    return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(column).data)
 
 
 class Library:
@@ -67,6 +104,7 @@ class Library:
                     f"{source.name} has the sequence fields {source.sequences}, but the mix has {sequences}. "
                     "Name the fields, and map them for each corpus with sb.Source(..., fields=...)."
                 )
+            _refuse_other_layout(first, source)
         if first.inferred and sequences:  # The lead is the longest.
             lead = max(sequences, key=lambda name: first.home(name).about_lengths(name)[1])
             self.fields = {lead: self.fields[lead], **self.fields}
@@ -83,7 +121,12 @@ class Library:
         return [IndexTable(source, next(iter(self.sequences), None)) for source in self.sources]
 
     def select(
-        self, wheres: Sequence[Any], group_by: str | Sequence[str] | None, *, skip: bool, max_error_rate: float
+        self,
+        wheres: Sequence[Sequence[Any]],
+        group_by: str | Sequence[str] | None,
+        *,
+        skip: bool,
+        max_error_rate: float,
     ) -> None:
         tables = self.index_tables()
         for at, (source, table, where) in enumerate(zip(self.sources, tables, wheres, strict=True)):
@@ -98,17 +141,46 @@ class Library:
         if group_by is not None:
             self._groups = group_numbers(tables, group_by)
 
+    def _source_outputs(self, at: int, name: str) -> dict[Form, int]:
+        source = self.sources[at]
+        keep = self._keep[at]
+        forms, number = source.outputs(name)
+        found = {}
+        for own, form in enumerate(forms):
+            has = True if number is None else number == own
+            has = np.atleast_1d(has if keep is None else has & keep)
+            if has.any():
+                found[form] = int(self.firsts[at] + has.argmax())
+        return found
+
     def outputs(self, name: str) -> dict[Form, int]:
         """The outputs that kept examples have, each with one of those examples."""
         found: dict[Form, int] = {}
-        for source, keep, first in zip(self.sources, self._keep, self.firsts.tolist(), strict=False):
-            forms, number = source.outputs(name)
-            for at, form in enumerate(forms):
-                has = True if number is None else number == at
-                has = np.atleast_1d(has if keep is None else has & keep)
-                if has.any():
-                    found.setdefault(form, first + int(has.argmax()))
+        for at in range(len(self.sources)):
+            found |= {form: example for form, example in self._source_outputs(at, name).items() if form not in found}
         return found
+
+    def entry_forms(self, name: str) -> dict[Form, int]:
+        """What the kept examples' values of a field or tag are like, each with one of those examples."""
+        lists = getattr(self.fields.get(name), "dtype", None) is not None
+        found: dict[Form, int] = {}
+        for at, source in enumerate(self.sources):
+            if name not in source.fields:
+                found.setdefault(form_of(source.tags.get(name), lists=lists), int(self.firsts[at]))
+                continue
+            for form, example in self._source_outputs(at, name).items():
+                found.setdefault(form_of(source.fields[name].default, lists=lists) if form == ABSENT else form, example)
+        return found
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        """The fields and tags whose type is known before any is read. Ask only after `select`."""
+        names = dict.fromkeys(name for source in self.sources for name in (*source.fields, *source.tags))
+        return {
+            name: Entry(frozenset(self.entry_forms(name)), getattr(self.fields.get(name), "dtype", None))
+            for name in names
+            if all(source.fields[name].settles_entry for source in self.sources if name in source.fields)
+        }
 
     def output_of(self, name: str, example: int) -> Form:
         ((source, _, own),) = self._split(np.array([example]))
@@ -152,21 +224,25 @@ class Library:
         ]
         return tables if len(tables) == 1 or tables[0].weight else [Table.join(tables)]
 
-    def fingerprint(self) -> str:
-        """Names the examples, their lengths and their selection, wherever the files lie."""
-        marks: list[Any] = []
+    def marks(self) -> list[SourceMarks]:
+        """They name the examples, their lengths and their selection, wherever the files lie."""
+        marks = []
         for source, keep, groups in zip(self.sources, self._keep, self._groups, strict=True):
-            layout = source.main.layout
-            columns = [layout["blocks"], source.block_bytes(), keep, groups]
-            columns += [source.lengths(name) for name in self.sequences if source.home(name) is not source.main]
-            own = [source.main.about_lengths(name)[0] for name in self.sequences if source.home(name) is source.main]
-            marks += [
-                source.main.keys_hash,
-                source.weight,
-                own,
-                [c is None or xxhash.xxh3_64_hexdigest(np.ascontiguousarray(c).data) for c in columns],
-            ]
-        return digest(marks)
+            main = source.main
+            joined = [name for name in self.sequences if source.home(name) is not main]
+            own = SourceMarks(
+                keys=main.keys_hash,
+                weight=source.weight,
+                lengths={name: main.about_lengths(name)[0] for name in self.sequences if name not in joined},
+                joined_lengths={name: _hash(source.lengths(name)) for name in joined},
+                blocks=_hash(main.layout["blocks"]),
+                block_bytes=_hash(source.block_bytes()),
+                seekable=_hash(main.layout["seekable"]),
+                keep=None if keep is None else _hash(keep),
+                groups=None if groups is None else _hash(groups),
+            )
+            marks.append(own)
+        return marks
 
     def remember(self, key: int, compute: Callable[[], Ints]) -> Ints:
         def build() -> tuple[dict[str, Part], dict[str, Any]]:

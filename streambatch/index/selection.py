@@ -1,27 +1,55 @@
 """Filters and groups a source, and lays it out as the planner's table."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from streambatch.errors import Error, ExampleError, OptionError, choices
+from streambatch.errors import Error, ExampleError, NoColumnError, OptionError, choices
 from streambatch.fields.base import Form, SequenceField
-from streambatch.fields.infer import stored_names
 from streambatch.index.source import OpenSource
 from streambatch.plan.integers import Ints
+
+
+class _Hashed(np.ndarray[Any, Any]):
+    """A column of text or objects, for which NumPy's set functions would compare every pair."""
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        if function is np.isin:
+            with contextlib.suppress(TypeError):  # Lists and dicts have no hash.
+                return _is_in(*arguments, **options)
+        if function is np.setdiff1d and len(arguments) == 2 and not options:
+            distinct = np.unique(np.asarray(arguments[0]))
+            return distinct[_is_in(distinct, arguments[1], invert=True)].view(_Hashed)
+        return super().__array_function__(function, types, arguments, options)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """Text that is made from it stays of this class. Masks and numbers do not."""
+        plain = np.asarray(array)
+        if return_scalar:
+            return plain[()]
+        return plain.view(_Hashed) if plain.dtype.hasobject else plain
+
+
+def _is_in(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, **_: Any) -> Ints:  # noqa: ARG001
+    if not isinstance(test_elements, Set | Mapping):
+        test_elements = set(np.asarray(test_elements, object).ravel().tolist())
+    values = np.asarray(element)
+    found = np.fromiter(map(test_elements.__contains__, values.ravel().tolist()), bool, values.size)
+    return np.asarray(found.reshape(values.shape) != invert)
 
 
 def as_array(values: list[Any]) -> Ints:
     """Metadata as a column that compares well: a missing text is "", and a missing number is NaN."""
     kinds = set(map(type, values))
     if kinds <= {str, type(None)}:
-        return np.array([value or "" for value in values], np.dtypes.StringDType())
+        return np.array([value or "" for value in values], np.dtypes.StringDType()).view(_Hashed)
     if kinds <= {int, float, bool, type(None)}:
         return np.array(values, float if type(None) in kinds else None)
-    return np.fromiter(values, object, len(values))
+    return np.fromiter(values, object, len(values)).view(_Hashed)
 
 
 def describe_form(form: Form) -> str:
@@ -50,9 +78,11 @@ class IndexTable(Mapping[str, Ints]):
     def __iter__(self) -> Iterator[str]:
         source = self._source
         about = [f"{name}_{what}" for name in source.sequences for what in ("lens", "rate", "channels")]
-        return iter(
-            dict.fromkeys(["key", "duration", *source.fields, *about, *source.tags, *stored_names(source.bases())])
-        )
+        timed = ["duration"] if self._is_timed() else []
+        return iter(dict.fromkeys(["key", *timed, *source.sequences, *about, *source.metadata_names()]))
+
+    def _is_timed(self) -> bool:
+        return self._lead is not None and bool(self.frame_rate(self._lead).all())
 
     def __len__(self) -> int:
         return len(list(iter(self)))
@@ -89,10 +119,10 @@ class IndexTable(Mapping[str, Ints]):
                     source.lengths(field).astype(np.int64)
                 )
             )
-        if name == "duration" and self._lead and (rate := self.frame_rate(self._lead)).all():
-            return np.asarray(self[self._lead] / rate)
+        if name == "duration" and self._lead and self._is_timed():
+            return np.asarray(self[self._lead] / self.frame_rate(self._lead))
         if (values := source.metadata(name)) is None:
-            raise OptionError(f"{source.name} has no column {name!r} to filter or group by. {choices(name, self)}")
+            raise NoColumnError(f"{source.name} has no column {name!r} to filter or group by. {choices(name, self)}")
         return as_array(values)
 
 
@@ -116,12 +146,13 @@ def _mask(where: Any, table: IndexTable, count: int) -> Ints:
             f"where= must give one bool for each of the {count} examples, not {mask.dtype} of shape {mask.shape}. "
             "Write, for example, where=lambda table: table['duration'] < 20."
         )
-    return mask.copy()
+    return mask
 
 
-def select(source: OpenSource, table: IndexTable, where: Any, *, skip: bool) -> Selection:
-    """Applies `where`, then refuses or leaves out the examples that the index knows to be unreadable."""
-    keep = None if where is None else _mask(where, table, len(source))
+def select(source: OpenSource, table: IndexTable, wheres: Sequence[Any], *, skip: bool) -> Selection:
+    """Keeps what all `wheres` keep, then refuses or leaves out the examples that the index knows to be unreadable."""
+    masks = [_mask(where, table, len(source)) for where in wheres if where is not None]
+    keep = np.logical_and.reduce(masks) if masks else None
     dropped = Counter({"where": 0 if keep is None else int(len(keep) - keep.sum())})
     bad = source.unusable()
     bad = bad if keep is None else bad[keep[bad]]

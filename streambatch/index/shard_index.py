@@ -1,151 +1,126 @@
 """One shard's index: a base part with its keys, and one part for each field that has been asked for."""
 
-import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import xxhash
-
-from streambatch.errors import OptionError, ShardError
-from streambatch.fields.base import MISSING, Field
+from streambatch.errors import MissingExtraError, OptionError
+from streambatch.fields.base import Field
 from streambatch.fields.infer import infer_fields
+from streambatch.index.beside import Beside, warn_of_work, write_beside
+from streambatch.index.cache import cached_name, file_prefix
+from streambatch.index.parts import build_part
 from streambatch.shards.files import File
 from streambatch.shards.formats import open_shard
-from streambatch.shards.locations import find_companion, index_location
-from streambatch.shards.part import FORMAT_VERSION, Part, contents, pack, pick, unpack
+from streambatch.shards.part import Part, read_cached, write_parts
 from streambatch.shards.shard import Shard, resolve
-from streambatch.shards.storage import Storage, digest, replacing
-
-_SAMPLE, _SAMPLES, _WHOLE_BYTES = 32 << 10, 64, 16 << 20
-
-
-def _hash(file: File, starts: Iterable[int], size: int) -> str:
-    hasher = xxhash.xxh3_128()
-    for start in starts:
-        hasher.update(file.read(start, min(size, file.size - start)))
-    return hasher.hexdigest()
-
-
-def _ends(file: File) -> str:
-    return _hash(file, sorted({0, max(file.size - _SAMPLE, 0)}), _SAMPLE)
-
-
-def _body(file: File) -> str:
-    if file.size <= _WHOLE_BYTES:
-        return _hash(file, range(0, file.size, 1 << 20), 1 << 20)
-    return _hash(file, range(0, file.size, file.size // _SAMPLES), _SAMPLE)
+from streambatch.shards.storage import Storage
+from streambatch.shards.tarnames import NameRule
 
 
 class Indexed:
     """A shard and the parts that describe it."""
 
-    def __init__(self, shard: Shard, parts: dict[str, Part]) -> None:
-        self.shard, self.parts, self.base = shard, parts, parts["base"]
+    def __init__(self, shard: Shard, parts: dict[str, Part], *, verifies: bool = False) -> None:
+        self.shard = shard
+        self.parts = parts
+        self.base = parts["base"]
+        self.verifies = verifies  # Whether values that are read are compared with their checksums.
+        self.on_stale_length: Callable[[int], None] | None = None  # Is told the row.
 
     def __len__(self) -> int:
         return len(self.base["key"])
 
-    def build(self, fields: Iterable[Field]) -> dict[str, Part]:
-        """Makes the parts that these fields lack, and returns them."""
-        built = {}
+    def build(self, fields: Iterable[Field]) -> None:
+        """Makes the parts that these fields lack."""
+        count = len(self.parts)
         for field in fields:
             if field.part not in self.parts:
                 column = resolve(field.stored or "", field.reads, self.base.meta)
                 try:
-                    built[field.part] = self.parts[field.part] = field.build(self.shard, self.base, column)
+                    self.parts[field.part] = build_part(field, self.shard, self.base, column)
                 except OptionError as error:
                     raise OptionError(f"{self.shard.file.name}: {error}") from None
-                # A path into JSON counts as found only where some example has a value there.
-                held = bool(column and (not column.path or (built[field.part]["form"] != MISSING).any()))
-                built[field.part].meta["found"] = held
-        if built:
+        if len(self.parts) > count:
             self.shard.data(self.base).check()
-        return built
 
 
-def _cache_path(file: File, storage: Storage) -> Path:
-    return storage.path("indexes", digest(FORMAT_VERSION, file.identity))
+def _cache_path(file: File, storage: Storage, rule: NameRule) -> Path:
+    root = storage.root and os.path.abspath(storage.root)
+    return storage.path("indexes", f"{file_prefix(file)}-{cached_name([rule.mark, root])}")
 
 
-def read_cached(path: Path) -> tuple[dict[str, Part], dict[str, Any]]:
-    """A file of the cache. One that is missing or damaged reads as empty, and is made again."""
-    with contextlib.suppress(OSError, ValueError):
-        return unpack(contents(path))
-    return {}, {}
+def _opened(file: File, storage: Storage, rule: NameRule, parts: dict[str, Part]) -> Indexed:
+    """With these parts, and the base part scanned if they lack it."""
+    if "base" in parts:
+        shard = open_shard(file, storage, rule, parts["base"].meta["format"])
+    else:
+        shard = open_shard(file, storage, rule)
+        parts = {"base": shard.scan()}
+    return Indexed(shard, dict(parts), verifies=storage.verify)
 
 
-def write_parts(path: Path, parts: dict[str, Part], meta: dict[str, Any]) -> None:
-    with replacing(path) as out:
-        out.writelines(pack(parts, meta))
+def _suffices(parts: dict[str, Part], fields: list[Field]) -> bool:
+    return "base" in parts and all(field.part in parts for field in fields)
 
 
-def read_beside(file: File, storage: Storage, *, verify: bool) -> dict[str, Part]:
-    found = find_companion(index_location(file.location), storage)
-    if found is None:
-        return {}
-    remedy = f"Restore the shard, or if it is right, run `streambatch index --force {file.name}`."
-    try:
-        parts, meta = unpack(found.read(0, found.size) if found.remote else contents(Path(found.location)))
-    except ValueError as error:
-        raise ShardError(
-            f"The index of {file.name} is damaged: {error}. Run `streambatch index --force {file.name}`."
-        ) from None
-    # An index gets its shard's time when written. If a copy lost that, the content decides.
-    same = file.size == meta["size"] and (
-        not verify
-        or (
-            _ends(file) == meta["ends"]
-            and (file.remote or found.version == file.version or _body(file) == meta["body"])
-        )
-    )
-    if not same:
-        keys, base = parts["base"]["key"], parts["base"]
-        ends = [base[name] + base[f"{name[:-7]}:size"] for name in base.columns if name.endswith(":offset")]
-        lost = int(np.argmax(np.max(ends, axis=0) > file.size)) if ends else 0
-        key = f", so {pick(keys, np.array([lost]))[0] or str(lost)!r} and others cannot be trusted" if len(keys) else ""
-        how = "is cut short" if file.size < meta["size"] else "has changed"
-        raise ShardError(
-            f"{file.name} {how} since it was indexed ({meta['size']:,} bytes then, {file.size:,} now){key}. "
-            f"The index is stale. {remedy}"
-        )
-    return parts
+def _added_to(origin: str, path: Path) -> dict[str, Part]:
+    """The cached parts, if they were made beside the same index, or like now beside none."""
+    parts, meta = read_cached(path)
+    return parts if meta.get("origin") == origin else {}
 
 
-def open_index(file: File, storage: Storage, fields: Iterable[Field] = (), *, verify: bool = True) -> Indexed:
-    """A shard's index with the parts that `fields` need. What is missing is built once per machine, into the cache."""
-    path, fields = _cache_path(file, storage), list(fields)
-    cached = read_cached(path)[0]
-    parts = cached if "base" in cached else read_beside(file, storage, verify=verify) | cached
-    if "base" in parts and all(field.part in parts for field in fields) and (cached or not file.remote):
-        return Indexed(open_shard(file, storage, parts["base"].meta["format"]), parts)
+def open_index(
+    file: File, storage: Storage, rule: NameRule, fields: Iterable[Field] = (), *, verify: bool = True
+) -> Indexed:
+    """A shard's index with the parts that `fields` need. What is missing is built once per machine, into the cache.
+
+    Only a caller that has had these very bytes verified before may do without `verify`.
+    """
+    fields = list(fields)
+    path = _cache_path(file, storage, rule)
+    if file.remote and not verify and _suffices(copied := read_cached(path)[0], fields):
+        return _opened(file, storage, rule, copied)
+    beside = Beside.of(file, storage, check=verify or file.remote)
+    origin = beside.checksum if beside else ""
+    stored: dict[str, Part] = {}
+    if beside and beside.serves(rule, storage):
+        stored = beside.parts
+        if verify:
+            beside.verify(storage)
+    elif beside:
+        beside.verify_ends()
+        rule = beside.rule_under(rule)
+    if not file.remote:
+        known = stored if _suffices(stored, fields) else stored | _added_to(origin, path)
+        if _suffices(known, fields):
+            return _opened(file, storage, rule, known)
     with storage.lock("index", path.name):
-        cached = read_cached(path)[0]  # Another process may have built it meanwhile.
-        known = parts | cached
-        shard = open_shard(file, storage, known["base"].meta["format"] if "base" in known else None)
-        added = {} if "base" in known else {"base": shard.scan()}
-        indexed = Indexed(shard, known | added)
-        added |= indexed.build(fields)
-        if added or not cached:
-            write_parts(path, indexed.parts if file.remote else cached | added, {})
+        cached = _added_to(origin, path)  # Another process may have built it meanwhile.
+        if beside and beside.meta["version"] == 1 and not stored and not cached:
+            warn_of_work("is indexed again, because its index is of version 1", file)
+        indexed = _opened(file, storage, rule, stored | cached)
+        indexed.build(fields)
+        # A remote index is copied whole, so that workers need not ask for it.
+        kept = {name: part for name, part in indexed.parts.items() if file.remote or name not in stored}
+        if kept.keys() != cached.keys():
+            write_parts(path, kept, {"origin": origin})
     return indexed
 
 
-def write_index(file: File, storage: Storage, path: Path) -> Indexed:
+def write_index(file: File, storage: Storage, rule: NameRule, path: Path) -> Indexed:
     """Builds the index of every field that a shard holds, and writes it to `path`, to lie beside the shard."""
-    shard = open_shard(file, storage)
-    indexed = Indexed(shard, {"base": shard.scan()})
+    indexed = _opened(file, storage, rule, {})
     base = indexed.base
     for name, field in infer_fields([base]).items():
-        indexed.build([field])
+        try:
+            indexed.build([field])
+        except MissingExtraError:  # Whoever reads this field has the extra, and measures it then.
+            continue
         # Users name a member in several ways. They share the columns, since each costs only its name.
         column = resolve(field.stored or name, field.reads, base.meta)
         for alias in (name, *(column.names if column else ()), f"json:{name}"):
             if resolve(alias, field.reads, base.meta) == column:
                 indexed.parts.setdefault(field.renamed(alias).part, indexed.parts[field.part])
-    write_parts(path, indexed.parts, {"size": file.size, "ends": _ends(file), "body": _body(file)})
-    if not file.remote:
-        os.utime(path, ns=(int(file.version), int(file.version)))
+    write_beside(file, storage, indexed.parts, path)
     return indexed

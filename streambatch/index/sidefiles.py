@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from streambatch.errors import OptionError, ShardError
+from streambatch.index.cache import cached_name
 from streambatch.shards.files import File, LocalFile
 from streambatch.shards.locations import file_name
 from streambatch.shards.memory import KEY_NAMES, plain_value
-from streambatch.shards.storage import Storage, digest, replacing
+from streambatch.shards.storage import Storage, replacing
 from streambatch.shards.tarstream import is_plain_tar
 from streambatch.shards.textfiles import json_rows, keyed_lines, lines, table_rows
 from streambatch.shards.writers import Notes, write_parquet
@@ -72,7 +73,7 @@ class SideFile(LocalFile):
 
 
 def as_shard(file: File, storage: Storage, key: str | None, column: str | None) -> File:
-    path: Path = storage.path("joins", digest(file.identity, key, column))
+    path: Path = storage.path("joins", cached_name([file.identity, key, column]))
     with storage.lock("join", path.name):
         if not path.exists():
             rows = _rows(file, key, column)

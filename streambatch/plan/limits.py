@@ -129,6 +129,8 @@ class Buckets(Limit):
 
     def __post_init__(self) -> None:
         names = [self.fields] if isinstance(self.fields, str) else self.fields and list(self.fields)
+        if not all(isinstance(name, str) for name in names or ()):
+            raise OptionError(f"The fields of Buckets must be names, not {self.fields!r}.")
         table = sorted(
             ([whole("A bucket's length", n) for n in np.ravel(bound).tolist()], whole("A bucket's rows", rows))
             for bound, rows in self.table

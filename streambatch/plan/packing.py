@@ -29,7 +29,9 @@ class Packing:
 
     def check(self, axes: Sequence[Axis]) -> None:
         by_axis("packing", 0, axes)
-        whole("gap", self.gap, 0)
+        gap = whole("gap", self.gap, 0)
+        if isinstance(self.gap, float):
+            vars(self)["gap"] = gap
         if self.split and (self.gap or any(axis.growth for axis in axes)):
             raise OptionError("Packing(split=True) takes no gap, and no transform that changes lengths.")
 

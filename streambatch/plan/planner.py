@@ -1,8 +1,8 @@
 """Plans passes over the corpora: how large the windows are, and how many batches every pass has."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -40,9 +40,10 @@ class Corpora:
     """The data to plan on. `name` describes an example; `remember` may share a result between processes."""
 
     tables: Sequence[Table]
-    fingerprint: str = ""
+    fingerprint: Mapping[str, str] = field(default_factory=dict)  # A hash for each thing that a resumed run must keep.
     name: Callable[[int], str] = "example {}".format
     remember: Callable[[int, Callable[[], Ints]], Ints] | None = None
+    version1_fingerprint: str = ""
 
 
 @dataclass(frozen=True)

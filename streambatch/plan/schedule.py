@@ -11,7 +11,26 @@ from streambatch.plan.limits import load_limit
 from streambatch.plan.planner import Corpora, Planner
 from streambatch.plan.recipe import Budget, Recipe
 
-STATE_VERSION = 1
+STATE_VERSION = 2
+
+# A state past these is damaged, and replaying it would take hours.
+_MOST_READERS = 1 << 20
+_MOST_STINTS = 2000
+
+
+def state_version(state: object) -> int:
+    """The version of a state that can be loaded."""
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if type(version) is not int or not 1 <= version <= STATE_VERSION:
+        raise OptionError(
+            f"This is not a streambatch loader state of version {STATE_VERSION} or earlier. Pass what state_dict() "
+            "returned; if a newer streambatch wrote it, upgrade."
+        )
+    return version
+
+
+def damaged_state(cause: object) -> OptionError:
+    return OptionError(f"This loader state is damaged ({cause!r}). Load an earlier checkpoint.")
 
 
 @dataclass(frozen=True)
@@ -131,7 +150,7 @@ class Schedule:
             history.append([settings.index(entry), budget.world_size, stint.workers, stint.steps])
         return {
             "version": STATE_VERSION,
-            "data": self.corpora.fingerprint,
+            "data": dict(self.corpora.fingerprint),
             "epoch": position.epoch,
             "step": position.step,
             "pass": position.number,
@@ -140,16 +159,25 @@ class Schedule:
             "history": history,
         }
 
+    def _differences(self, state: Mapping[str, Any]) -> list[str]:
+        """What a resumed run must keep, and this one has not."""
+        saved = state.get("data")
+        ours = self.corpora.fingerprint
+        if state["version"] == 1 or not isinstance(saved, Mapping):
+            same = state["version"] == 1 and saved == self.corpora.version1_fingerprint
+            names = [] if same else ["the examples, seed, ordering, chunking, filters, packing or padding"]
+        else:
+            names = [str(name) for name in {**ours, **saved} if saved.get(name) != ours.get(name)]
+        if state.get("endless") != bool(self.epoch_steps):
+            names.append("the use of epoch_steps")
+        return names
+
     def load(self, state: Mapping[str, Any]) -> Position:
-        if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
+        state_version(state)
+        if differences := self._differences(state):
             raise OptionError(
-                f"This is not a streambatch loader state of version {STATE_VERSION}. Pass what state_dict() returned; "
-                "if a newer streambatch wrote it, upgrade."
-            )
-        if state.get("data") != self.corpora.fingerprint or state.get("endless") != bool(self.epoch_steps):
-            raise OptionError(
-                "This state belongs to other data, or to another seed, ordering, chunking, filter, packing, padding "
-                "or use of epoch_steps. Restore those, or start the epoch afresh with set_epoch(state['epoch'])."
+                f"This state belongs to other data or options. It differs in: {', '.join(differences)}. "
+                "Restore those, or start the epoch afresh with set_epoch(state['epoch'])."
             )
         try:
             stints = tuple(
@@ -160,7 +188,12 @@ class Schedule:
         except OptionError:
             raise
         except (LookupError, TypeError, ValueError) as error:
-            raise OptionError(f"This loader state is damaged ({error!r}). Load an earlier checkpoint.") from error
+            raise damaged_state(error) from error
+        if len(stints) > _MOST_STINTS:
+            raise damaged_state(f"a history of {len(stints):,} settings")
+        for stint in stints:
+            if stint.budget.world_size * max(stint.workers, stint.budget.step_multiple) > _MOST_READERS:
+                raise damaged_state(f"{stint.budget.world_size:,} ranks of {stint.workers:,} workers")
         return Position(epoch, step, number, stints)
 
     def _budget(self, entry: list[Any], world_size: int) -> Budget:

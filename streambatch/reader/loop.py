@@ -9,15 +9,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
 from streambatch.collate.batch import Batch
 from streambatch.collate.slots import Pool
 from streambatch.errors import ExampleError
 from streambatch.index.library import too_many
+from streambatch.reader.failures import Failures, RowError
 from streambatch.reader.share import Assignment, Share
-from streambatch.reader.track import RowError
 from streambatch.shards.transports import CONNECTIONS
 
 log = logging.getLogger("streambatch")
@@ -63,19 +62,12 @@ class Reader:
         self._seen = self._failed = 0
 
     def _make(self, share: Share, turn: int) -> Made:
-        keep, problems = None, list[str]()
-        first, count = int(share.edges[turn]), len(share.assignment.jobs[turn])
-        while keep is None or len(keep):
-            try:
-                return share.batch(turn, keep, self._pool), problems
-            except RowError as failure:
-                message = f"{share.describe(failure.row)}: {failure.error}"
-                if not (self._reading.skip and isinstance(failure.error, ExampleError)):
-                    raise type(failure.error)(message) from failure.error.__cause__
-                keep = np.arange(count) if keep is None else keep
-                keep = keep[keep != failure.row - first]
-                problems.append(message)
-        return None, problems
+        failures = Failures(skip=self._reading.skip)
+        try:
+            batch = share.batch(turn, self._pool, failures)
+        except RowError as failure:
+            raise share.explained(failure) from failure.error.__cause__
+        return batch, [f"{share.describe(row)}: {error}" for row, error in failures.errors.items()]
 
     def _stand_in(self, assignment: Assignment, turn: int, problem: str) -> Batch:
         """Repeats some readable row, because a rank that loses a step would hang the others."""

@@ -12,20 +12,27 @@ from streambatch.augment.transform import Transform
 from streambatch.collate.batch import Batch
 from streambatch.collate.pad import Layout, batch_shape, check_pad_value, common_form
 from streambatch.collate.slots import Pool
-from streambatch.errors import Error
+from streambatch.errors import Error, ExampleError
 from streambatch.fields.base import Form, SequenceField
+from streambatch.fields.entries import stack_values
 from streambatch.fields.supervisions import cropped, moved
-from streambatch.fields.values import stack_values
 from streambatch.index.cells import Cells
 from streambatch.index.library import Examples
+from streambatch.index.originals import Originals
 from streambatch.index.selection import mixed_forms
 from streambatch.plan.batches import Job
 from streambatch.plan.integers import Ints, edges_of
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Rows
-from streambatch.reader.track import RowError, Track
+from streambatch.reader.draft import Draft
+from streambatch.reader.failures import Failures, RowError
+from streambatch.reader.track import Track
 from streambatch.reader.transforming import Transforming
 from streambatch.shards.buffer import Buffer
+from streambatch.shards.checksums import damaged
+from streambatch.shards.files import File
+
+_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -48,9 +55,17 @@ def layouts(recipe: Recipe, sides: Sequence[str], lens: Sequence[Ints], line: In
 
 
 def _tensors(value: Any) -> Any:
-    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+    if isinstance(value, list) and np.ndarray in map(type, value):
         return [_tensors(inner) for inner in value]
     return torch.from_numpy(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else value
+
+
+def _segments_by_row(column: list[Any], lead: Layout, job: Job) -> list[list[Any]]:
+    by_row: list[list[Any]] = [[] for _ in range(lead.rows)]
+    shifts = (lead.offset / job.rows.rate).tolist()
+    for segments, row, shift in zip(column, lead.row.tolist(), shifts, strict=True):
+        by_row[row] += moved(segments or [], shift=shift)
+    return by_row
 
 
 class Share:
@@ -65,7 +80,7 @@ class Share:
         self._tags = examples.tags(distinct)
         self._cells = {name: Cells(examples.find(name, distinct), len(distinct)) for name in examples.fields}
         self._sequences = {name: field for name, field in examples.fields.items() if isinstance(field, SequenceField)}
-        self._transforming = Transforming(assignment.transforms, recipe, self._sequences, assignment.seed)
+        self._transforming = Transforming(assignment.transforms, recipe, examples.fields, assignment.seed)
         self._tracks: dict[str, Track] = {}
         for at, axis in enumerate(recipe.axes):
             grid, waveform = recipe.grid, self._transforming.wants_waveform(axis)
@@ -86,6 +101,10 @@ class Share:
             )
         self.buffer = Buffer()
         others = [cells for name, cells in self._cells.items() if name not in self._tracks]
+        # Reading only text from afar needs no request, and verifying it would take one for each example.
+        found = (own for cells in self._cells.values() for own in cells.found)
+        self._originals = Originals(found, len(distinct), remote=any(cells.payload for cells in self._cells.values()))
+        self._originals.want(self.buffer, self._which, turn)
         for track in self._tracks.values():
             track.want(self.buffer)
         for cells in others:
@@ -94,6 +113,7 @@ class Share:
             track.connect(self.buffer)
         for cells in others:
             cells.connect(self.buffer)
+        self._originals.connect(self.buffer)
         self.heavy = any(track.heavy for track in self._tracks.values()) or any(cells.payload for cells in others)
 
     @property
@@ -103,31 +123,43 @@ class Share:
     def describe(self, row: int) -> str:
         return self.assignment.examples.describe(int(self.rows.example[row]))
 
-    def _values(self, rows: Ints) -> dict[str, list[Any]]:
-        """The fields that have no time axis, row by row."""
-        if len(self._cells) == len(self._tracks) and not self._tags:
-            return {}
-        which, values = self._which[rows].tolist(), dict[str, list[Any]]()
-        for name, field in self.assignment.examples.fields.items():
+    def explained(self, failure: RowError) -> Error:
+        """Its error, with the shard and the key."""
+        return type(failure.error)(f"{self.describe(failure.row)}: {failure.error}")
+
+    def _column(self, name: str, rows: Ints, failures: Failures) -> list[Any]:
+        """A field or tag that has no time axis, row by row."""
+        cells = self._cells.get(name)
+        tags = self._tags.get(name)
+        entry = self.assignment.examples.entries.get(name)
+        column = []
+        for row, at in zip(rows.tolist(), self._which[rows].tolist(), strict=True):
+            value = None if tags is None else tags[at]
+            try:
+                if value is None and cells is not None:
+                    value = cells.value(at)
+                if entry is not None:
+                    value = entry.value(value)
+            except Error as error:
+                failures.add(row, error)
+            column.append(value)
+        return column
+
+    def _cropped(self, column: list[Any], rows: Ints) -> list[Any]:
+        start = self.rows.start[0, rows]
+        rate = self.rows.rate[rows]
+        lows = (start / rate).tolist()
+        highs = ((start + self.rows.size[0, rows]) / rate).tolist()
+        return [cropped(segments or [], low, high) for segments, low, high in zip(column, lows, highs, strict=True)]
+
+    def _values(self, rows: Ints, failures: Failures) -> dict[str, list[Any]]:
+        fields = self.assignment.examples.fields
+        values = {}
+        for name in {**fields, **self._tags}:
             if name not in self._tracks:
-                values[name] = column = []
-                for row, at in zip(rows.tolist(), which, strict=True):
-                    try:
-                        column.append(self._cells[name].value(at))
-                    except Error as error:
-                        raise RowError(row, error) from None
-                if field.timed and self._spans_parts:
-                    start, rate = self.rows.start[0, rows], self.rows.rate[rows]
-                    spans = zip(
-                        column,
-                        (start / rate).tolist(),
-                        ((start + self.rows.size[0, rows]) / rate).tolist(),
-                        strict=True,
-                    )
-                    values[name] = [cropped(segments or [], low, high) for segments, low, high in spans]
-        for name, tags in self._tags.items():
-            own = values.get(name, [None] * len(which))
-            values[name] = [value if tags[at] is None else tags[at] for at, value in zip(which, own, strict=True)]
+                values[name] = self._column(name, rows, failures)
+                if name in fields and fields[name].timed and self._spans_parts:
+                    values[name] = self._cropped(values[name], rows)
         return values
 
     @property
@@ -142,106 +174,160 @@ class Share:
             raise mixed_forms(name, self._sequences[name], one, other)
         return next(iter(forms), None) or self._tracks[name].output or self._sequences[name].output(Form())
 
+    def _row_from(self, file: File, rows: Ints) -> int:
+        """A row that is read from this file, if possible among `rows`."""
+        places = [
+            found.places
+            for cells in self._cells.values()
+            for found in cells.found
+            if found.indexed.shard.data(found.indexed.base) is file
+        ]
+        candidates = np.concatenate([rows, np.arange(len(self.rows))])
+        return int(candidates[np.isin(self._which[candidates], np.concatenate(places))][0])
+
     def _check_files(self, turn: int, rows: Ints) -> None:
         """Makes sure that no shard was rewritten while these rows were read from it."""
         for file in self.buffer.files(turn):
             try:
                 file.check()
             except Error as error:
-                everything = np.concatenate([rows, np.arange(len(self.rows))]).tolist()
-                held = (
-                    row
-                    for row in everything
-                    for c in self._cells.values()
-                    if c.files and c.files[c.shard[self._which[row]]] is file
-                )
-                raise RowError(next(held), error) from None
+                raise RowError(self._row_from(file, rows), error) from None
 
-    def batch(self, turn: int, keep: Ints | None, pool: Pool) -> Batch:
-        """The batch of this turn, or only the rows at `keep` in it. Raises RowError for a row that cannot be read."""
-        job, recipe = self.assignment.jobs[turn], self.assignment.recipe
+    def _check_originals(self, turn: int, rows: Ints, failures: Failures) -> None:
+        try:
+            places = list(self._originals.damaged(self._which[rows]))
+        except Error as error:
+            self._check_files(turn, rows)
+            raise RowError(int(rows[0]), error) from None
+        for place in places:
+            failures.add(int(rows[place]), damaged())
+
+    def batch(self, turn: int, pool: Pool, failures: Failures) -> Batch | None:
+        """The batch of this turn without the rows that `failures` takes, or None if that leaves none.
+
+        Raises RowError for any other row that cannot be read.
+        """
         rows = np.arange(self.edges[turn], self.edges[turn + 1])
-        if keep is not None:
-            job, rows = job[keep], rows[keep]
-        keys, values = list(map(self._keys.__getitem__, self._which[rows].tolist())), self._values(rows)
-        outputs = {name: self._output(name, rows) for name in self._tracks}
-        arrays = {
-            name: [track.array(row, outputs[name]) for row in rows.tolist()]
-            for name, track in self._tracks.items()
-            if self._transforming.active or not outputs[name].dtype
-        }
-        lens = dict(zip(self._tracks, job.rows.length, strict=True))
-        if self._transforming.active:
-            timed = [name for name, field in self.assignment.examples.fields.items() if field.timed]
-            self._transforming.run(
-                job, keys, arrays, values, lens, outputs, timed, lambda at: self.describe(int(rows[at]))
-            )
-        extents = [
-            np.array([len(array) for array in arrays[name]]) if name in arrays else lens[name] for name in self._tracks
-        ]
-        placed = dict(
-            zip(
-                self._tracks,
-                layouts(recipe, [f.pad_side for f in self._sequences.values()], extents, job.line),
-                strict=True,
-            )
-        )
-        batch = Batch(keys=keys)
-        self._fill(batch, rows, placed, arrays, outputs, lens, pool)
+        try:
+            batch = self._batch(turn, rows, pool, failures)
+        except RowError as failure:
+            if isinstance(failure.error, ExampleError):  # It may only seem bad, because its shard was rewritten.
+                self._check_files(turn, rows)
+            raise
         self._check_files(turn, rows)
-        self._collate_values(batch, job, values, next(iter(placed.values()), None))
-        self._describe_pieces(batch, job, placed)
-        return self._transforming.finish(batch, job)
+        return batch
+
+    def _batch(self, turn: int, rows: Ints, pool: Pool, failures: Failures) -> Batch | None:
+        job = self.assignment.jobs[turn]
+        keys = list(map(self._keys.__getitem__, self._which[rows].tolist()))
+        self._check_originals(turn, rows, failures)
+        draft = Draft(job, rows, keys, dict(zip(self._tracks, job.rows.length, strict=True)))
+        draft.values = self._values(rows, failures)
+        outputs = {name: self._output(name, rows) for name in self._tracks}
+        for name, track in self._tracks.items():
+            if self._transforming.active or not outputs[name].dtype:
+                draft.arrays[name] = track.arrays(rows, outputs[name], failures)
+        draft = stored = draft.without(failures.errors)
+        if draft and self._transforming.active:
+            draft = self._transforming.run(draft, outputs, self.describe, failures)
+        if not draft:
+            return None
+        placed = self._layouts(draft)
+        known = len(failures.errors)
+        padded = self._fill(draft, placed, outputs, pool, failures)
+        if len(failures.errors) > known:  # The sound rows move up, with no second decoding.
+            draft.arrays = {name: placed[name].views(self._by_time(name, out)) for name, out in padded.items()}
+            draft = draft.without(failures.errors)
+            if not draft:
+                return None
+            placed = self._layouts(draft)
+            padded = self._fill(draft, placed, outputs, pool, failures)
+        try:
+            return self._collated(draft, padded, placed, stored.without(failures.errors).values)
+        except ExampleError as error:  # From a user's collate or batch transform, which no one row can be blamed for.
+            for row in draft.rows.tolist():
+                failures.add(row, error)
+            return None
+
+    def _layouts(self, draft: Draft) -> dict[str, Layout]:
+        extents = [
+            np.array([len(array) for array in draft.arrays[name]]) if name in draft.arrays else draft.lens[name]
+            for name in self._tracks
+        ]
+        sides = [field.pad_side for field in self._sequences.values()]
+        return dict(zip(self._tracks, layouts(self.assignment.recipe, sides, extents, draft.job.line), strict=True))
+
+    def _by_time(self, name: str, out: Ints) -> Ints:
+        """A view of a padded field that is (rows, width, ...)."""
+        return out.swapaxes(1, 2) if self._sequences[name].channels_first and out.ndim > 2 else out
+
+    def _allocated(
+        self, draft: Draft, placed: dict[str, Layout], outputs: dict[str, Form], pool: Pool
+    ) -> dict[str, Ints]:
+        """Uninitialised arrays for all sequence fields, in one slot."""
+        places = {}
+        end = 0
+        for name, layout in placed.items():
+            if name in draft.arrays:
+                dtype, frame = common_form(draft.arrays[name], repr(name))
+            else:
+                dtype = np.dtype(outputs[name].dtype)
+                frame = outputs[name].shape
+            time_axis = int(self._sequences[name].channels_first and len(frame) > 0)
+            shape = batch_shape(layout, frame, time_axis)
+            places[name] = (shape, dtype, end)
+            end += (dtype.itemsize * math.prod(shape) // _CACHE_LINE + 1) * _CACHE_LINE
+        memory = pool.take(end)
+        return {
+            name: memory[start : start + dtype.itemsize * math.prod(shape)].view(dtype).reshape(shape)
+            for name, (shape, dtype, start) in places.items()
+        }
 
     def _fill(
-        self,
-        batch: Batch,
-        rows: Ints,
-        placed: dict[str, Layout],
-        arrays: dict[str, list[Ints]],
-        outputs: dict[str, Form],
-        lens: dict[str, Ints],
-        pool: Pool,
-    ) -> None:
-        packing, forms, sizes = self.assignment.recipe.packing, [], [0]
-        for name, layout in placed.items():
-            dtype, frame = (
-                common_form(arrays[name], repr(name))
-                if name in arrays
-                else (np.dtype(outputs[name].dtype), outputs[name].shape)
-            )
-            time_axis = int(self._sequences[name].channels_first and len(frame) > 0)
-            forms.append((dtype, batch_shape(layout, frame, time_axis), time_axis))
-            sizes.append(sizes[-1] + (dtype.itemsize * math.prod(forms[-1][1]) | 63) + 1)
-        memory = pool.take(sizes[-1])
-        for (name, layout), (dtype, shape, time_axis), at in zip(placed.items(), forms, sizes, strict=False):
-            out, pad = (
-                memory[at : at + dtype.itemsize * math.prod(shape)].view(dtype).reshape(shape),
-                self._sequences[name].pad_value,
-            )
-            by_time = out.swapaxes(1, 2) if time_axis else out
-            if name in arrays:
-                check_pad_value(pad, dtype, repr(name))
-                layout.write(arrays[name], by_time, pad)
+        self, draft: Draft, placed: dict[str, Layout], outputs: dict[str, Form], pool: Pool, failures: Failures
+    ) -> dict[str, Ints]:
+        padded = self._allocated(draft, placed, outputs, pool)
+        for name, out in padded.items():
+            pad = self._sequences[name].pad_value
+            if name in draft.arrays:
+                check_pad_value(pad, out.dtype, repr(name))
+                placed[name].write(draft.arrays[name], self._by_time(name, out), pad)
             else:
-                self._tracks[name].fill(rows, by_time, layout, pad)
-            batch[name] = torch.from_numpy(out[0] if packing and packing.row_frames is None else out)
-            batch[f"{name}_lens"] = torch.from_numpy(lens[name].copy())
+                self._tracks[name].fill(draft.rows, self._by_time(name, out), placed[name], pad, failures)
+        return padded
 
-    def _collate_values(self, batch: Batch, job: Job, values: dict[str, list[Any]], lead: Layout | None) -> None:
+    def _collated(
+        self, draft: Draft, padded: dict[str, Ints], placed: dict[str, Layout], stored: dict[str, list[Any]]
+    ) -> Batch:
+        """`stored` are the values as they were before the transforms."""
+        packing = self.assignment.recipe.packing
         fields = self.assignment.examples.fields
-        for name, column in values.items():
+        lead = next(iter(placed.values()), None)
+        batch = Batch(keys=draft.keys)
+        for name, out in padded.items():
+            batch[name] = torch.from_numpy(out[0] if packing and packing.row_frames is None else out)
+            batch[f"{name}_lens"] = torch.from_numpy(draft.lens[name].copy())
+        for name, column in draft.values.items():
             if name in fields and fields[name].timed and lead is not None:
-                by_row: list[list[Any]] = [[] for _ in range(lead.rows)]
-                for segments, row, shift in zip(
-                    column, lead.row.tolist(), (lead.offset / job.rows.rate).tolist(), strict=True
-                ):
-                    by_row[row] += moved(segments or [], shift=shift)
-                batch[name] = by_row
+                batch[name] = _segments_by_row(column, lead, draft.job)
+                continue
+            collated = self._collated_values(name, column, stored.get(name, column))
+            if name not in stored and isinstance(collated, list) and isinstance(column[0], np.ndarray):
+                batch.update(self._transforming.pad_new(name, column))
             else:
-                batch[name] = _tensors(fields[name].collate(column) if name in fields else stack_values(column))
-                if name not in fields and isinstance(batch[name], list) and isinstance(column[0], np.ndarray):
-                    batch.update(self._transforming.pad_new(name, column))
+                batch[name] = _tensors(collated)
+        self._describe_pieces(batch, draft.job, placed)
+        return self._transforming.finish(batch, draft.job)
+
+    def _collated_values(self, name: str, column: list[Any], stored: list[Any]) -> Any:
+        examples = self.assignment.examples
+        if entry := examples.entries.get(name):
+            changed = (
+                () if column is stored else (new for new, old in zip(column, stored, strict=True) if new is not old)
+            )
+            if all(map(entry.has_form_of, changed)):
+                return entry.collate(column)
+        return examples.fields[name].collate(column) if name in examples.fields else stack_values(column)
 
     def _describe_pieces(self, batch: Batch, job: Job, placed: dict[str, Layout]) -> None:
         recipe, rows = self.assignment.recipe, job.rows

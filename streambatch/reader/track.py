@@ -8,26 +8,22 @@ from itertools import pairwise
 import numpy as np
 
 from streambatch.collate.pad import Layout
-from streambatch.errors import Error
+from streambatch.errors import Error, ExampleError, StaleLengthError
 from streambatch.fields.base import RAW, Form, SequenceField
+from streambatch.fields.casting import cast_into, holds_every
 from streambatch.index.cells import Cells
 from streambatch.plan.integers import Ints, edges_of, run_edges, spread, stable_order
 from streambatch.plan.rows import Axis
+from streambatch.reader.failures import Failures, RowError
 from streambatch.shards.batched import read_batched
 from streambatch.shards.buffer import Buffer, Lazy, merge
+from streambatch.shards.checksums import NO_CHECKSUM, checksum_of, damaged, matches, verify
 from streambatch.shards.files import Ranges
 
 _SMALL_BYTES = 2048  # Smaller pieces are gathered from memory, as a system call for each would cost more.
 _BRIEF_BYTES = 128 << 10  # Converting less than this is over before another thread has woken.
 _TILE = 1 << 18  # Stored units that are decoded at once for the small chunks of a long recording.
 _MARGIN = 8192  # Stored frames around a span that resampling and framing may reach.
-
-
-class RowError(Exception):
-    """Carries an error out of a loop, with the row that caused it."""
-
-    def __init__(self, row: int, error: Error) -> None:
-        self.row, self.error = row, error
 
 
 def _records(memory: Ints, size: int) -> Ints:
@@ -43,8 +39,8 @@ def _stage(sources: Sequence[Ranges], ranges: Ints, total: int) -> Ints:
     return memory
 
 
-def _decode(cells: Cells, field: SequenceField, output: Form, at: int, start: int, count: int) -> Ints:
-    cell = cells.cell(at)
+def _decode(cells: Cells, field: SequenceField, output: Form, at: int, start: int, count: int, whole: bool) -> Ints:
+    cell = cells.cell(at, whole=whole)
     assert cell is not None
     if not output.dtype:
         return field.array(cell)[start : start + count]
@@ -119,9 +115,13 @@ class Track:
         if self.copies:
             self._first = cells.skip[which] + self._low * self._form.frame_bytes
             low, high = self._first, self._first + self._count * self._form.frame_bytes
-            cells.want(buffer, which, self._turn * (not self._small), low, high)
+            self._whole = self._count == self._total
+            self._checksum = np.where(self._whole, cells.checksum[which], NO_CHECKSUM)
+            self._head = np.where(self._checksum == NO_CHECKSUM, 0, cells.skip[which])  # It is checksummed too.
+            cells.want(buffer, which, self._turn * (not self._small), low - self._head, high)
             return
         first, last = self._spans = self._tiles()
+        self._whole = last - first == self._total
         size, length, total = cells.size[which], np.maximum(cells.length[which], 1), np.maximum(self._total, 1)
         frame = (size - cells.skip[which]) // length
         low = np.where(self._raw, cells.skip[which] + (first * length // total - _MARGIN) * frame, 0).clip(0)
@@ -142,7 +142,7 @@ class Track:
     def _plan_stage(self, buffer: Buffer) -> None:
         """Lays out all small pieces in one array, with room at its end for the widest row to overshoot."""
         frame, base = self._form.frame_bytes, self._shard << 48
-        low, high, number = merge(base + self._first, base + self._first + self._count * frame, 256)
+        low, high, number = merge(base + self._first - self._head, base + self._first + self._count * frame, 256)
         places = edges_of(high - low)
         self._first = places[number] + base + self._first - low[number]
         ranges = np.stack([low >> 48, low & (1 << 48) - 1, high & (1 << 48) - 1, places[:-1]])[:, high > low]
@@ -158,7 +158,8 @@ class Track:
             rows = order[first:last].tolist()
             at, start, count = int(self._which[rows[0]]), int(low[rows[0]]), int(high[rows[0]] - low[rows[0]])
             if (len(rows) > 1 or count > self._count[rows[0]]) and (kind := self._kind[rows[0]]) >= 0:
-                run = Lazy(partial(_decode, self.cells, self._fields[kind], self.outputs[kind], at, start, count))
+                span = (at, start, count, bool(self._whole[rows[0]]))
+                run = Lazy(partial(_decode, self.cells, self._fields[kind], self.outputs[kind], *span))
                 buffer.hold(run, int(self._turn[rows[-1]]))
                 self._runs |= dict.fromkeys(rows, (run.get, start))
 
@@ -169,64 +170,128 @@ class Track:
         kinds = np.where(self._count[rows] > 0, self._kind[rows], -1).tolist()
         return {self.outputs[kind]: place for place, kind in reversed(list(enumerate(kinds))) if kind >= 0}
 
+    def _fail(self, row: int, error: Error, failures: Failures) -> None:
+        if isinstance(error, StaleLengthError):
+            self.cells.report_stale_length(int(self._which[row]))
+        failures.add(row, error)
+
+    def _staged_frames(self, memory: Ints, row: int) -> Ints:
+        first = self._first[row]
+        last = first + self._count[row] * self._form.frame_bytes
+        if not matches(int(self._checksum[row]), memory[first - self._head[row] : last]):
+            raise damaged()
+        return memory[first:last].view(self._form.dtype)
+
+    def _confirm_empty(self, row: int) -> None:
+        """Nothing else would notice that a user's code now gives frames for an example that had none."""
+        kind = self._kind[row]
+        if kind >= 0 and not self._total[row] and self._fields[kind].runs_own_code and not self.axis.audio:
+            cell = self.cells.cell(int(self._which[row]))
+            assert cell is not None
+            self._fields[kind].array(cell)
+
     def _read(self, row: int, out: Ints) -> None:
-        count, low = int(self._count[row]), int(self._low[row])
+        count = int(self._count[row])
+        low = int(self._low[row])
         if count < len(out):
             out[...] = 0
             out = out[self._before[row] :][:count]
         if not count:
-            return
-        if row in self._runs:
+            self._confirm_empty(row)
+        elif row in self._runs:
             run, start = self._runs[row]
             out[...] = run()[low - start : low - start + count]
         elif self._staged:
-            data = self._staged.get()[self._first[row] :][: count * self._form.frame_bytes]
-            out[...] = data.view(self._form.dtype).reshape(out.shape)
-        elif cell := self.cells.cell(int(self._which[row])):
+            cast_into(out, self._staged_frames(self._staged.get(), row).reshape(out.shape))
+        elif cell := self.cells.cell(int(self._which[row]), whole=self._whole[row]):
             self._fields[self._kind[row]].read(cell, low, out)
 
-    def array(self, row: int, output: Form) -> Ints:
-        """A row as a new array, with time first."""
-        dtype, shape = output.dtype, output.shape
-        try:
-            if not dtype and self._count[row]:  # Only decoding tells this field's type.
-                cell = None if row in self._runs else self.cells.cell(int(self._which[row]))
-                whole = self._runs[row][0]() if cell is None else self._fields[self._kind[row]].array(cell)
-                if len(whole) == self.size[row] and not self._context:
-                    return whole.copy()
-                dtype, shape = whole.dtype.str, whole.shape[1:]
-            self._read(row, out := np.empty((self.size[row], *shape), dtype or np.float32))
-        except Error as error:
-            raise RowError(row, error) from None
-        return out
+    def _array(self, row: int, output: Form) -> Ints:
+        if output.dtype or not self._count[row]:
+            self._read(row, out := np.empty((self.size[row], *output.shape), output.dtype or np.float32))
+            return out
+        # Only decoding tells this field's type.
+        cell = None if row in self._runs else self.cells.cell(int(self._which[row]))
+        whole = self._runs[row][0]() if cell is None else self._fields[self._kind[row]].array(cell)
+        if len(whole) == self.size[row] and not self._context:
+            return whole.copy()
+        return self._array(row, Form("", whole.dtype.str, whole.shape[1:]))
 
-    def fill(self, rows: Ints, out: Ints, layout: Layout, pad: float) -> None:
+    def arrays(self, rows: Ints, output: Form, failures: Failures) -> list[Ints | None]:
+        """Each row as a new array with time first, or None if it has failed."""
+        arrays: list[Ints | None] = []
+        for row in rows.tolist():
+            try:
+                arrays.append(self._array(row, output))
+            except Error as error:
+                self._fail(row, error, failures)
+                arrays.append(None)
+        return arrays
+
+    def fill(self, rows: Ints, out: Ints, layout: Layout, pad: float, failures: Failures) -> None:
         """Writes these rows and their padding into `out`, which is (rows, width, ...)."""
-        row = int(rows[0])
-        try:
-            verbatim = self.copies and out.dtype == self._form.dtype and out.size and out.flags.c_contiguous
-            if self._staged and out.size and not self._context:
-                self._gather(self._staged.get(), rows, out, layout, pad)
-                return
-            layout.blank(out, pad)
-            if verbatim and not self._context:
-                threaded = threading.current_thread() is not threading.main_thread()
-                frame, sources, memory = self._form.frame_bytes, self.cells.sources, out.data.cast("B")
-                shards, firsts, places, sizes = (
-                    self._shard[rows],
-                    self._first[rows],
-                    layout.starts * frame,
-                    layout.lens * frame,
-                )
-                if not (threaded and read_batched(sources, shards, firsts, out, places, sizes)):
-                    columns = (column.tolist() for column in (rows, shards, firsts, places, places + sizes))
-                    for row, shard, first, low, high in zip(*columns, strict=True):  # noqa: B007
-                        sources[shard].read_into(first, memory[low:high])
-                return
-            for row, view in zip(rows.tolist(), layout.views(out), strict=True):
+        at_once = self.copies and out.size and not self._context
+        if at_once and self._staged and self._fill_from_stage(self._staged, rows, out, layout, pad, failures):
+            return
+        layout.blank(out, pad)
+        if at_once and not self._staged and out.dtype == self._form.dtype and out.flags.c_contiguous:
+            self._copy(rows, out, layout, failures)
+            return
+        for row, view in zip(rows.tolist(), layout.views(out), strict=True):
+            try:
                 self._read(row, view)
+            except Error as error:
+                self._fail(row, error, failures)
+
+    def _copy(self, rows: Ints, out: Ints, layout: Layout, failures: Failures) -> None:
+        """Reads stored frames straight into their places, and verifies them there."""
+        sources = self.cells.sources
+        memory = out.data.cast("B")
+        places = layout.starts * self._form.frame_bytes
+        sizes = layout.lens * self._form.frame_bytes
+        shards = self._shard[rows]
+        firsts = self._first[rows]
+        checksums = self._checksum[rows]
+        threaded = threading.current_thread() is not threading.main_thread()
+        done = threaded and read_batched(sources, shards, firsts, out, places, sizes)
+        if done and not checksums.any():
+            return
+        columns = (rows, shards, firsts, places, places + sizes, self._head[rows], checksums)
+        for row, shard, first, low, high, head, checksum in zip(*(column.tolist() for column in columns), strict=True):
+            try:
+                if not done:
+                    sources[shard].read_into(first, memory[low:high])
+                if checksum != NO_CHECKSUM:
+                    verify(checksum, sources[shard].read(first - head, head), memory[low:high])
+            except Error as error:
+                failures.add(row, error)
+
+    def _fill_from_stage(
+        self, staged: Lazy[Ints], rows: Ints, out: Ints, layout: Layout, pad: float, failures: Failures
+    ) -> bool:
+        """False if a value is lost in `out`. Then the rows must be read one by one, which tells which."""
+        try:
+            memory = staged.get()
         except Error as error:
-            raise RowError(row, error) from None
+            raise RowError(int(rows[0]), error) from None
+        if not holds_every(np.dtype(self._form.dtype), out.dtype):
+            self._gather(memory, rows, stored := np.empty(out.shape, self._form.dtype), layout, 0)
+            try:
+                cast_into(out, stored)
+            except ExampleError:
+                return False
+        with np.errstate(all="ignore"):  # What lies past a row's end need not fit.
+            self._gather(memory, rows, out, layout, pad)
+        checked = rows[self._checksum[rows] != NO_CHECKSUM]
+        if len(checked):
+            view = memory.data
+            lows = self._first[checked] - self._head[checked]
+            highs = self._first[checked] + self._count[checked] * self._form.frame_bytes
+            columns = (checked, lows, highs, self._checksum[checked])
+            for row, low, high, checksum in zip(*(column.tolist() for column in columns), strict=True):
+                if checksum_of(view[low:high]) != checksum:
+                    failures.add(row, damaged())
+        return True
 
     def _gather(self, memory: Ints, rows: Ints, out: Ints, layout: Layout, pad: float) -> None:
         frame, dtype, first = self._form.frame_bytes, self._form.dtype, self._first[rows]

@@ -1,6 +1,7 @@
 """Runs the transforms of a batch, stage by stage, and holds them to the plan."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ import torch
 from streambatch.augment.transform import STAGES, Example, Transform
 from streambatch.collate.batch import Batch
 from streambatch.collate.pad import pad
-from streambatch.errors import Error, OptionError
-from streambatch.fields.base import Form, SequenceField
+from streambatch.errors import Error, ExampleError, OptionError
+from streambatch.fields.base import Field, Form, SequenceField
 from streambatch.plan.batches import Job
 from streambatch.plan.integers import Ints
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Axis
+from streambatch.reader.draft import Draft
+from streambatch.reader.failures import Failures
 
 
 def _generator(seed: int, tag: int, start: int) -> np.random.Generator:
@@ -26,13 +29,14 @@ def _plain(value: Any) -> Any:
 
 
 class Transforming:
-    def __init__(
-        self, transforms: Sequence[Transform], recipe: Recipe, fields: Mapping[str, SequenceField], seed: int
-    ) -> None:
-        self._recipe, self._fields, self._seed = recipe, fields, seed
+    def __init__(self, transforms: Sequence[Transform], recipe: Recipe, fields: Mapping[str, Field], seed: int) -> None:
+        self._recipe = recipe
+        self._seed = seed
+        self._fields = {name: field for name, field in fields.items() if isinstance(field, SequenceField)}
+        self._timed = [name for name, field in fields.items() if field.timed]
         self._stages = {stage: [transform for transform in transforms if transform.stage == stage] for stage in STAGES}
         self.active = bool(
-            self._stages["waveform"] or self._stages["features"] or any(f.whole_rows for f in fields.values())
+            self._stages["waveform"] or self._stages["features"] or any(f.whole_rows for f in self._fields.values())
         )
 
     def wants_waveform(self, axis: Axis) -> bool:
@@ -42,6 +46,8 @@ class Transforming:
         for transform in self._stages[stage]:
             try:
                 result = transform(example, rng)
+            except ExampleError:
+                raise
             except Error as error:
                 raise type(error)(f"{where()}: {error}") from error
             except Exception as error:
@@ -61,64 +67,79 @@ class Transforming:
                 )
         return example
 
-    def run(
-        self,
-        job: Job,
-        keys: list[str],
-        arrays: dict[str, list[Ints]],
-        values: dict[str, list[Any]],
-        lens: dict[str, Ints],
-        outputs: Mapping[str, Form],
-        timed: list[str],
-        describe: Callable[[int], str],
+    def _example(self, draft: Draft, at: int, outputs: Mapping[str, Form], longest: Mapping[str, int]) -> Example:
+        example = Example({"key": draft.keys[at], **{name: column[at] for name, column in draft.values.items()}})
+        example.speed = int(draft.job.rows.speed[at])
+        example.timed = self._timed
+        example.time_last = [name for name, field in self._fields.items() if field.channels_first]
+        for axis in self._recipe.axes:
+            name = axis.name
+            wave = self.wants_waveform(axis)
+            array = draft.arrays[name][at]
+            example[name] = array.T if self._fields[name].channels_first else array
+            example.rates[name] = outputs[name].rate if wave else axis.rate or outputs[name].rate
+            example.room[name] = longest[name] * (axis.hop if wave else 1)
+        return example
+
+    def _transform(
+        self, example: Example, rng: np.random.Generator, longest: Mapping[str, int], where: Callable[[], str]
     ) -> None:
-        """Replaces `arrays`, `values` and `lens` with what the transforms make of them."""
-        axes, rows, examples = self._recipe.axes, job.rows, []
-        longest = {axis.name: int(lens[axis.name].max()) for axis in axes}
-        for at, key in enumerate(keys):
-            example = Example({"key": key, **{name: column[at] for name, column in values.items()}})
-            example.speed, example.timed = int(rows.speed[at]), timed
-            example.time_last = [name for name, field in self._fields.items() if field.channels_first]
-            rng = _generator(self._seed, int(rows.tag[at]), int(rows.start[0, at]) if axes else 0)
-            for axis in axes:
-                name, wave = axis.name, self.wants_waveform(axis)
-                example[name] = arrays[name][at].T if self._fields[name].channels_first else arrays[name][at]
-                example.rates[name] = outputs[name].rate if wave else axis.rate or outputs[name].rate
-                example.room[name] = longest[name] * (axis.hop if wave else 1)
-            self._apply("waveform", example, rng, lambda: describe(at))  # noqa: B023
-            for axis in axes:
-                if axis.hop > 1 and self.wants_waveform(axis):
-                    self._extract(example, axis, longest[axis.name])
-            examples.append(self._apply("features", example, rng, lambda: describe(at)))  # noqa: B023
-        for axis in axes:
-            name, field = axis.name, self._fields[axis.name]
-            made = [np.asarray(_plain(example[name])) for example in examples]
-            made = [array.T for array in made] if field.channels_first else made
-            true = np.array(
-                [
-                    min(example.lens.get(name, len(array)), len(array))
-                    for example, array in zip(examples, made, strict=True)
-                ]
+        self._apply("waveform", example, rng, where)
+        for axis in self._recipe.axes:
+            if axis.hop > 1 and self.wants_waveform(axis):
+                self._extract(example, axis, longest[axis.name])
+        self._apply("features", example, rng, where)
+
+    def run(
+        self, draft: Draft, outputs: Mapping[str, Form], describe: Callable[[int], str], failures: Failures
+    ) -> Draft:
+        """What the transforms make of the rows that they do not reject. `describe` takes a row of the share."""
+        rows = draft.job.rows
+        longest = {name: int(lens.max()) for name, lens in draft.lens.items()}
+        examples = []
+        for at, row in enumerate(draft.rows.tolist()):
+            example = self._example(draft, at, outputs, longest)
+            rng = _generator(self._seed, int(rows.tag[at]), int(rows.start[0, at]) if self._recipe.axes else 0)
+            try:
+                self._transform(example, rng, longest, partial(describe, row))
+            except ExampleError as error:
+                failures.add(row, error)
+            else:
+                examples.append(example)
+        draft = draft.without(failures.errors)
+        if not examples:
+            return draft
+        done = Draft(draft.job, draft.rows, draft.keys, {})
+        for axis in self._recipe.axes:
+            done.arrays[axis.name], done.lens[axis.name] = self._sequence(axis, examples, draft, describe)
+        names = dict.fromkeys(name for example in examples for name in example)
+        for name in names:
+            if name not in done.arrays and (name != "key" or name in draft.values):
+                done.values[name] = [_plain(example.get(name)) for example in examples]
+        return done
+
+    def _sequence(
+        self, axis: Axis, examples: list[Example], draft: Draft, describe: Callable[[int], str]
+    ) -> tuple[list[Ints], Ints]:
+        """One field of the transformed examples, with time first, and its true lengths."""
+        name = axis.name
+        field = self._fields[name]
+        planned = draft.lens[name]
+        made = [np.asarray(_plain(example[name])) for example in examples]
+        if field.channels_first:
+            made = [array.T for array in made]
+        pairs = zip(examples, made, strict=True)
+        true = np.array([min(example.lens.get(name, len(array)), len(array)) for example, array in pairs])
+        for at in np.flatnonzero(true > planned).tolist():
+            raise OptionError(
+                f"{describe(int(draft.rows[at]))}: a transform grew {name!r} to {true[at]} frames, beyond the planned "
+                f"{planned[at]}, which could break a limit. Declare it: sb.Transform(function, lengths=...)."
             )
-            if (grown := np.flatnonzero(true > lens[name])).size:
-                raise OptionError(
-                    f"{describe(int(grown[0]))}: a transform grew {name!r} to {true[grown[0]]} frames, "
-                    "beyond the planned "
-                    f"{lens[name][grown[0]]}, which could break a limit. Declare it: sb.Transform(function, "
-                    "lengths=...)."
-                )
-            # What a transform put past a row's end stays only where that is padding anyway.
-            most = (
-                true
-                if self._recipe.packing or field.pad_side != "right"
-                else np.full(len(true), axis.padded(longest[name]))
-            )
-            arrays[name], lens[name] = [array[:count] for array, count in zip(made, most.tolist(), strict=True)], true
-        names = dict.fromkeys(
-            name for example in examples for name in example if name not in arrays and (name != "key" or name in values)
-        )
-        values.clear()
-        values.update({name: [_plain(example.get(name)) for example in examples] for name in names})
+        # What a transform put past a row's end stays only where that is padding anyway.
+        most = true
+        if not self._recipe.packing and field.pad_side == "right":
+            most = np.full(len(true), axis.padded(int(planned.max())))
+        return [array[:count] for array, count in zip(made, most.tolist(), strict=True)], true
 
     def _extract(self, example: Example, axis: Axis, longest: int) -> None:
         name, field = axis.name, self._fields[axis.name]

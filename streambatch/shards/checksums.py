@@ -25,6 +25,10 @@ def damaged() -> ExampleError:
     )
 
 
+def matches(checksum: int, *pieces: Any) -> bool:
+    return checksum == NO_CHECKSUM or checksum_of(*pieces) == checksum
+
+
 def verify(checksum: int, *pieces: Any) -> None:
-    if checksum != NO_CHECKSUM and checksum_of(*pieces) != checksum:
+    if not matches(checksum, *pieces):
         raise damaged()

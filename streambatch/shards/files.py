@@ -4,16 +4,22 @@ import contextlib
 import io
 import os
 import re
+import time
 import urllib.parse
 import weakref
 from collections import deque
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from streambatch.errors import ShardError
+from streambatch.shards.identity import content_hash
+
+RECENT_SECONDS = 2  # Where times count whole seconds, a file this young may be rewritten and keep its time.
 
 _MOST_OPEN = 64
+_NANOSECONDS = 10**9
 
 
 def is_url(location: str) -> bool:
@@ -119,8 +125,21 @@ class File:
         return public_name(self.location)
 
     @property
+    def stamp(self) -> str | None:
+        """What the file system or server changes with every write, or None if it has no such thing."""
+        return self.version
+
+    @property
+    def _address(self) -> str:
+        return self.location
+
+    def _content_hash(self) -> str:
+        return content_hash(self)
+
+    @cached_property
     def identity(self) -> tuple[str, int, str]:
-        return self.location, self.size, self.version
+        """Names these very bytes in the cache."""
+        return self._address, self.size, self.stamp or self._content_hash()
 
     def read(self, offset: int, size: int) -> Any:
         data = np.empty(size, np.uint8).data
@@ -165,6 +184,7 @@ class LocalFile(File):
     """Read with pread and not mmap: it measures as fast, and a file that shrinks cannot raise SIGBUS."""
 
     _held: Handle | None = None
+    _stamp: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_held": None}
@@ -172,7 +192,17 @@ class LocalFile(File):
     @classmethod
     def at(cls, path: str) -> Self:
         status = os.stat(path)
-        return cls(path, status.st_size, str(status.st_mtime_ns))
+        file = cls(path, status.st_size, str(status.st_mtime_ns))
+        # Programs can set the modification time back, but not the change time. A job in progress ignores the latter,
+        # which a new owner or link moves too.
+        coarse = status.st_ctime_ns % _NANOSECONDS == 0
+        if not coarse or abs(time.time() - status.st_ctime) > RECENT_SECONDS:
+            file._stamp = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
+        return file
+
+    @property
+    def stamp(self) -> str | None:
+        return self._stamp
 
     def _open(self) -> Handle:
         try:

@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -21,11 +22,16 @@ from streambatch.shards.tarstream import is_plain_tar
 
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
+
+def _open_zstd(raw: Any) -> Any:
+    return pa.CompressedInputStream(raw, "zstd")
+
+
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,  # pzstd starts with a skippable frame.
 }
 
 
@@ -33,7 +39,7 @@ def opener(head: bytes) -> Callable[[Any], Any] | None:
     """What inflates a file that starts with these 512 bytes, if it is compressed."""
     if is_plain_tar(head):
         return None
-    return next((found for magic, found in _OPENERS.items() if head.startswith(magic)), None)
+    return next((found for magic, found in _OPENERS.items() if re.match(magic, head)), None)
 
 
 def gunzip(blob: Blob) -> Blob:

@@ -4,14 +4,17 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 from braceexpand import braceexpand
 
 from streambatch.errors import OptionError, ShardError
 from streambatch.shards import bounds
 from streambatch.shards.files import File, LocalFile, is_url, public_name
+from streambatch.shards.folders import FINISHED, refuse_other_than_written, refuse_splits, without_leftovers
 from streambatch.shards.remote import RemoteFile, retrying
 from streambatch.shards.storage import Storage
 from streambatch.shards.transports import CONNECTIONS, transport
@@ -19,6 +22,7 @@ from streambatch.shards.transports import CONNECTIONS, transport
 Location = str | os.PathLike[str]
 
 UNFINISHED = ".streambatch-unfinished"  # Lies in a folder for as long as shards are being written to it.
+SAMPLED_SHARDS = 4  # From which the names in a corpus are learnt.
 INDEX_SUFFIX = ".sbindex"
 SHARD_NAME = re.compile(r"[^.].*\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst|parquet|parq|pq)$", re.IGNORECASE)
 
@@ -78,41 +82,72 @@ def expand(pattern: str) -> list[str]:
     return names
 
 
-def _matches(pattern: str, storage: Storage) -> list[File]:
+def _listed(pattern: str, storage: Storage) -> dict[str, File]:
+    link = transport(pattern, storage)
+    try:
+        found = retrying(pattern, link, lambda: link.glob(pattern))
+    except FileNotFoundError:
+        return {}
+    return {name: RemoteFile(name, *stat, storage) for name, stat in found.items()}
+
+
+def _local_files(names: Iterable[str], storage: Storage) -> list[File]:
+    return [find_file(name, storage) or _missing(name) for name in names if not os.path.isdir(name)]
+
+
+def _in_folder(folder: str, storage: Storage) -> list[File]:
+    """Subfolders count only if the folder itself holds no shard, so that train/ never takes in train/old/."""
+    for depth in ("*", "**"):
+        if is_url(folder):
+            listed = _listed(f"{folder.rstrip('/')}/{depth}", storage)
+            files = [listed[name] for name in without_leftovers(folder, _shards_among(listed, named=False))]
+        else:
+            names = _shards_among(glob.glob(f"{glob.escape(folder)}/{depth}", recursive=True), named=False)
+            files = _local_files(without_leftovers(folder, names), storage)
+        if files:
+            return files
+    return []
+
+
+def _whole_folder(folder: str, storage: Storage, *, one_split: bool) -> list[File]:
+    if not is_url(folder):
+        refuse_unfinished(f"{folder}/", storage)
+    files = _in_folder(folder, storage)
+    if one_split:
+        refuse_splits(folder, files)
+    by_record: dict[str, list[File]] = defaultdict(list)
+    for file in files:
+        by_record[sibling(file.location, FINISHED)].append(file)
+    for location, held in by_record.items():
+        if record := find_companion(location, storage):
+            refuse_other_than_written(record, held, storage)
+    return files
+
+
+def _matches(pattern: str, storage: Storage, *, one_split: bool) -> list[File]:
     """The files of one path, folder or glob."""
-    if is_url(pattern):
-        web = pattern.lower().startswith("http")
-        wild = not web and glob.has_magic(pattern)
-        if not wild and (file := find_file(pattern, storage)):
-            return [file]
-        if web and "*" not in pattern:
-            return []
-        link, listed = transport(pattern, storage), {}
-        for wanted in [pattern] if wild else [f"{pattern.rstrip('/')}/*", f"{pattern.rstrip('/')}/**"]:
-            try:
-                found = retrying(pattern, link, lambda: link.glob(wanted))  # noqa: B023
-            except FileNotFoundError:
-                break
-            if listed := {name: found[name] for name in _shards_among(found, named=wild)}:
-                break
-        return [RemoteFile(name, *stat, storage) for name, stat in listed.items()]
-    path = os.path.abspath(os.path.expanduser(pattern.removeprefix("file://")))
-    if os.path.isdir(path):
-        refuse_unfinished(f"{path}/", storage)
-        # Subfolders count only if the folder itself holds no shard, so that train/ never takes in train/old/.
-        names = _shards_among(glob.glob(f"{glob.escape(path)}/*"), named=False)
-        names = names or _shards_among(glob.glob(f"{glob.escape(path)}/**", recursive=True), named=False)
-    elif os.path.exists(path):
-        names = [path]
-    else:
-        names = _shards_among(glob.glob(path, recursive=True), named=True)
-    return [file or _missing(name) for name in names if not os.path.isdir(name) for file in [find_file(name, storage)]]
+    if not is_url(pattern):
+        path = os.path.abspath(os.path.expanduser(pattern.removeprefix("file://")))
+        if os.path.isdir(path):
+            return _whole_folder(path, storage, one_split=one_split)
+        names = [path] if os.path.exists(path) else _shards_among(glob.glob(path, recursive=True), named=True)
+        return _local_files(names, storage)
+    web = pattern.lower().startswith("http")
+    if not web and glob.has_magic(pattern):
+        listed = _listed(pattern, storage)
+        return [listed[name] for name in _shards_among(listed, named=True)]
+    if file := find_file(pattern, storage):
+        return [file]
+    if web and "*" not in pattern:
+        return []
+    return _whole_folder(pattern, storage, one_split=one_split)
 
 
 def _shards_among(names: Iterable[str], *, named: bool) -> list[str]:
     """The shards among these files. If a glob `named` them and none looks like a shard, all of them."""
     visible = sorted((name for name in names if not file_name(name).startswith(".")), key=_natural)
-    return [name for name in visible if SHARD_NAME.match(file_name(name))] or visible[: len(visible) * named]
+    shards = [name for name in visible if SHARD_NAME.match(file_name(name))]
+    return visible if named and not shards else shards
 
 
 def _missing(pattern: str) -> File:
@@ -142,8 +177,11 @@ def _patterns(shards: object) -> Iterator[str]:
         raise OptionError(f"A shard is a path or URL, not {type(shards).__name__}. Pass paths, or Sources only.")
 
 
-def find_shards(shards: object, storage: Storage) -> list[File]:
-    """The files that `shards` names, in a fixed order. Every pattern must match, and no file may come twice."""
+def find_shards(shards: object, storage: Storage, *, one_split: bool = True) -> list[File]:
+    """The files that `shards` names, in a fixed order. Every pattern must match, and no file may come twice.
+
+    Unless `one_split`, a folder may hold several splits, which is harmless where their examples are not mixed.
+    """
     patterns = list(_patterns(shards))
     if not patterns:
         raise ShardError("No shards were given: the list is empty. Check the glob that made it.")
@@ -154,7 +192,9 @@ def find_shards(shards: object, storage: Storage) -> list[File]:
         )
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         run = pool.map if any(map(is_url, patterns)) else map
-        matches = list(run(lambda pattern: _matches(pattern, storage) or [_missing(pattern)], patterns))
+        matches = list(
+            run(lambda pattern: _matches(pattern, storage, one_split=one_split) or [_missing(pattern)], patterns)
+        )
     files: dict[str, File] = {}
     for file in itertools.chain.from_iterable(matches):
         if files.setdefault(file.location, file) is not file:
@@ -162,3 +202,8 @@ def find_shards(shards: object, storage: Storage) -> list[File]:
     for location in {sibling(location, ""): location for location in files}.values():
         refuse_unfinished(location, storage)
     return list(files.values())
+
+
+def spread_over(files: Sequence[File], count: int) -> list[int]:
+    """The numbers of up to `count` files, from the first to the last."""
+    return np.unique(np.linspace(0, len(files) - 1, count).astype(int)).tolist()  # type: ignore[no-any-return]

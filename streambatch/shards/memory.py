@@ -15,12 +15,16 @@ from streambatch.shards.files import Blob, File, Memory
 from streambatch.shards.part import Part, strings
 from streambatch.shards.shard import Column, Lists, Stored, follow, sniff, suffix_kind
 from streambatch.shards.tar import MemberShard
-from streambatch.shards.waves import Wave, as_wave
+from streambatch.shards.waves import Wave, as_frames, as_wave, float_wav
 
 KEY_NAMES = ("__key__", "key", "id")
 
 _APART = 1024  # Bytes between two values of the stream, so that no read spans both.
 _JOINED_BYTES = 2048  # Arrays smaller than this are joined into one value.
+
+
+def _may_be_rate(value: Any) -> bool:
+    return isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer() and value >= 1000)
 
 
 def plain_value(value: Any) -> Any:
@@ -37,12 +41,13 @@ def plain_value(value: Any) -> Any:
         except OSError as error:
             raise ExampleError(f"the file {value} cannot be read ({error.strerror}). Check the path.") from error
     if isinstance(value, Mapping):
-        if value.keys() >= {"array", "sampling_rate"}:
+        decoded = value.keys() >= {"array", "sampling_rate"}
+        if decoded and value["array"] is not None:
             return as_wave(value["array"], value["sampling_rate"])
-        if value.keys() == {"bytes", "path"}:
-            return plain_value(value["bytes"] or (value["path"] and Path(value["path"])))
+        if decoded or value.keys() == {"bytes", "path"}:
+            return plain_value(value.get("bytes") or (value.get("path") and Path(value["path"])))
         return dict(value)
-    if isinstance(value, tuple) and len(value) == 2 and np.ndim(value[0]) and isinstance(value[1], int | np.integer):
+    if isinstance(value, tuple) and len(value) == 2 and np.ndim(value[0]) and _may_be_rate(value[1]):
         return as_wave(*value)
     if isinstance(value, list | tuple) and (not value or isinstance(value[0], str | dict | None)):
         return list(value)
@@ -103,10 +108,28 @@ def column_kinds(examples: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     for example in examples:
         for name, value in example.items():
             if not kinds.get(name):
-                kinds[name] = (
-                    None if value is None or (isinstance(value, list) and not value) else value_kind(name, value)
-                )
+                says_nothing = isinstance(value, ExampleError | None) or (isinstance(value, list) and not value)
+                kinds[name] = None if says_nothing else value_kind(name, value)
     return {name: kind or "json" for name, kind in kinds.items()}
+
+
+def _wider_kind(name: str, kind: str, values: list[Any]) -> str:
+    """The kind of a column whose first value does not speak for the others."""
+    types = set(map(type, values))
+    if Wave in types and bytes in types:
+        return "audio"
+    if kind == "json" and np.ndarray in types:  # It starts with a row that is no array.
+        return "lists"
+    if types <= {ExampleError, type(None)} and ExampleError in types:
+        return suffix_kind(name)
+    return kind
+
+
+def _as_samples(value: Any) -> Any:
+    try:
+        return as_frames(value) if isinstance(value, np.ndarray) else value
+    except ExampleError as error:
+        return error
 
 
 class _Values(File):
@@ -138,17 +161,15 @@ class MemoryShard(MemberShard):
         self._keys, self._examples, self._about = keys, examples, about
 
     def scan(self) -> Part:
-        kinds = column_kinds(self._examples)
-        waves = [
-            name
-            for name in kinds
-            if isinstance(next((e[name] for e in self._examples if e.get(name) is not None), None), Wave)
-        ]
+        firsts = column_kinds(self._examples)
+        columns = {name: [example.get(name) for example in self._examples] for name in firsts}
+        kinds = {name: _wider_kind(name, kind, columns[name]) for name, kind in firsts.items()}
+        waves = [name for name, kind in kinds.items() if kind == "lists" and Wave in map(type, columns[name])]
         base = Part({"key": strings(self._keys)}, {
             "format": "memory",
             "stored": kinds,
             "nested": {f"{name}.sampling_rate": "value" for name in waves},
-            "counts": {name: sum(example.get(name) is not None for example in self._examples) for name in kinds},
+            "counts": {name: sum(value is not None for value in values) for name, values in columns.items()},
             "ours": False,
             "rates": {},
             **self._about,
@@ -169,15 +190,15 @@ class MemoryShard(MemberShard):
     def blobs(self, base: Part, column: Column, extents: list[Any]) -> Iterator[Stored | ExampleError | None]:
         for value in self._column(column):
             data = value.encode() if isinstance(value, str) else value
+            if isinstance(data, Wave):
+                data = float_wav(data)
             if isinstance(data, bytes):
                 offset = self.file.add(data)
                 yield Stored(Blob(self.file, offset, len(data)), offset)
+            elif isinstance(data, ExampleError | None):
+                yield data
             else:
-                yield (
-                    None
-                    if data is None
-                    else ExampleError(f"it is {type(data).__name__}, where other examples have bytes.")
-                )
+                yield ExampleError(f"it is {type(data).__name__}, where other examples have bytes.")
 
     def values(self, base: Part, column: Column) -> list[Any]:
         values = self._column(column)
@@ -185,10 +206,13 @@ class MemoryShard(MemberShard):
             return super().values(base, column)
         if column.path and base.meta["stored"][column.names[0]] == "text":
             return super().values(base, column)
-        return [follow(value.tolist() if isinstance(value, np.ndarray) else value, column.path) for value in values]
+        values = [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
+        return [value if isinstance(value, ExampleError) else follow(value, column.path) for value in values]
 
     def lists(self, base: Part, column: Column, extents: list[Any]) -> Lists:
         values, noted = self._column(column), base.meta["rates"].get(column.names[0], 0)
+        if column.samples:
+            values = list(map(_as_samples, values))
         if set(map(type, values)) == {np.ndarray} and len(kinds := {(own.dtype, own.shape[1:]) for own in values}) == 1:
             (dtype, shape), length = kinds.pop(), np.array(list(map(len, values)))
             edges = edges_of(length * dtype.itemsize * math.prod(shape))
@@ -204,10 +228,11 @@ class MemoryShard(MemberShard):
                 table.append((self.file.add(np.ascontiguousarray(array).reshape(-1).view(np.uint8)), len(array), form))
             else:
                 table.append((0, -1 if array is None else 0, 0))
-                errors |= (
-                    {}
-                    if array in (None, [])
-                    else {row: f"it is {type(array).__name__}, where other examples have an array."}
-                )
+                if isinstance(array, ExampleError):
+                    errors[row] = str(array)
+                elif isinstance(array, list) and array:
+                    errors[row] = "its list is ragged or has a null inside. Repair it, or use sb.Value."
+                elif array not in (None, []):
+                    errors[row] = f"it is {type(array).__name__}, where other examples have an array."
         offset, length, number = np.array(table, np.int64).reshape(-1, 3).T
         return Lists(offset, length, number, list(forms), errors)

@@ -130,6 +130,10 @@ class ParquetShard(Shard):
             },
         )
 
+    def verify_structure(self, base: Part) -> None:
+        for _ in self.parquet.batches(None):  # pyarrow compares each page with its CRC.
+            pass
+
     def values(self, base: Part, column: Column) -> pa.Array | list[Any]:
         if column.kind in ("audio", "array", "image", "video"):
             raise wrong_kind(column, "sb.Text or sb.Value")
@@ -184,9 +188,10 @@ class ParquetShard(Shard):
         name = column.names[0]
         nested = base.meta["nested"]
         leaf = f"{name}.array" if f"{name}.array" in nested else name
-        samples = f"{name}.sampling_rate" in nested
+        has_rates = f"{name}.sampling_rate" in nested
+        samples = has_rates or column.samples
         with self.parquet.reading():
-            if samples:
+            if has_rates:
                 rates = self.parquet.whole(f"{name}.sampling_rate").to_pylist()
             else:
                 rates = base.meta["rates"].get(name, 0)

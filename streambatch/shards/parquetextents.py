@@ -12,7 +12,7 @@ from streambatch.errors import ExampleError
 from streambatch.shards import columns
 from streambatch.shards.files import File, Memory, Ranges, Shifted
 from streambatch.shards.listrows import flat_numbers
-from streambatch.shards.pages import Page, decompress
+from streambatch.shards.pages import CODECS, Page, decompress
 from streambatch.shards.parquetfile import READ_BYTES, ParquetFile
 from streambatch.shards.structs import held_values, sample_rows
 from streambatch.shards.waves import Wave, float_wav
@@ -110,3 +110,17 @@ def load_extent(parquet: ParquetFile, extent: Sequence[Any]) -> Ranges:
         if how == PAGE:
             return _PagePlace(*where).load(parquet.file)
         return _load_column(parquet, size, how, *where)
+
+
+def is_extent(extent: Any, file_size: int) -> bool:
+    """Whether some JSON data is an extent of a file of this size."""
+    start, size, how, *where = extent
+    if how == PAGE:
+        place = _PagePlace(*where)
+        counts = [start, size, place.offset, place.stored, place.raw, place.skip, place.crc or 0, place.level_bytes]
+        fits = place.level_bytes <= place.offset <= file_size - place.stored and place.skip + size == place.raw < 2**31
+        return fits and place.codec in CODECS.values() and all(type(count) is int and count >= 0 for count in counts)
+    name, group = where
+    counts = [start, size, group]
+    named = how in (BYTES, LISTS, SAMPLES, FILES) and isinstance(name, str)
+    return named and all(type(count) is int and 0 <= count < 2**47 for count in counts)

@@ -50,12 +50,6 @@ def _values(shard: ParquetShard, array: pa.Array, name: str, kinds: Mapping[str,
     return _arrays(columns.members(array)["array"] if f"{name}.array" in kinds else array)
 
 
-def _refuse_unreadable(shard: ParquetShard, keys: list[str], name: str, values: list[Any]) -> None:
-    if ExampleError in map(type, values):
-        row = list(map(type, values)).index(ExampleError)
-        raise ExampleError(f"{shard.file.name}: example {keys[row]!r}: {name!r}: {values[row]}")
-
-
 def parquet_examples(shard: ParquetShard, groups: list[int] | None = None) -> Iterator[Record]:
     """The examples of a file, or of some row groups. For those, nothing is looked up in the rest of the file."""
     with shard.parquet.reading():
@@ -73,8 +67,6 @@ def parquet_examples(shard: ParquetShard, groups: list[int] | None = None) -> It
                 given = file_names[count : count + len(batch)] if file_names else [None] * len(batch)
             keys = [f"{stem}/{number}" if found is None else found for number, found in enumerate(given, count)]
             held = {name: _values(shard, batch[name], name, kinds) for name in batch.schema.names if name != key}
-            for name, values in held.items():
-                _refuse_unreadable(shard, keys, name, values)
             rows = zip(*held.values(), strict=True) if held else itertools.repeat((), len(keys))
             examples = map(dict, map(zip, itertools.repeat(held), rows))
             yield from zip(keys, examples, itertools.repeat(origin))

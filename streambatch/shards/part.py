@@ -1,5 +1,6 @@
 """Columns that describe each example of a shard, and the file format that holds them."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +13,8 @@ import xxhash
 
 from streambatch.errors import ExampleError
 from streambatch.plan.integers import Ints, edges_of
-
-FORMAT_VERSION = 1
+from streambatch.shards.storage import replacing
+from streambatch.shards.versions import INDEX_VERSION
 
 _MAP_BYTES = 8 << 20
 _LARGE_STRING = pa.large_string()
@@ -97,7 +98,7 @@ def pack(parts: Mapping[str, Part], meta: Mapping[str, Any]) -> Iterator[Any]:
             names.append([name, column, values.dtype.str if isinstance(values, np.ndarray) else None])
             lists.append(pa.LargeListArray.from_arrays(arrow(np.array([0, len(values)])), arrow(values)))
     head = {
-        "version": FORMAT_VERSION,
+        "version": INDEX_VERSION,
         **meta,
         "names": aliases,
         "columns": names,
@@ -118,10 +119,18 @@ def unpack(data: Any) -> tuple[dict[str, Part], dict[str, Any]]:
     view = memoryview(data).cast("B") if len(data) else memoryview(b"")
     if len(view) < 8 or xxhash.xxh3_64_digest(view[:-8]) != view[-8:]:
         raise ValueError("its checksum is wrong")
-    batch = pa.ipc.open_stream(pa.py_buffer(view[:-8])).read_next_batch()
+    try:
+        return _unpacked(view[:-8])
+    except (pa.ArrowException, OSError, StopIteration, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"it is not laid out as an index: {error!r}") from None
+
+
+def _unpacked(view: memoryview) -> tuple[dict[str, Part], dict[str, Any]]:
+    batch = pa.ipc.open_stream(pa.py_buffer(view)).read_next_batch()
     meta = json.loads(batch.schema.metadata[b"streambatch"])
-    if meta["version"] != FORMAT_VERSION:
+    if meta["version"] not in range(1, INDEX_VERSION + 1):
         raise ValueError(f"it has format version {meta['version']}, which needs a newer streambatch")
+    batch.validate()
     columns: dict[str, dict[str, Any]] = {name: {} for name in meta["parts"]}
     for (name, inner, dtype), column in zip(meta.pop("columns"), batch.columns, strict=True):
         values = column.values
@@ -136,3 +145,15 @@ def contents(path: Path) -> Any:
         return path.read_bytes()
     with pa.memory_map(str(path)) as mapped:  # Python's own mmap would hold a descriptor for as long as it lives.
         return mapped.read_buffer()
+
+
+def read_cached(path: Path) -> tuple[dict[str, Part], dict[str, Any]]:
+    """A file of the cache. One that is missing or damaged reads as empty, and is made again."""
+    with contextlib.suppress(OSError, ValueError):
+        return unpack(contents(path))
+    return {}, {}
+
+
+def write_parts(path: Path, parts: Mapping[str, Part], meta: Mapping[str, Any]) -> None:
+    with replacing(path) as out:
+        out.writelines(pack(parts, meta))

@@ -1,16 +1,19 @@
 """Files behind URLs: ranged reads with deadlines, and bounded retries that go on from the byte reached."""
 
 import contextlib
+import email.utils
 import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 import xxhash
 
 from streambatch.errors import Error, ShardError
-from streambatch.shards.files import File, public_name
+from streambatch.shards.files import RECENT_SECONDS, File, public_name
+from streambatch.shards.identity import content_hash
 from streambatch.shards.storage import Storage, digest, replacing
 from streambatch.shards.transports import Changed, Transport, transport
 
@@ -43,12 +46,19 @@ def retrying(location: str, link: Transport, action: Callable[[], T], progress: 
         time.sleep(min(0.05 * 2**failures, 10) * (failures > 1))
 
 
+def _is_recent(version: str) -> bool:
+    """Whether a version is an HTTP date, and of just now."""
+    date = None if version.startswith("etag:") else email.utils.parsedate_tz(version)
+    return date is not None and abs(time.time() - email.utils.mktime_tz(date)) <= RECENT_SECONDS
+
+
 class RemoteFile(File):
     remote = True
 
     def __init__(self, location: str, size: int, version: str, storage: Storage) -> None:
         super().__init__(location, size, version)
         self._storage = storage
+        self._stamp = None if not version or _is_recent(version) else version
 
     @staticmethod
     def at(location: str, storage: Storage) -> "RemoteFile":
@@ -56,9 +66,17 @@ class RemoteFile(File):
         return RemoteFile(location, *retrying(location, link, lambda: link.stat(location)), storage)
 
     @property
-    def identity(self) -> tuple[str, int, str]:
+    def stamp(self) -> str | None:
+        return self._stamp
+
+    @property
+    def _address(self) -> str:
         # With an ETag, a URL that is signed anew still names the same bytes.
-        return self.name if self.version.startswith("etag:") else digest(self.location), self.size, self.version
+        return self.name if self.version.startswith("etag:") else digest(self.location)
+
+    def _content_hash(self) -> str:
+        uncached = replace(self._storage, cache_bytes=None)  # Cached blocks go by this very hash.
+        return content_hash(RemoteFile(self.location, self.size, self.version, uncached))
 
     def _fetch(self, offset: int, out: memoryview) -> None:
         link, done = transport(self.location, self._storage), 0

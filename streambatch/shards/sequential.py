@@ -1,22 +1,35 @@
 """Reads a shard once from start to end, as dicts, with no index."""
 
-import itertools
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO, NamedTuple
 
 from streambatch.errors import ExampleError, ShardError
+from streambatch.shards.checksums import damaged, matches
 from streambatch.shards.files import Blob, File
 from streambatch.shards.formats import format_of
 from streambatch.shards.inflate import DAMAGE, gunzip, opener
+from streambatch.shards.locations import SAMPLED_SHARDS, spread_over
 from streambatch.shards.parquet import ParquetShard
 from streambatch.shards.parquetstream import parquet_examples
 from streambatch.shards.records import Origin, Record
 from streambatch.shards.storage import Storage
 from streambatch.shards.tar import own_record
-from streambatch.shards.tarnames import field_words, is_example, split_names, split_own, without_gz
+from streambatch.shards.tarnames import (
+    NameRule,
+    Split,
+    is_note,
+    may_be_example,
+    split_own,
+    without_gz,
+    without_notes,
+)
 from streambatch.shards.tarstream import Member, members
 
-_LOOK_MEMBERS, _LOOK_BYTES = 64, 8 << 20  # Read before deciding which dots belong to keys.
+# Members are split in runs, because the dots in a name are judged by its neighbours.
+_RUN_MEMBERS = 64
+_RUN_BYTES = 8 << 20
+_REMEMBERED_KEYS = 100_000  # To notice members that are not adjacent.
 
 
 class _Forward:
@@ -42,57 +55,133 @@ class _Forward:
         return self._take(size)
 
 
-def _contents(stream: Any, name: str) -> Iterator[tuple[Member, bytes]]:
+class _Content(NamedTuple):
+    member: Member
+    data: bytes | ExampleError
+
+
+def _forward(stream: Any, name: str) -> _Forward:
     inflate = opener(stream.peek(512)[:512])
-    source = _Forward(inflate(stream) if inflate else stream, name)
+    return _Forward(inflate(stream) if inflate else stream, name)
+
+
+def _contents(stream: Any, name: str, *, verify: bool) -> Iterator[_Content]:
+    source = _forward(stream, name)
     for member in members(source.read, name):
-        if is_example(member.name):
-            if member.link is not None:
-                raise ShardError(
-                    f"{name}: {member.name!r} is a link, which a stream cannot follow. Read it without stream=True."
-                )
-            data = source.read(member.offset, member.size)
-            if len(data) < member.size:
-                raise ShardError(f"{name} is cut short inside {member.name!r}. Fetch or write the shard again.")
-            if without_gz(member.name) != member.name:
-                try:
-                    member, data = member._replace(name=without_gz(member.name)), gunzip(Blob.of(data)).read()
-                except ExampleError as error:
-                    raise ShardError(f"{name}: {member.name!r}: {error}") from error
-            yield member, data
+        if not may_be_example(member.name, ours=member.ours is not None):
+            continue
+        if member.link is not None and is_note(member.name):
+            continue
+        if member.link is not None:
+            raise ShardError(
+                f"{name}: {member.name!r} is a link, which a stream cannot follow. Read it without stream=True."
+            )
+        data = source.read(member.offset, member.size)
+        if len(data) < member.size:
+            raise ShardError(f"{name} is cut short inside {member.name!r}. Fetch or write the shard again.")
+        plain = member._replace(name=without_gz(member.name))
+        if verify and not matches(member.checksum, data):
+            yield _Content(plain, damaged())
+        else:
+            yield _Content(plain, data if plain.name == member.name else _inflated(data))
 
 
-def tar_examples(stream: BinaryIO, name: str) -> Iterator[Record]:
+def _inflated(data: bytes) -> bytes | ExampleError:
+    try:
+        return gunzip(Blob.of(data)).read()
+    except ExampleError as error:
+        return error
+
+
+def _stem(content: _Content) -> str:
+    return split_own(content.member.name).key
+
+
+def _runs(contents: Iterator[_Content]) -> Iterator[list[_Content]]:
+    """Consecutive members. Those that agree up to their first dot stay together, unless there are very many."""
+    run: list[_Content] = []
+    size = 0
+    for content in contents:
+        fullness = max(len(run) / _RUN_MEMBERS, size / _RUN_BYTES)
+        if fullness >= 2 or (fullness >= 1 and _stem(content) != _stem(run[-1])):
+            yield run
+            run = []
+            size = 0
+        run.append(content)
+        size += len(content.data) if isinstance(content.data, bytes) else 0
+    if run:
+        yield run
+
+
+def _split_contents(runs: Iterator[list[_Content]], rule: NameRule | None) -> Iterator[tuple[Split, _Content]]:
+    """The members of examples, with key and field. With no rule, the first members suggest one."""
+    for run in runs:
+        names = [content.member.name for content in run]
+        if run[0].member.ours is not None:
+            yield from zip(map(split_own, names), run, strict=True)
+            continue
+        rule = rule or NameRule.judged(names)
+        splits = rule.split(names)
+        for at in without_notes(names, splits):
+            yield splits[at], run[at]
+
+
+def tar_examples(stream: BinaryIO, name: str, rule: NameRule | None, *, verify: bool = True) -> Iterator[Record]:
     """The examples of a buffered stream, whose members must be adjacent."""
-    contents, first, size = _contents(stream, name), [], 0
-    for member, data in contents:
-        first.append((member, data))
-        if len(first) >= _LOOK_MEMBERS or (size := size + len(data)) > _LOOK_BYTES:
-            break
-    record = own_record(first[0][0].ours if first else None, name)
-    words = field_words([member.name for member, _ in first])
-    origin = Origin(name, {"ours": True, "rates": record["rates"]} if record else {})
+    origin = None
     example: dict[str, Any] = {}
-    current, ended = ("", -1), set[tuple[str, int]]()
-    for member, data in itertools.chain((first.pop(0) for _ in range(len(first))), contents):
-        key, field = split_own(member.name) if record else split_names([member.name], words)[0]
+    current = ("", -1)  # A key, and the number of its archive.
+    ended = set[tuple[str, int]]()
+    for (key, field), (member, data) in _split_contents(_runs(_contents(stream, name, verify=verify)), rule):
+        if origin is None:
+            record = own_record(member.ours, name)
+            origin = Origin(name, {"ours": True, "rates": record["rates"]} if record else {})
         if key != current[0] or field in example:
             if example:
                 yield current[0], example, origin
-            if (current := (key, member.archive)) in ended:
+            example = {}
+            current = (key, member.archive)
+            if current in ended:
                 raise ShardError(
                     f"{name}: the members of {key!r} are repeated or not adjacent. Read it without stream=True."
                 )
-            example, ended = {}, ended if len(ended) < 100_000 else set()
+            if len(ended) >= _REMEMBERED_KEYS:
+                ended.clear()
             ended.add(current)
         example[field] = data
-    if example:
+    if origin is not None:
         yield current[0], example, origin
 
 
-def shard_examples(file: File, storage: Storage) -> Iterator[Record]:
+def _first_names(file: File) -> list[str]:
+    """The first member names of a tar that a NameRule must split."""
+    if format_of(file) == "parquet":
+        return []
+    names: list[str] = []
+    for member in members(_forward(file.blob().open(1 << 20), file.name).read, file.name):
+        if member.ours is not None or len(names) == _RUN_MEMBERS or member.offset + member.size > _RUN_BYTES:
+            break
+        if may_be_example(member.name, ours=False):
+            names.append(without_gz(member.name))
+    return names
+
+
+def rule_of(files: Sequence[File], dots: str) -> NameRule | None:
+    """One rule for all shards of a stream, judged on the starts of a few. A single one is judged as it is read."""
+    if dots != "auto":
+        return NameRule(dots)
+    if len(files) < 2:
+        return None
+    sampled = [files[number] for number in spread_over(files, SAMPLED_SHARDS)]
+    with ThreadPoolExecutor(len(sampled)) as pool:
+        names = [name for own in pool.map(_first_names, sampled) for name in own]
+    return NameRule.judged(names) if names else None
+
+
+def shard_examples(file: File, storage: Storage, rule: NameRule | None) -> Iterator[Record]:
     if format_of(file) == "parquet":
         yield from parquet_examples(ParquetShard(file, storage))
     else:
-        yield from tar_examples(file.blob().open(4 << 20 if file.remote else 4096), file.name)
+        stream = file.blob().open(4 << 20 if file.remote else 4096)
+        yield from tar_examples(stream, file.name, rule, verify=storage.verify)
     file.check()

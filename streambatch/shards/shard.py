@@ -25,6 +25,7 @@ AUDIO_SUFFIXES = frozenset(
         "oga",
         "opus",
         "m4a",
+        "m4b",
         "aac",
         "sph",
         "nist",
@@ -55,7 +56,7 @@ _MAGIC = {
     rb"OggS": "ogg",
     rb"NIST_1A": "sph",
     rb"FORM....AIF[FC]": "aiff",
-    rb"....ftyp(?:M4A|mp4|iso)": "m4a",
+    rb"....ftyp(?:M4[AB]|mp4|iso|dash)": "m4a",
     rb"caff": "caf",
     rb"\.snd": "au",
     rb"\xff[\xf0\xf1\xf8\xf9]": "aac",
@@ -134,6 +135,10 @@ class Column:
     names: tuple[str, ...]
     kind: str  # audio, array, image, video, bytes, text, number, json, or for Parquet also lists and value.
     path: str = ""  # Into the JSON there.
+    samples: bool = False  # Whether its lists are read as audio, so that their scale and layout must be certain.
+
+
+SMALL_KINDS = ("text", "number", "json", "value")  # Of columns whose values the index copies.
 
 
 class Stored(NamedTuple):
@@ -177,6 +182,10 @@ class Shard:
 
     def values(self, base: Part, column: Column) -> pa.Array | list[Any]:
         """Each example's small value: None where it has none, an ExampleError where that is unreadable."""
+        raise NotImplementedError
+
+    def verify_structure(self, base: Part) -> None:
+        """Raises ShardError if what lies around the values is damaged, or is not what `base` was scanned from."""
         raise NotImplementedError
 
     def data(self, base: Part) -> File:

@@ -5,7 +5,7 @@ import errno
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ import xxhash
 
 from streambatch.errors import Error
 
-_INFLATED_CACHE_BYTES = 32 << 30
+_CACHE_BYTES = 32 << 30
 
 
 def digest(*parts: object) -> str:
@@ -51,6 +51,7 @@ class Storage:
     cache_dir: str | os.PathLike[str] | None = None
     cache_bytes: int | None = None  # If set, remote bytes are kept on disk too.
     root: str | os.PathLike[str] | None = None  # Where the audio paths in a Parquet column start.
+    verify: bool = True  # Whether values are compared with their checksums.
 
     @cached_property
     def folder(self) -> Path:
@@ -85,9 +86,26 @@ class Storage:
         finally:
             lock.release()
 
+    def passes_once(self, what: object, check: Callable[[], bool]) -> bool:
+        """The result of a costly `check`. Once it has passed, no process with this cache makes it again."""
+        path = self.path("checked", digest(what))
+        if path.exists():
+            return True
+        with self.lock("check", path.name):
+            if not path.exists() and check():
+                with replacing(path):
+                    pass
+        return path.exists()
+
+    @property
+    def cap(self) -> int:
+        """The most bytes of each part of the cache that is bounded."""
+        return self.cache_bytes or _CACHE_BYTES
+
     def make_room(self, added: int, keep: Path) -> None:
         """Counts `added` bytes of cached payload, and evicts the least recently used files when over the cap."""
-        cap, ledger = self.cache_bytes or _INFLATED_CACHE_BYTES, self.path("locks", "payload-bytes")
+        cap = self.cap
+        ledger = self.path("locks", "payload-bytes")
         with self.lock("payload", ""):
             noted = ledger.read_text() if ledger.exists() else ""
             total = int(noted) + added if noted.isdecimal() else cap + 1

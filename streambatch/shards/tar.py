@@ -1,16 +1,23 @@
 """A WebDataset tar, as people really pack it."""
 
+import codecs
+import itertools
 import json
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from streambatch.errors import ExampleError, ShardError
+from streambatch.plan.integers import Ints
 from streambatch.shards import bounds
+from streambatch.shards.checksums import NO_CHECKSUM, verify
 from streambatch.shards.files import Blob, File
 from streambatch.shards.inflate import UnpackedFile, gunzip, opener
-from streambatch.shards.part import FORMAT_VERSION, Part, strings
+from streambatch.shards.part import Part, strings
 from streambatch.shards.shard import (
     Column,
     Shard,
@@ -23,8 +30,21 @@ from streambatch.shards.shard import (
     wrong_kind,
 )
 from streambatch.shards.storage import Storage
-from streambatch.shards.tarnames import field_words, is_example, split_names, split_own, without_gz
-from streambatch.shards.tarstream import Member, members
+from streambatch.shards.tarnames import (
+    NameRule,
+    Split,
+    may_be_example,
+    split_own,
+    without_gz,
+    without_notes,
+)
+from streambatch.shards.tarstream import Member, members, with_links_followed
+from streambatch.shards.versions import SHARD_VERSION
+
+ABSENT = -1  # In place of a member's size.
+
+_OUTSIDE = -2  # Likewise, for a link that leaves the archive.
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 def own_record(text: str | bytes | None, name: str) -> dict[str, Any] | None:
@@ -33,20 +53,24 @@ def own_record(text: str | bytes | None, name: str) -> dict[str, Any] | None:
         return None
     try:
         record = dict(json.loads(text))
-    except (ValueError, TypeError):
-        record = {}
-    if record.get("version") != FORMAT_VERSION:
+        sound = all(isinstance(rate, int | float) and 0 < rate < math.inf for rate in record["rates"].values())
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        sound = False
+    if not sound or record.get("version") not in range(1, SHARD_VERSION + 1):
         raise ShardError(f"{name} is damaged or was written by a newer streambatch. Write it again, or upgrade.")
     return record
 
 
-def decode_small(blob: Blob, kind: str, *, exact: bool) -> Any:
+def decode_small(blob: Blob, kind: str, *, exact: bool, checksum: int = NO_CHECKSUM) -> Any:
     """A text, number or JSON member. Unless `exact`, the line end that editors add is not part of a text."""
     data = small(blob)
-    text = "\ufeff" * (exact and data[:3] == b"\xef\xbb\xbf") + parse_text(data)
+    verify(checksum, data)
+    text = parse_text(data)
+    if exact and data[:3] == codecs.BOM_UTF8:
+        text = f"\ufeff{text}"
     if kind == "json":
         return parse_json(text)
-    if kind == "number" and text.strip().removeprefix("-").isdecimal() and len(text) < 19:
+    if kind == "number" and _PLAIN_INTEGER.fullmatch(text.strip()):  # So that `007` stays as it is.
         return int(text)
     return text if exact else text.rstrip("\r\n")
 
@@ -72,7 +96,8 @@ class MemberShard(Shard):
         if not isinstance(found, Stored):
             return found
         try:
-            return decode_small(gunzip(found.blob) if found.gzip else found.blob, kind, exact=base.meta["ours"])
+            blob = gunzip(found.blob) if found.gzip else found.blob
+            return decode_small(blob, kind, exact=base.meta["ours"], checksum=found.checksum)
         except ExampleError as error:
             return error
 
@@ -86,10 +111,37 @@ class MemberShard(Shard):
         return names
 
 
+def _member_columns(field: str, held: dict[int, Member], count: int) -> dict[str, Ints]:
+    """The columns of one field, from each example's member."""
+    rows = list(held)
+    offset = np.full(count, ABSENT)
+    size = np.full(count, ABSENT)
+    gzip = np.zeros(count, np.int8)
+    checksum = np.zeros(count, np.uint64)
+    offset[rows] = [member.offset for member in held.values()]
+    size[rows] = [member.size if member.link is None else _OUTSIDE for member in held.values()]
+    gzip[rows] = [member.name != without_gz(member.name) for member in held.values()]
+    checksum[rows] = np.array([member.checksum for member in held.values()], np.uint64)
+    columns = {f"{field}:offset": offset, f"{field}:size": size, f"{field}:gzip": gzip}
+    if checksum.any():
+        columns[f"{field}:checksum"] = checksum
+    return columns
+
+
+def member_column(base: Part, names: Sequence[str], what: str) -> Ints:
+    """For each example, the offset, size, gzip flag or checksum of the first of these members that it has."""
+    nothing = np.zeros(len(base["key"]), np.uint64)
+    column = base.columns.get(f"{names[-1]}:{what}", nothing)
+    for name in reversed(names[:-1]):
+        column = np.where(base[f"{name}:size"] == ABSENT, column, base.columns.get(f"{name}:{what}", nothing))
+    return np.asarray(column)
+
+
 class TarShard(MemberShard):
-    def __init__(self, file: File, storage: Storage) -> None:
+    def __init__(self, file: File, storage: Storage, rule: NameRule) -> None:
         super().__init__(file)
         self._storage = storage
+        self._rule = rule
         self._unpacked: File | None = None
 
     def data(self, base: Part) -> File:
@@ -97,77 +149,82 @@ class TarShard(MemberShard):
             self._unpacked = UnpackedFile(self.file, self._storage, base.meta["unpacked_size"])
         return self._unpacked or self.file
 
-    def scan(self) -> Part:
-        compressed = opener(self.file.blob().read(0, 512)) is not None
-        if compressed or self.file.remote:  # Headers lie all over the file, so one download beats a request for each.
+    @cached_property
+    def _compressed(self) -> bool:
+        return opener(self.file.blob().read(0, 512)) is not None
+
+    def _plain(self) -> File:
+        # Headers lie all over the file, so one download beats a request for each.
+        if self._unpacked is None and (self._compressed or self.file.remote):
             self._unpacked = UnpackedFile(self.file, self._storage)
-        data = self._unpacked or self.file
-        found = list(members(data.blob().read, self.file.name))
+        return self._unpacked or self.file
+
+    def names(self) -> list[str]:
+        """The member names that a NameRule must split. There are none in a shard that streambatch wrote."""
+        found = members(self._plain().blob().read, self.file.name)
+        foreign = itertools.takewhile(lambda member: member.ours is None, found)
+        return [without_gz(member.name) for member in foreign if may_be_example(member.name, ours=False)]
+
+    def scan(self) -> Part:
+        data = self._plain()
+        found = with_links_followed(list(members(data.blob().read, self.file.name)))
         record = own_record(found[0].ours if found else None, self.file.name)
-        holders = {member.name: member for member in found}
-        found = [member for member in found if is_example(member.name)]
+        found = [member for member in found if may_be_example(member.name, ours=record is not None)]
         names = [without_gz(member.name) for member in found]
-        pairs = list(map(split_own, names)) if record else split_names(names, field_words(names))
-        rows, cells = self._group(found, pairs)
-        columns: dict[str, Any] = {"key": strings([key for key, _ in rows])}
-        for field, entries in cells.items():
-            table = np.full((3, len(rows)), -1)
-            held = ((found[at].name != names[at], self._holder(found[at], holders)) for at in entries.values())
-            table[:, list(entries)] = np.array([(member.offset, member.size, gzip) for gzip, member in held]).T
-            columns |= {
-                f"{field}:offset": table[0],
-                f"{field}:size": table[1],
-                f"{field}:gzip": table[2].astype(np.int8),
-            }
+        splits = list(map(split_own, names)) if record else self._rule.split(names)
+        kept = range(len(found)) if record else without_notes(names, splits)
+        keys, fields = self._group([found[at] for at in kept], [splits[at] for at in kept])
+        columns: dict[str, Any] = {"key": strings(keys)}
+        for field, held in fields.items():
+            columns |= _member_columns(field, held, len(keys))
         base = Part(columns, {
             "format": "tar",
-            "stored": {field: suffix_kind(field) for field in cells},
-            "counts": {field: len(entries) for field, entries in cells.items()},
+            "stored": {field: suffix_kind(field) for field in fields},
+            "counts": {field: len(held) for field, held in fields.items()},
             "ours": record is not None,
             "rates": (record or {}).get("rates", {}),
-            "unpacked_size": data.size if compressed else None,
+            "unpacked_size": data.size if self._compressed else None,
+            "dots": None if record else self._rule.dots,
         })  # fmt: skip
         base.meta["json"] = self._json_names(base)
         return base
 
-    def _group(
-        self, found: list[Member], pairs: list[tuple[str, str]]
-    ) -> tuple[dict[tuple[str, int], int], dict[str, dict[int, int]]]:
-        """Numbers the examples, and gives for each field and example the member that holds it."""
+    def verify_structure(self, base: Part) -> None:
+        found = list(members(self._plain().blob().read, self.file.name))
+        held = {(member.offset, member.size) for member in found}
+        for name in base.meta["stored"]:
+            places = zip(base[f"{name}:offset"].tolist(), base[f"{name}:size"].tolist(), strict=True)
+            if any(size >= 0 and (offset, size) not in held for offset, size in places):
+                raise ShardError(f"{self.file.name} lacks members that its index lists. Fetch or write it again.")
+
+    def _group(self, found: list[Member], splits: list[Split]) -> tuple[list[str], dict[str, dict[int, Member]]]:
+        """The examples' keys, and for each field and example the member that holds it."""
         # Joined archives may each count their keys from the start. Otherwise a key's members may lie anywhere.
-        apart = len(set(pairs)) < len(pairs)
+        apart = len(set(splits)) < len(splits)
         rows: dict[tuple[str, int], int] = {}
-        cells: dict[str, dict[int, int]] = {}
-        for at, (member, (key, field)) in enumerate(zip(found, pairs, strict=True)):
-            row = rows.setdefault((key, member.archive * apart), len(rows))
-            if cells.setdefault(field, {}).setdefault(row, at) != at:
+        fields: dict[str, dict[int, Member]] = {}
+        for member, (key, field) in zip(found, splits, strict=True):
+            row = rows.setdefault((key, member.archive if apart else 0), len(rows))
+            if fields.setdefault(field, {}).setdefault(row, member) is not member:
                 raise ShardError(
                     f"{self.file.name} holds {member.name!r} twice, so example {key!r} is ambiguous. Pack it once."
                 )
-            if len(cells) > bounds.MEMBER_NAMES:
+            if len(fields) > bounds.MEMBER_NAMES:
                 raise ShardError(
-                    f"{self.file.name} has over {bounds.MEMBER_NAMES} kinds of member. Name them KEY.FIELD."
+                    f"{self.file.name} has over {bounds.MEMBER_NAMES} kinds of member. Name them KEY.FIELD, "
+                    "or if the dots in their names belong to the keys, set dots='key'."
                 )
-        return rows, cells
-
-    @staticmethod
-    def _holder(member: Member, holders: dict[str, Member]) -> Member:
-        """The member whose data a link stands for. A link that leaves the archive gets size -2."""
-        for _ in range(8):
-            if member.link is None:
-                return member
-            member = holders.get(member.link, member)
-        return member._replace(size=-2)
+        return [key for key, _ in rows], fields
 
     def blobs(self, base: Part, column: Column, extents: list[Any]) -> Iterator[Stored | ExampleError | None]:
-        data, table = self.data(base), np.full((3, len(base["key"])), -1)
-        for name in reversed(column.names):
-            own = np.stack([base[f"{name}:{what}"] for what in ("offset", "size", "gzip")])
-            table = np.where(own[1] == -1, table, own)
-        for offset, size, gzip in table.T.tolist():
-            if size == -2:
+        data = self.data(base)
+        columns = (member_column(base, column.names, what).tolist() for what in ("offset", "size", "gzip", "checksum"))
+        for offset, size, gzip, checksum in zip(*columns, strict=True):
+            if size == ABSENT:
+                yield None
+            elif size == _OUTSIDE:
                 yield ExampleError(
                     "it is a link to a file outside the archive. Pack the shard with `tar --dereference`."
                 )
             else:
-                yield Stored(Blob(data, offset, size), offset, bool(gzip)) if size >= 0 else None
+                yield Stored(Blob(data, offset, size), offset, bool(gzip), None, checksum)

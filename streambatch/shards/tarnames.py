@@ -1,13 +1,26 @@
-"""Splits member names into key and field."""
+"""Which members of a tar belong to examples, and how their names split into key and field.
 
-import functools
+A name is KEY.SUFFIX or KEY.LABEL.SUFFIX, where both key and label may hold dots: `sp0.9-utt.wav`, `utt.src.en.txt`.
+"""
+
 import re
 import urllib.parse
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+DOTS = ("auto", "field", "key")
 
 _UNSAFE = re.compile(r"[.%\\\x00-\x1f]|^[/_]|/$|(?<=/)/")
-_NOTES = re.compile(r"(readme|licen[cs]e|notice|copying|changelog|thumbs|desktop)\.(txt|md|rst|db|ini)", re.IGNORECASE)
+_NOTE = re.compile(r"(readme|licen[cs]e|notice|copying|changelog)\.(txt|md|rst)", re.IGNORECASE)
+_LITTER = ("thumbs.db", "desktop.ini")
+_FEW_WORDS = 16  # So many words can all be labels, however few the examples are.
+
+
+class Split(NamedTuple):
+    key: str
+    field: str
 
 
 def escape_key(key: str) -> str:
@@ -15,80 +28,165 @@ def escape_key(key: str) -> str:
     return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", key)
 
 
-def is_example(name: str) -> bool:
-    """False for what packing leaves in a tar: hidden files, macOS's `._` twins, notes, and names with no suffix."""
-    base = name.rpartition("/")[2]
-    if "." not in base or base[0] == "." or _NOTES.fullmatch(base):
+def _base(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def may_be_example(name: str, *, ours: bool) -> bool:
+    """False for what packing leaves in a tar: hidden files, macOS's `._` twins, and names with no suffix."""
+    base = _base(name)
+    if "." not in base or base[0] == ".":
+        return False
+    if ours:
+        return True
+    if base.lower() in _LITTER:
         return False
     return "__" not in name or not ("__MACOSX/" in name or re.fullmatch(r"__[^/]*__(/.*)?", name))
 
 
-def split_own(name: str) -> tuple[str, str]:
-    """Key and field of a member that streambatch wrote."""
-    folder, slash, base = name.rpartition("/")
-    stem, _, field = base.partition(".")
-    return urllib.parse.unquote(folder + slash + stem), field
+def is_note(name: str) -> bool:
+    """Whether a name is that of a licence or the like. With other members of its key, it is an example all the same."""
+    return _NOTE.fullmatch(_base(name)) is not None
+
+
+def _is_word_among(note: str, names: Iterable[str]) -> bool:
+    """Whether a name such as `notice.txt` is one of a corpus of texts that are named by words, such as `apple.txt`."""
+    word, _, suffix = note.partition(".")
+    others = [_base(name).partition(".") for name in names if not is_note(name)]
+    if word.lower() == "readme" or any(own != suffix for _, _, own in others):
+        return False
+    return any(other.isalpha() and other.islower() == word.islower() for other, _, _ in others)
+
+
+def without_notes(names: Sequence[str], splits: Sequence[Split]) -> list[int]:
+    """The numbers of the members that belong to examples."""
+    notes = {at for at, name in enumerate(names) if is_note(name)}
+    if notes:
+        keys = {split.key for at, split in enumerate(splits) if at not in notes}
+        words = {base for base in {_base(names[at]) for at in notes} if _is_word_among(base, names)}
+        notes = {at for at in notes if splits[at].key not in keys and _base(names[at]) not in words}
+    return [at for at in range(len(names)) if at not in notes]
 
 
 def without_gz(name: str) -> str:
     """The name of a gzipped member's content: `a.txt` for `a.txt.gz`."""
-    return name[:-3] if name.endswith(".gz") and "." in name[name.rfind("/") + 1 : -3] else name
+    return name[:-3] if name.endswith(".gz") and "." in _base(name[:-3]) else name
 
 
-def _pairs(names: Sequence[str]) -> list[tuple[str, str]]:
-    return [(base, suffix.lower()) for base, _, suffix in (name.rpartition(".") for name in names)]
+def _at_first_dot(name: str) -> Split:
+    field = _base(name).partition(".")[2]
+    return Split(name[: -len(field) - 1], field)
 
 
-def _moved(pairs: list[tuple[str, str]], words: set[str]) -> list[tuple[str, str]]:
-    split = ((base, suffix, *base.rpartition(".")[::2]) for base, suffix in pairs)
-    return [
-        (stem, f"{word.lower()}.{suffix}") if stem and word in words else (base, suffix)
-        for base, suffix, stem, word in split
-    ]
+def _at_last_dot(name: str) -> Split:
+    key, _, suffix = name.rpartition(".")
+    return Split(key, suffix.lower())
 
 
-def field_words(names: Sequence[str]) -> list[set[str]]:
-    """The words between dots that belong to field names, from the last dot backwards.
-
-    Dots are ambiguous, so each word is judged on many names. In `utt.fbank.npy` it belongs to the field; in
-    `sp0.9-utt.wav` and `meeting.Headset-0.wav`, to the key.
-    """
-    pairs, levels = _pairs(names), []
-    while words := _field_words(pairs):
-        pairs = _moved(pairs, words)
-        levels.append(words)
-    return levels
+def split_own(name: str) -> Split:
+    """Key and field of a member that streambatch wrote."""
+    key, field = _at_first_dot(name)
+    return Split(urllib.parse.unquote(key), field)
 
 
-def split_names(names: Sequence[str], levels: list[set[str]]) -> list[tuple[str, str]]:
-    """Key and field of each member."""
-    return functools.reduce(_moved, levels, _pairs(names))
+def labels_of(fields: Iterable[str]) -> frozenset[str]:
+    return frozenset(field.rpartition(".")[0] for field in fields if "." in field)
 
 
-def _field_words(pairs: Sequence[tuple[str, str]]) -> set[str]:
-    suffixes: dict[str, set[str]] = defaultdict(set)
-    for base, suffix in pairs:
-        suffixes[base].add(suffix)
-    dotted = [(base, *base.rpartition(".")[::2]) for base in suffixes if "." in base.rpartition("/")[2]]
-    uses = Counter(word for _, _, word in dotted)
-    stems = len({stem for _, stem, _ in dotted})
-    beside, twins, alone = Counter[str](), Counter[str](), Counter[str]()
-    for base, stem, word in dotted:
-        twins[word] += len(suffixes[base]) > 1 and suffixes[base] == suffixes.get(stem)
-        beside[word] += stem in suffixes
-        alone[word] += len(suffixes[base]) > 1 and len(uses) == 1 and stem not in suffixes
+def last_word(key: str) -> str | None:
+    """What follows the last dot of a key, which could also be the end of a label."""
+    _, dot, word = _base(key).rpartition(".")
+    return word if dot else None
 
-    def names_a_field(word: str) -> bool:
-        if twins[word] * 2 > uses[word] or alone[word]:  # It has a whole set of members of its own.
+
+class _Evidence:
+    """What many names say about the words at the ends of their keys."""
+
+    def __init__(self, splits: Sequence[Split]) -> None:
+        fields: dict[str, set[str]] = defaultdict(set)
+        for key, field in splits:
+            fields[key].add(field)
+        self.uses = Counter[str]()
+        self._beside = Counter[str]()  # KEY.word.x lies beside KEY.y.
+        self._paired = Counter[str]()  # KEY.word.x lies beside KEY.x.
+        self._complete = Counter[str]()  # KEY.word has several members, and KEY has none.
+        stems = set()
+        for key, own in fields.items():
+            if (word := last_word(key)) is None:
+                continue
+            stem = key[: -len(word) - 1]
+            stems.add(stem)
+            self.uses[word] += 1
+            if stem in fields:
+                self._beside[word] += 1
+                self._paired[word] += not own.isdisjoint(fields[stem])
+            elif len(own) > 1:
+                self._complete[word] += 1
+        self._stems = len(stems)
+
+    def extends_an_example(self, word: str) -> bool:
+        """The strong sign of a label: its members lie beside plainer ones."""
+        paired = self._paired[word]
+        if paired * 2 > self.uses[word] or (paired and word.isidentifier()):
+            return True
+        return self._beside[word] * 2 > self.uses[word] and len(self.uses) <= max(self._stems, _FEW_WORDS)
+
+    def is_label(self, word: str) -> bool:
+        if self.extends_an_example(word):
+            return True
+        if not word.isidentifier() or self.uses[word] * 2 < self._stems:
             return False
-        if beside[word] * 2 > uses[word]:  # It lies beside plainer members with the same stem.
-            return len(uses) <= max(stems, 16)
-        plain = re.fullmatch(r"[A-Za-z_]+", word) is not None
-        return (
-            word.isidentifier()
-            and uses[word] * 2 >= stems
-            and len(uses) <= max(stems, 16 if plain else 0)
-            and (plain or stems > 1)
-        )
+        if self._complete[word] and len(self.uses) == 1:
+            return False
+        if re.fullmatch(r"[A-Za-z_]+", word):
+            return len(self.uses) <= max(self._stems, _FEW_WORDS)
+        return self._stems > 1 and len(self.uses) <= self._stems
 
-    return set(filter(names_a_field, uses))
+
+def _with_labels_found(splits: list[Split], *, sure: bool) -> list[Split]:
+    """Moves words from the ends of keys into fields, for as long as any are labels. With `sure`, by strong signs."""
+    while any("." in key for key, _ in splits):
+        evidence = _Evidence(splits)
+        words = set(filter(evidence.extends_an_example if sure else evidence.is_label, evidence.uses))
+        if not words:
+            break
+        splits = [_moved(split, words) for split in splits]
+    return splits
+
+
+def _moved(split: Split, words: Collection[str]) -> Split:
+    word = last_word(split.key)
+    if word is None or word not in words:
+        return split
+    return Split(split.key[: -len(word) - 1], f"{word.lower()}.{split.field}")
+
+
+@dataclass(frozen=True)
+class NameRule:
+    """How the names of one corpus split. `dots` is the user's choice, or "kept" for the split of an earlier index."""
+
+    dots: str = "auto"
+    labels: frozenset[str] = frozenset()
+
+    @staticmethod
+    def judged(names: Iterable[str]) -> "NameRule":
+        """The rule that these names suggest."""
+        splits = _with_labels_found(list(map(_at_last_dot, names)), sure=False)
+        return NameRule("auto", labels_of(field for _, field in splits))
+
+    @property
+    def mark(self) -> list[str]:
+        return [self.dots, *sorted(self.labels)]
+
+    def _at_longest_label(self, name: str) -> Split:
+        field = _base(name).partition(".")[2]
+        while "." in field and field.rpartition(".")[0].lower() not in self.labels:
+            field = field.partition(".")[2]
+        return Split(name[: -len(field) - 1], field.lower())
+
+    def split(self, names: Sequence[str]) -> list[Split]:
+        """Key and field of each member. A rare label that the rule has not met is known by its neighbours."""
+        if self.dots == "field":
+            return [Split(key, field.lower()) for key, field in map(_at_first_dot, names)]
+        splits = list(map(self._at_longest_label if self.labels else _at_last_dot, names))
+        return _with_labels_found(splits, sure=True) if self.dots == "auto" else splits

@@ -11,22 +11,25 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from streambatch.errors import ExampleError
 from streambatch.plan.integers import Ints, edges_of, run_edges
 from streambatch.shards import parquet, tarstream
+from streambatch.shards.checksums import checksum_of
 from streambatch.shards.files import Blob
+from streambatch.shards.identity import seal
 from streambatch.shards.memory import column_kinds, value_bytes
-from streambatch.shards.part import FORMAT_VERSION, arrow, strings
+from streambatch.shards.part import arrow, strings
 from streambatch.shards.shard import output_name, sniff, suffix_kind
 from streambatch.shards.tar import decode_small
 from streambatch.shards.tarnames import escape_key
+from streambatch.shards.versions import SHARD_VERSION
 from streambatch.shards.waves import Wave, encode_wave
 
 Values = Mapping[str, Any]
 
 _BLANK = tarfile.TarInfo("").tobuf(tarfile.PAX_FORMAT)
-_BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])
 _GROUP_BYTES, _GROUP_ROWS = 8 << 20, 8192
 _SCALARS = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "str": pa.string()}
 
@@ -40,12 +43,15 @@ class Notes:
 
     def learn(self, values: Values) -> None:
         for name, value in values.items():
-            kind, known = type(value).__name__, self.types.get(name)
-            if kind != known and isinstance(value, bool | int | float | str | dict | list) and value != []:
-                kind = kind if kind in _SCALARS and not (kind == "int" and abs(value) >= 2**63) else "json"  # type: ignore[arg-type]
-                self.types[name] = (
-                    kind if known in (None, kind) else "float" if {kind, known} == {"int", "float"} else "json"
-                )
+            if not isinstance(value, bool | int | float | str | dict | list) or value == []:
+                continue
+            kind = type(value).__name__
+            if kind not in _SCALARS or (isinstance(value, int) and abs(value) >= 2**63):
+                kind = "json"
+            kinds = {kind, self.types.get(name, kind)}
+            if len(kinds) > 1:
+                kind = "float" if kinds == {"int", "float"} else "json"
+            self.types[name] = kind
 
 
 def _dumps(value: Any) -> str:
@@ -93,22 +99,34 @@ def _members(values: Values) -> dict[str, Sequence[Any]]:
     return members | {"json": [_dumps(small).encode()]} if small or not members else members
 
 
-def _header(name: str, size: int) -> bytes:
-    """What tarfile would write. It takes ten times longer, so it gets only the members that need a PAX record."""
+def _header(name: str, size: int, checksum: int) -> bytes:
+    """What tarfile would write, with the checksum. It takes ten times longer, so it only writes what needs PAX."""
     if len(name) > 100 or not name.isascii() or size >= 8**11:
         member = tarfile.TarInfo(name)
         member.size = size
-        return member.tobuf(tarfile.PAX_FORMAT)
-    head, digits = name.encode(), b"%011o" % size
-    total = b"%06o" % (_BLANK_SUM + sum(head) + sum(digits))
-    return b"".join([head.ljust(100, b"\0"), _BLANK[100:124], digits, _BLANK[135:148], total, _BLANK[154:]])
+        blocks = member.tobuf(tarfile.PAX_FORMAT)
+        records = blocks[: -tarstream.BLOCK]
+        header = bytearray(blocks[-tarstream.BLOCK :])
+    else:
+        records = b""
+        header = bytearray(_BLANK)
+        header[: len(name)] = name.encode()
+        header[124:135] = b"%011o" % size
+    header[tarstream.CHECKSUM_AT :] = checksum.to_bytes(8, "big") + tarstream.CHECKSUM_MARK
+    header[148:156] = b" " * 8  # The header's own sum counts its place as blank.
+    header[148:155] = b"%06o\0" % sum(header.translate(None, b"\0"))
+    return records + header
+
+
+def _tar_record(notes: Notes, contents: xxhash.xxh3_128, size: int) -> bytes:
+    rates = {f"{name}.npy": rate for name, rate in notes.rates.items()}
+    record = json.dumps({"version": SHARD_VERSION, "seal": seal(contents, size), "rates": rates})
+    return tarfile.TarInfo.create_pax_global_header({tarstream.OURS: record})
 
 
 def write_tar(out: BinaryIO, examples: Iterable[tuple[str, Values]], notes: Notes) -> None:
-    record = json.dumps(
-        {"version": FORMAT_VERSION, "rates": {f"{name}.npy": rate for name, rate in notes.rates.items()}}
-    )
-    out.write(tarfile.TarInfo.create_pax_global_header({tarstream.OURS: record}))
+    contents = xxhash.xxh3_128()  # Of the headers, which hold the checksums of all else.
+    out.write(_tar_record(notes, contents, 0))  # It keeps the place of the true one.
     for key, values in examples:
         try:
             members = _members(values)
@@ -116,8 +134,31 @@ def write_tar(out: BinaryIO, examples: Iterable[tuple[str, Values]], notes: Note
             raise ExampleError(f"Example {key!r}: {error}") from None
         for suffix, pieces in members.items():
             size = sum(map(len, pieces))
-            out.writelines([_header(f"{escape_key(key)}.{suffix}", size), *pieces, bytes(-size % tarstream.BLOCK)])
-    out.write(bytes(2 * tarstream.BLOCK))
+            header = _header(f"{escape_key(key)}.{suffix}", size, checksum_of(*pieces))
+            contents.update(header)
+            out.writelines([header, *pieces, bytes(-size % tarstream.BLOCK)])
+    out.write(bytes(tarstream.END_BYTES))
+    record = _tar_record(notes, contents, out.tell())
+    out.seek(0)
+    out.write(record)
+
+
+class _Hashing(io.RawIOBase):
+    """Hashes what is written through it."""
+
+    def __init__(self, out: BinaryIO) -> None:
+        self._out = out
+        self.contents = xxhash.xxh3_128()
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._out.tell()
+
+    def write(self, data: Any) -> int:
+        self.contents.update(data)
+        return self._out.write(data)
 
 
 def column_values(values: Values) -> dict[str, Any]:
@@ -191,22 +232,26 @@ def write_parquet(out: BinaryIO, examples: Iterable[tuple[str, Values]], notes: 
 
     sizes = np.array([sum(value_bytes(row[name]) for name in payload if name in row) for row in rows], np.int64)
     edges = run_edges(edges_of(sizes)[:-1] // _GROUP_BYTES, np.arange(len(rows)) // _GROUP_ROWS).tolist()
-    record = json.dumps({"version": FORMAT_VERSION, "rates": notes.rates, "json": as_json})
+    record = json.dumps({"version": SHARD_VERSION, "rates": notes.rates, "json": as_json})
     writer, small = None, ["key", *(name for name in kinds if name not in payload)]
+    sink = _Hashing(out)
     for low, high in pairwise(edges) if rows else [(0, 0)]:
         table = pa.table(
             {"key": strings(keys[low:high], pa.string()), **{name: column(name, low, high) for name in kinds}},
             metadata={parquet.OURS: record},
         )
         writer = writer or pq.ParquetWriter(
-            out,
+            sink,
             table.schema,
             compression=dict.fromkeys(small, "zstd"),
             use_dictionary=small[1:],
             write_statistics=small,
+            write_page_checksum=True,
         )
         writer.write_table(table, row_group_size=max(high - low, 1))
     assert writer is not None
+    # Not in the schema's metadata, which a program that edits the table would copy.
+    writer.add_key_value_metadata({"streambatch.seal": seal(sink.contents, sink.tell())})
     writer.close()
 
 

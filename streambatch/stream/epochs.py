@@ -12,6 +12,7 @@ import numpy as np
 from streambatch.collate.batch import Batch
 from streambatch.epochs import open_library
 from streambatch.errors import OptionError, whole
+from streambatch.fields.entries import Entry
 from streambatch.index.library import Library, too_many
 from streambatch.index.source import Source
 from streambatch.launchers import Rank
@@ -44,6 +45,7 @@ class _Roller:
         self._sizes: list[int] = []
         self._waiting: Rows | None = None
         self._settled: tuple[Recipe, list[Any]] | None = None
+        self._entries: dict[str, Entry] = {}
         self._rows = self._examples = self._unreadable = 0
 
     def _fill(self, records: Iterator[Record], window: int) -> bool:
@@ -74,7 +76,17 @@ class _Roller:
             self._options = replace(self._options, fields=library.fields)
         elif library.axes(apart=True) and self._options.group_by is None:
             self._refuse_other_rates(library, self._settled[0])
+        self._keep_entries(library)
         return library, self._settled[0], self._settled[1]
+
+    def _keep_entries(self, library: Library) -> None:
+        """Each entry stays of the type that the first examples gave it."""
+        for name, own in library.entries.items():
+            if own.forms:
+                first = self._entries.setdefault(name, own)
+                for form, example in library.entry_forms(name).items():
+                    first.refuse_other(name, form, library.describe(example))
+                library.entries[name] = replace(first, forms=first.forms | own.forms)
 
     @staticmethod
     def _refuse_other_rates(library: Library, recipe: Recipe) -> None:
@@ -172,7 +184,7 @@ class StreamEpochs:
             )
         if (self.epoch_steps or 1) % budget.step_multiple:
             raise OptionError("A stream needs epoch_steps that is a multiple of step_multiple.")
-        self._feed = Feed(source.shards, storage, source.key, rank)
+        self._feed = Feed(source.shards, storage, source.key, rank, source.dots)
         self._options = options
         self._storage = storage
         self._running: Iterator[Batch] | None = None

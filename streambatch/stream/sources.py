@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import xxhash
 from torch.utils.data._utils import worker as torch_worker
 
 from streambatch.errors import OptionError
+from streambatch.fields.values import as_text
 from streambatch.index.source import Source
 from streambatch.launchers import ALONE, Rank
 from streambatch.plan.integers import permutation, seed_of
@@ -20,8 +22,9 @@ from streambatch.shards.files import File, public_name
 from streambatch.shards.locations import find_shards
 from streambatch.shards.memory import split_key
 from streambatch.shards.records import Origin, Record
-from streambatch.shards.sequential import shard_examples, tar_examples
+from streambatch.shards.sequential import rule_of, shard_examples, tar_examples
 from streambatch.shards.storage import Storage
+from streambatch.shards.tarnames import NameRule
 from streambatch.shards.waves import Wave
 from streambatch.stream import peers
 from streambatch.stream.kinds import Started, is_pipe, is_shard, is_stream
@@ -47,16 +50,23 @@ def _content_hash(values: Mapping[str, Any]) -> int:
     return hasher.intdigest()
 
 
+def _as_key(value: Any) -> str:
+    return as_text(value) if isinstance(value, bytes) else str(value)
+
+
 class Feed:
     """A stream's source: shards, a pipe, an iterable of dicts, or a function that returns one."""
 
-    def __init__(self, source: Any, storage: Storage, key: str | None, rank: Rank) -> None:
-        self._storage, self._key = storage, key
+    def __init__(self, source: Any, storage: Storage, key: str | None, rank: Rank, dots: str) -> None:
+        self._storage = storage
+        self._key = key
+        self._dots = dots
         if isinstance(source, Source) or (
             isinstance(source, list | tuple) and any(isinstance(s, Source) for s in source)
         ):
             raise OptionError("Mixing Sources needs an index. Read them without stream=True.")
         self.files = None if is_stream(source) else find_shards(source, storage)
+        self._rule = rule_of(self.files or (), dots)
         if isinstance(source, Mapping) or not (
             self.files
             or is_pipe(source)
@@ -73,16 +83,17 @@ class Feed:
 
     def _piped(self) -> Iterator[Record]:
         source = self._source
+        examples = partial(tar_examples, rule=self._rule, verify=self._storage.verify)
         if isinstance(source, str | os.PathLike) and source != "-":
             with open(source, "rb") as stream:
-                yield from tar_examples(stream, os.fspath(source))
+                yield from examples(stream, os.fspath(source))
             return
         if source == "-" and torch_worker.get_worker_info():
             raise OptionError("Workers have no standard input. Use num_workers=0, or a named pipe.")
         raw: Any = sys.stdin.buffer if source == "-" else getattr(source, "buffer", source)
-        yield from tar_examples(raw if hasattr(raw, "peek") else io.BufferedReader(raw), "the pipe")
+        yield from examples(raw if hasattr(raw, "peek") else io.BufferedReader(raw), "the pipe")
 
-    def _from_shards(self, files: list[File], seat: Seat, seed: int | None) -> Iterator[Any]:
+    def _from_shards(self, files: list[File], rule: NameRule | None, seat: Seat, seed: int | None) -> Iterator[Any]:
         if seed is not None:
             files = [files[at] for at in permutation(seed, len(files))]
         reader, readers = seat.worker * seat.world_size + seat.rank, seat.workers * seat.world_size
@@ -90,7 +101,7 @@ class Feed:
         turn, shard = divmod(reader, len(files))
         for file in files[shard :: max(readers, 1)] if readers <= len(files) else [files[shard]]:
             yield from itertools.islice(
-                shard_examples(file, self._storage),
+                shard_examples(file, self._storage, rule),
                 turn,
                 None,
                 len(range(shard, readers, len(files))) if readers > len(files) else 1,
@@ -99,12 +110,12 @@ class Feed:
     def _keyed(self, records: Iterator[Record]) -> Iterator[Record]:
         if self._key is None:
             return records
-        return ((str(values.get(self._key, key)), values, origin) for key, values, origin in records)
+        return ((_as_key(values.get(self._key, key)), values, origin) for key, values, origin in records)
 
     def records(self, seat: Seat, epoch: int, seed: int | None) -> Iterator[Record]:
         source = self._source
         if self.files:
-            return self._keyed(self._from_shards(self.files, seat, seed))
+            return self._keyed(self._from_shards(self.files, self._rule, seat, seed))
         if is_pipe(source):
             return (one for one in self._keyed(self._piped()) if seed_of(one[0]) % seat.world_size == seat.rank)
         if isinstance(source, Sequence):
@@ -127,7 +138,8 @@ class Feed:
         first = list(itertools.islice(items, 1))
         items = itertools.chain(first, items)
         if first and is_shard(first[0]) and not by_rank and not by_worker:
-            return self._keyed(self._from_shards(find_shards(items, self._storage), seat, seed))
+            files = find_shards(items, self._storage)
+            return self._keyed(self._from_shards(files, rule_of(files, self._dots), seat, seed))
         share = ALONE if by_rank else rank  # Of what the source gives.
         own = share.rank
         parts = share.world_size

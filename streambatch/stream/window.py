@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from streambatch.fields.audio import Audio
-from streambatch.fields.base import Field
+from streambatch.fields.base import Field, SequenceField
 from streambatch.index.catalog import build_catalog
 from streambatch.index.corpus import Corpus
+from streambatch.index.measuring import attach, carried, measured_shard
 from streambatch.index.shard_index import Indexed
 from streambatch.shards.memory import MemoryShard
 from streambatch.shards.part import Part
@@ -48,8 +49,18 @@ class WindowCorpus(Corpus):
         return changed
 
     def index_with(self, number: int, fields: Sequence[Field], *, verify: bool = False) -> Indexed:
-        self._indexed.build(fields)
-        return self._indexed
+        indexed = self._indexed
+        indexed.build(carried(fields))
+        for field in fields:
+            if isinstance(field, SequenceField) and field.part not in indexed.parts:
+                attach(indexed, field, measured_shard(indexed, field))
+        return indexed
+
+    def indexed(self, number: int) -> Indexed:
+        return self.index_with(number, self._needed)
+
+    def _settle_own_lengths(self) -> None:
+        """Nothing of a stream is cached."""
 
     @cached_property
     def _catalog(self) -> tuple[dict[str, Part], dict[str, Any]]:

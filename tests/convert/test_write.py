@@ -55,10 +55,15 @@ def test_keys_and_texts_survive_any_round_trip(tmp_path_factory, keys, text):
 
 
 @given(st.text(st.sampled_from("ab/é"), min_size=1, max_size=110).map("k{}.txt".format), st.integers(0, 8**12))
-def test_headers_are_those_of_tarfile(name, size):
+def test_headers_are_those_of_tarfile_but_for_their_unused_bytes(name, size):
     member = tarfile.TarInfo(name)
     member.size = size
-    assert _header(name, size) == member.tobuf(tarfile.PAX_FORMAT)
+    ours = _header(name, size, 2**64 - 2)
+    theirs = member.tobuf(tarfile.PAX_FORMAT)
+    sum_at = len(ours) - 512 + 148
+    assert (ours[:sum_at], ours[sum_at + 6 : -12]) == (theirs[:sum_at], theirs[sum_at + 6 : -12])
+    assert ours[-12:] == b"\xff" * 7 + b"\xfexxh3"
+    assert tarfile.TarInfo.frombuf(ours[-512:], "utf-8", "strict").chksum == int(ours[sum_at : sum_at + 6], 8)
 
 
 def test_stock_libraries_read_what_is_written(tmp_path):

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import streambatch as sb
-from streambatch.fields.base import Cell, Form
-from streambatch.fields.headers import may_be_mismeasured
+from streambatch.fields.base import Form
 from streambatch.shards.files import Blob
 from tests.corpora import pack
 from tests.fields.sounds import (
@@ -284,33 +283,10 @@ def test_resampled_crops_are_slices_of_the_resampled_whole(format, parts, rate, 
     assert_allclose(read(cell, start, 1500, rate), read(cell, rate=rate)[start : start + 1500], atol=1e-5)
 
 
-@pytest.mark.parametrize("format", ["WAV", "FLAC"])
 @pytest.mark.parametrize("lengths", [(9000, 9000), (60_000, 5000), (5000, 60_000)])
 @pytest.mark.parametrize("count", [None, 100])
-def test_an_index_that_knows_only_the_first_of_joined_files_serves_nothing(format, lengths, count):
-    first, second = (by_soundfile(sound(length), format) for length in lengths)
+def test_an_index_that_knows_only_the_first_of_joined_flac_files_serves_nothing(lengths, count):
+    first, second = (by_soundfile(sound(length), "FLAC") for length in lengths)
     stale = indexed(first)._replace(data=Blob.of(first + second))
-    assert not may_be_mismeasured(stale.form, stale.data.size)
     with pytest.raises(sb.ExampleError, match="joined"):
         read(stale, 0, count)
-
-
-@pytest.mark.parametrize(
-    ("codec", "dtype", "size"),
-    [
-        ("raw", "<i2", 2**31),
-        *((codec, "<f4", 99) for codec in ("PCM_24", "whole", "seeks", "long mp3", "av", "piped flac")),
-    ],
-)
-def test_other_released_forms_are_measured_again(codec, dtype, size):
-    assert may_be_mismeasured(Form(codec, dtype, (1,), 16_000), size)
-
-
-def test_released_codec_names_still_decode():
-    for codec, file in [
-        ("long mp3", by_ffmpeg(sound(9000), "mp3", "libmp3lame", write_xing="0")),
-        ("seeks", by_soundfile(sound(9000), "RF64")),
-    ]:
-        wanted = ffmpeg_reads(file)
-        cell = Cell(Blob.of(file), len(wanted), Form(codec, "<f4", (1,), 16_000))
-        assert_allclose(read(cell, 100), wanted[100:], atol=1e-4)

@@ -67,13 +67,6 @@ def test_token_counts_are_cached_per_tokenizer_and_can_be_capped(tmp_path):
         )
 
 
-def test_a_tokenizer_that_counts_its_calls_is_measured_once(tmp_path):
-    shard, calls = pack(tmp_path / "0.tar", {f"u{n}.txt": b"word" for n in range(50)}), []
-    for _ in range(2):
-        sb.BatchDataset(shard, {"ids": sb.Tokens("txt", lambda text: calls.append(text) or [1])}, max_frames=9)
-    assert calls.count("word") == 50
-
-
 class Digits(sb.SequenceField):
     def decode(self, data):
         return np.array([[int(digit), 1] for digit in data.decode()], np.int16)

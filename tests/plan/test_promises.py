@@ -134,7 +134,7 @@ def test_short_epochs_run_through_whole_passes(setup, workers, epoch_steps, data
 
 @given(st.integers(0, 7), st.integers(1, 4), WORKERS)
 def test_short_epochs_resume_on_other_ranks_without_losing_a_row(taken, world_size, workers):
-    corpora, recipe = Corpora([table(np.full(96, 5))], "data"), Recipe((Axis("x"),))
+    corpora, recipe = Corpora([table(np.full(96, 5))], {"examples": "data"}), Recipe((Axis("x"),))
     first = Schedule(corpora, recipe, Budget((Cuts(2),), world_size=2), 7)
     start = first.start(1, None, 3)
     done = [job for own in everyone(first, first.start(0, None, 3), 3) for job in own]

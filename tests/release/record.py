@@ -62,6 +62,7 @@ def write_corpora(folder):
     sb.write(examples("u", 48), folder / "own-tar", shard_examples=20, rates={"x": 100, "y": 100})
     sb.write(examples("v", 40), folder / "own-parquet", format="parquet", shard_examples=25, rates={"x": 100, "y": 100})
     sb.write(clips(), folder / "audio", shard_examples=12)
+    sb.write(({"key": word, "text": word} for word in ("apple", "notice", "zebra")), folder / "words")
     (folder / "dotted-tar").mkdir()
     write_dotted_tar(folder / "dotted-tar" / "0.tar")
     (folder / "other-parquet").mkdir()

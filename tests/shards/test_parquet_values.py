@@ -132,6 +132,97 @@ def test_samples_that_would_be_a_guess_are_refused(tmp_path, column, cause):
         sb.write([{"audio": value}], tmp_path / "out")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bare_list_is_held_to_the_same_rules_if_it_is_read_as_audio(tmp_path, stream):
+    path = write(tmp_path / "0.parquet", [STEREO.T.tolist(), STEREO.tolist()])
+    assert read(path, sb.Audio(), stream=stream) == {"0": STEREO.T.tolist(), "1": STEREO.T.tolist()}
+    path = write(tmp_path / "1.parquet", [(MONO * 2**15).astype(int).tolist()])
+    with pytest.raises(sb.ExampleError, match="full scale"):
+        read(path, sb.Audio(), stream=stream)
+
+
+def test_a_refused_row_can_be_skipped_in_place_streamed_and_converted(tmp_path):
+    path = write(tmp_path / "0.parquet", [samples(MONO, None), samples(MONO)])
+    assert main(["convert", str(path), str(tmp_path / "refused")]) == 1
+    assert main(["convert", str(path), str(tmp_path / "out"), "--skip-bad"]) == 0
+    for source, stream in ((path, False), (path, True), (tmp_path / "out", False)):
+        assert read(source, sb.Audio(), stream=stream, on_error="skip") == {"1": MONO.tolist()}
+
+
+def test_a_stream_of_dicts_may_mix_samples_files_and_paths(tmp_path):
+    (tmp_path / "a.flac").write_bytes(encoded(MONO))
+    values = [(MONO, 16e3), encoded(MONO), samples(MONO), samples(None, path=str(tmp_path / "a.flac"))]
+    assert read([{"x": value} for value in values], sb.Audio()) == {str(n): MONO.tolist() for n in range(4)}
+
+
+MEMBER = st.none() | st.integers(-9, 9)
+STRUCT = st.fixed_dictionaries(
+    {
+        "n": MEMBER,
+        "ids": st.none() | st.lists(st.integers(0, 9), max_size=3),
+        "blob": st.none() | st.sampled_from([b"", b"a" * 9000, b"b" * 7000]),
+    }
+)
+STRUCT_TYPE = pa.struct([("n", pa.int32()), ("ids", pa.list_(pa.int64())), ("blob", pa.binary())])
+
+
+@given(WRITERS, st.lists(st.none() | st.fixed_dictionaries({"inner": st.none() | STRUCT}), min_size=1, max_size=7))
+def test_members_of_structs_with_nulls_at_every_level_are_what_pyarrow_reads(tmp_path_factory, settings, rows):
+    column = pa.array(rows, pa.struct([("inner", STRUCT_TYPE)]))
+    path = write(tmp_path_factory.mktemp("structs") / "0.parquet", column, **settings)
+    stored = [(row or {}).get("inner") or {} for row in pq.read_table(path)["x"].to_pylist()]
+    fields = {
+        "n": sb.Value("x.inner.n", default=99),
+        "ids": sb.Array("x.inner.ids", optional=True),
+        "blob": sb.Bytes("x.inner.blob"),
+    }
+    (batch,) = sb.BatchDataset(path, fields, max_cuts=9, ordering="stored")
+    assert batch["n"].tolist() == [99 if row.get("n") is None else row["n"] for row in stored]
+    assert [row[:n].tolist() for row, n in zip(batch["ids"], batch["ids_lens"])] == [
+        row.get("ids") or [] for row in stored
+    ]
+    assert batch["blob"] == [row.get("blob") for row in stored]
+
+
+@given(
+    WRITERS,
+    st.sampled_from(
+        [
+            pa.bool_(),
+            pa.int8(),
+            pa.uint16(),
+            pa.uint32(),
+            pa.int64(),
+            pa.float32(),
+            pa.string(),
+            pa.large_string(),
+            pa.dictionary(pa.int8(), pa.string()),
+        ]
+    ),
+    st.lists(st.none() | st.integers(0, 99), min_size=1, max_size=7),
+    st.booleans(),
+)
+def test_scalar_columns_are_what_pyarrow_reads(tmp_path_factory, settings, kind, rows, stream):
+    column = pa.array(rows, pa.int64())
+    column = column.cast(pa.string()).dictionary_encode() if pa.types.is_dictionary(kind) else column.cast(kind)
+    path = write(tmp_path_factory.mktemp("scalars") / "0.parquet", column, **settings)
+    (batch,) = sb.BatchDataset(path, {"x": sb.Value()}, max_cuts=9, ordering="stored", stream=stream)
+    assert (batch["x"] if isinstance(batch["x"], list) else batch["x"].tolist()) == pq.read_table(path)["x"].to_pylist()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_hugging_face_arrays_and_empty_row_groups(tmp_path, stream):
+    import datasets
+
+    values = np.arange(2 * 6 * 200, dtype=np.float32).reshape(2, 6, 200).tolist()
+    features = datasets.Features({"id": datasets.Value("string"), "x": datasets.Array2D((None, 200), "float32")})
+    table = datasets.Dataset.from_dict({"id": ["0", "1"], "x": values}, features).data.table
+    with pq.ParquetWriter(tmp_path / "0.parquet", table.schema, use_dictionary=False) as writer:
+        for rows in (table[:0], table[:1], table[:0], table[1:]):
+            writer.write_table(rows)
+    assert read(tmp_path / "0.parquet", stream=stream) == {"0": values[0], "1": values[1]}
+
+
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 def test_damage_in_a_compressed_page_is_caught(tmp_path, version):
     settings = {"use_dictionary": False, "write_page_checksum": True, "data_page_version": version}

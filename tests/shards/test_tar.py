@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import streambatch as sb
-from streambatch.shards.tarnames import field_words, split_names
+from streambatch.shards.tarnames import NameRule
 from tests.corpora import encoded, npy, once, pack, seen, signal
 
 
@@ -26,25 +26,91 @@ from tests.corpora import encoded, npy, once, pack, seen, signal
             "m.Headset-0.wav m.Headset-0.txt m.Headset-1.wav m.Headset-1.txt",
             "m.Headset-0 m.Headset-0 m.Headset-1 m.Headset-1",
         ),
-        ("u.wav u.txt u.slow.wav u.slow.txt", "u u u.slow u.slow"),
+        ("u.wav u.txt u.slow.wav u.slow.txt", "u u u u"),
+        ("a.wav a.tgt.wav b.tgt.wav c.tgt.wav", "a a b c"),
+        ("sp0.9-u.wav sp0.9-u.tgt.wav", "sp0.9-u sp0.9-u"),
+        ("t_1.wav t_1.5.wav t_2.5.wav t_3.5.wav", "t_1 t_1.5 t_2.5 t_3.5"),
+        ("a.slow.wav a.slow.txt b.slow.wav b.slow.txt", "a.slow a.slow b.slow b.slow"),
         ("v1.0/a.wav v1.0/a.txt", "v1.0/a v1.0/a"),
     ],
 )
 def test_dots_go_to_the_key_or_the_field(names, keys):
-    assert [key for key, _ in split_names(names.split(), field_words(names.split()))] == keys.split()
+    assert [key for key, _ in NameRule.judged(names.split()).split(names.split())] == keys.split()
+
+
+def rows_of(shards, fields, **options):
+    dataset = sb.BatchDataset(shards, fields, max_cuts=999, ordering="stored", **options)
+    return [row for batch in dataset for row in zip(*(batch[name] for name in ("keys", *fields)), strict=True)]
+
+
+TEXT = {"text": sb.Text("txt")}
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("codec", ["gz", "bz2", "xz", "zst"])
+def test_dots_are_decided_once_for_a_corpus_or_by_the_user(tmp_path, stream):
+    for n in range(9):  # Alone, the shards without a plain member would put the word into their keys.
+        plain = {f"u{n}.txt": b"source"} if n % 8 == 0 else {}
+        pack(tmp_path / f"{n}.tar", {**plain, f"u{n}.v2.txt": b"target", f"u{n}.v2.json": b"1"})
+    for dots in ("auto", "field"):
+        rows = rows_of(sb.Source(tmp_path, dots=dots), {"target": sb.Text("v2.txt")}, stream=stream)
+        assert rows == [(f"u{n}", "target") for n in range(9)]
+    rows = rows_of(sb.Source(tmp_path, dots="key"), TEXT, stream=stream)
+    assert rows[:3] == [("u0", "source"), ("u0.v2", "target"), ("u1.v2", "target")]
+
+
+def test_shards_that_disagree_about_a_word_are_refused(tmp_path):
+    for n in range(9):
+        extra = {3: {"u3.tgt.txt": b"b"}, 4: {"v4.tgt.txt": b"b"}}.get(n, {})
+        pack(tmp_path / f"{n}.tar", {f"u{n}.txt": b"a", **extra})
+    with pytest.raises(sb.OptionError, match=r"'tgt' belongs to the field in \S+3\.tar, but to the key in \S+4\.tar"):
+        rows_of(tmp_path, TEXT)
+    assert len(rows_of(sb.Source(tmp_path, dots="field"), TEXT)) == 10
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("names", "keys"),
+    [
+        ("apple.cls apple.txt notice.cls notice.txt LICENSE.txt", "apple notice"),
+        ("readme.txt readme.cls desktop.txt Thumbs.db desktop.ini", "readme desktop"),
+        ("README.txt apple.txt license.txt NOTICE.txt", "apple license"),
+        ("0001.txt license.txt notice.md", "0001"),
+    ],
+)
+def test_notes_are_left_out_but_examples_with_their_names_are_not(tmp_path, names, keys, stream):
+    shard = pack(tmp_path / "0.tar", {name: name.encode() for name in names.split()})
+    assert rows_of(shard, TEXT, stream=stream) == [(key, f"{key}.txt") for key in keys.split()]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_whatever_key_we_write_is_read_back(tmp_path, stream):
+    keys = ["README", "notice", "thumbs", ".hidden", "__x__", "a/__MACOSX/b", "a.b/._c"]
+    sb.write(({"key": key, "text": key} for key in keys), tmp_path)
+    assert rows_of(tmp_path, TEXT, stream=stream) == [(key, key) for key in keys]
+
+
+def test_a_header_whose_bytes_were_summed_as_signed(tmp_path):
+    path = tmp_path / "0.tar"
+    pack(path, {"größe.txt": b"a"}, format=tarfile.USTAR_FORMAT)
+    data = bytearray(path.read_bytes())
+    data[148:156] = b" " * 8
+    data[148:155] = b"%06o\0" % np.frombuffer(data, np.int8, 512).sum()
+    path.write_bytes(data)
+    assert rows_of(path, TEXT) == [("größe", "a")]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("codec", ["gz", "bz2", "xz", "zst", "zstd"])
 def test_compressed_archives_and_members(tmp_path, codec, stream):
     members = {
         f"u{n}.npy.gz" if n % 2 else f"u{n}.npy": (gzip.compress if n % 2 else bytes)(npy(np.arange(n + 1)))
         for n in range(6)
     }
     path = tmp_path / f"0.tar.{codec}"
-    pack(path, members, "w" if codec == "zst" else f"w:{codec}")
-    if codec == "zst":
-        path.write_bytes(pa.compress(path.read_bytes(), "zstd", asbytes=True))
+    pack(path, members, "w" if "zst" in codec else f"w:{codec}")
+    if "zst" in codec:
+        skippable = b"\x50\x2a\x4d\x18\x04\0\0\0size" if codec == "zstd" else b""  # As pzstd writes.
+        path.write_bytes(skippable + pa.compress(path.read_bytes(), "zstd", asbytes=True))
     (batch,) = sb.BatchDataset(tmp_path, {"x": sb.Array("npy")}, max_cuts=9, ordering="stored", stream=stream)
     assert batch["x"].tolist() == np.tril(np.tile(np.arange(6), (6, 1))).tolist()
 

@@ -10,14 +10,16 @@ import pyarrow as pa
 from streambatch.convert.entry import Broken, Context, Entry, FileBytes, Later, Ref, named_in
 from streambatch.errors import ExampleError
 from streambatch.fields.array import array_or_bytes
+from streambatch.index.naming import naming_of
 from streambatch.index.shard_index import Indexed, open_index
+from streambatch.shards.checksums import verify
 from streambatch.shards.files import Blob, LocalFile
 from streambatch.shards.inflate import UnpackedFile, gunzip
 from streambatch.shards.locations import SHARD_NAME, find_shards
 from streambatch.shards.parquet import ParquetShard
 from streambatch.shards.parquetstream import parquet_examples
 from streambatch.shards.records import Record
-from streambatch.shards.shard import Column, Stored, output_name
+from streambatch.shards.shard import SMALL_KINDS, Column, Stored, output_name
 from streambatch.shards.storage import Storage
 from streambatch.shards.writers import column_values
 
@@ -28,13 +30,14 @@ def detect(paths: Sequence[Path]) -> bool:
     return bool(named_in(paths[0], SHARD_NAME.pattern) if paths[0].is_dir() else SHARD_NAME.match(paths[0].name))
 
 
-def _member(path: str, offset: int, size: int, unpacked: int | None, gzip: bool) -> Any:
+def _member(path: str, offset: int, size: int, unpacked: int | None, gzip: bool, checksum: int) -> Any:
     blob = (
         FileBytes(path, offset, size).blob()
         if unpacked is None
         else Blob(UnpackedFile(LocalFile.at(path), Storage(), unpacked), offset, size)
     )
     data = (gunzip(blob) if gzip else blob).read()
+    verify(checksum, data)
     return array_or_bytes(data)
 
 
@@ -44,7 +47,12 @@ def _row_group(path: str, version: str, root: Path | None, group: int) -> list[R
 
 
 def _cell(path: str, version: str, root: Path | None, group: int, row: int, name: str) -> Any:
-    return _row_group(path, version, root, group)[row][1][name]
+    value = _row_group(path, version, root, group)[row][1][name]
+    if isinstance(value, list):  # In a column of arrays.
+        raise ExampleError(f"its {name!r} is ragged or has a null inside. Repair it.")
+    if isinstance(value, ExampleError):
+        raise value
+    return value
 
 
 def _payload(indexed: Indexed, column: Column, root: Path | None) -> Iterator[Ref | None]:
@@ -62,7 +70,7 @@ def _payload(indexed: Indexed, column: Column, root: Path | None) -> Iterator[Re
             unpacked = about["unpacked_size"]
             yield Later(
                 _member,
-                (file.location, found.offset, found.blob.size, unpacked, found.gzip),
+                (file.location, found.offset, found.blob.size, unpacked, found.gzip, found.checksum),
                 found.blob.size,
                 unpacked and file.location,
             )
@@ -72,12 +80,14 @@ def _payload(indexed: Indexed, column: Column, root: Path | None) -> Iterator[Re
 
 def read(paths: Sequence[Path], context: Context) -> Iterator[Entry]:
     storage, number = Storage(root=context.root), 0
-    for file in find_shards(paths, storage):
-        indexed = open_index(file, storage)
+    files = find_shards(paths, storage)
+    rule = naming_of(files, storage, context.dots).rule
+    for file in files:
+        indexed = open_index(file, storage, rule)
         about, columns = indexed.base.meta, {}
         context.rates |= {output_name(name): rate for name, rate in about["rates"].items()}
         for name, kind in about["stored"].items():
-            if kind in ("text", "number", "json", "value"):
+            if kind in SMALL_KINDS:
                 values = indexed.shard.values(indexed.base, Column((name,), kind))
                 values = values.to_pylist() if isinstance(values, pa.Array) else values
                 columns[name] = [Broken(str(value)) if isinstance(value, ExampleError) else value for value in values]

@@ -1,0 +1,90 @@
+"""The type of a batch's entry that has no time axis. It is settled for all examples, so no batch differs."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streambatch.errors import OptionError
+from streambatch.fields.base import Form
+from streambatch.fields.casting import cast
+
+# What a value is like, beside numbers and arrays, whose Form has their type and whole shape.
+ABSENT = Form("absent")
+OTHER = Form("other")
+NO_NUMBER = Form("no number")  # Text such as `007`, in a member where numbers are usual.
+
+_SCALARS = {bool: Form("", "|b1"), int: Form("", "<i8"), float: Form("", "<f8")}
+
+
+def form_of(value: Any, *, lists: bool = False) -> Form:
+    """With `lists`, a list of numbers counts as an array."""
+    if value is None:
+        return ABSENT
+    if type(value) in _SCALARS:
+        return OTHER if type(value) is int and not -(2**63) <= value < 2**63 else _SCALARS[type(value)]
+    if lists and isinstance(value, list | tuple):
+        try:
+            value = np.array(value)
+        except ValueError:  # It is ragged.
+            return OTHER
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        return Form("", value.dtype.newbyteorder("=").str, value.shape)
+    return OTHER
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`forms` are those of all its values, and `dtype` is the user's choice."""
+
+    forms: frozenset[Form]
+    dtype: np.dtype[Any] | None = None
+
+    @staticmethod
+    def of(values: Collection[Any], dtype: np.dtype[Any] | None = None) -> "Entry":
+        return Entry(frozenset(form_of(value, lists=dtype is not None) for value in values), dtype)
+
+    @property
+    def stacks(self) -> bool:
+        """Whether it is one array, and not a list."""
+        return len({form.shape for form in self.forms}) == 1 and all(form.dtype for form in self.forms)
+
+    @property
+    def _stacked_dtype(self) -> np.dtype[Any]:
+        return self.dtype or np.result_type(*(form.dtype for form in self.forms))
+
+    def has_form_of(self, value: Any) -> bool:
+        return form_of(value, lists=self.dtype is not None) in self.forms
+
+    def value(self, value: Any) -> Any:
+        """One value as the entry holds it. Raises ExampleError if that would change it."""
+        if NO_NUMBER in self.forms and self.dtype is None:
+            return str(value) if type(value) is int else value
+        if self.dtype is None and (len(self.forms) == 1 or not self.stacks):
+            return value
+        if form_of(value, lists=True).dtype:
+            converted = cast(np.asarray(value), self._stacked_dtype)
+            return converted if converted.ndim else converted.item()
+        return value
+
+    def collate(self, values: list[Any]) -> Any:
+        """The entry for values that went through `value`."""
+        return np.array(values, self._stacked_dtype) if self.stacks else values
+
+    def refuse_other(self, name: str, form: Form, example: str) -> None:
+        """A stream settles its entries on its first examples, so a later one may not fit."""
+        wider = Entry(self.forms | {form}, self.dtype)
+        if self.stacks and not (wider.stacks and wider._stacked_dtype == self._stacked_dtype):
+            found = f"{np.dtype(form.dtype).name} of shape {form.shape}" if form.dtype else "missing or no number"
+            raise OptionError(
+                f"{example}: {name!r} is {found}, but the start of the stream made it a tensor of "
+                f"{self._stacked_dtype.name}. Give sb.Value a default= or dtype=, use sb.Array for lists of any "
+                "length, or read shards with an index."
+            )
+
+
+def stack_values(values: list[Any], dtype: np.dtype[Any] | None = None) -> Any:
+    """For values that nothing was known of beforehand: one array if they make one, else the list."""
+    entry = Entry.of(values, dtype)
+    return entry.collate(list(map(entry.value, values))) if entry.stacks else values
