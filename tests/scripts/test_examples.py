@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,8 @@ def test_ddp_learns_and_a_killed_job_resumes_to_the_same_weights_or_on_three_pro
 
 @pytest.mark.parametrize("framework", ["lightning", "accelerate", "trainer"])
 def test_frameworks_resume_and_count_every_example_once(framework, tmp_path):
+    if framework == "trainer" and version("torch").startswith("2.6."):
+        pytest.skip("The Trainer loads its optimizer to the device 'cpu:0', which torch 2.6 rejects.")
     options = (
         f"train_{framework}.py",
         tmp_path,
