@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from streambatch.errors import OptionError
+from streambatch.errors import ExampleError, OptionError
 from streambatch.fields.base import Form
 from streambatch.fields.casting import cast
 
@@ -15,6 +16,7 @@ ABSENT = Form("absent")
 OTHER = Form("other")
 NO_NUMBER = Form("no number")  # Text such as `007`, in a member where numbers are usual.
 
+_EXACT_INTEGERS = np.float64(2**53)  # In float64.
 _SCALARS = {bool: Form("", "|b1"), int: Form("", "<i8"), float: Form("", "<f8")}
 
 
@@ -45,24 +47,35 @@ class Entry:
     def of(values: Collection[Any], dtype: np.dtype[Any] | None = None) -> "Entry":
         return Entry(frozenset(form_of(value, lists=dtype is not None) for value in values), dtype)
 
-    @property
+    @cached_property
     def stacks(self) -> bool:
         """Whether it is one array, and not a list."""
         return len({form.shape for form in self.forms}) == 1 and all(form.dtype for form in self.forms)
 
-    @property
+    @cached_property
     def _stacked_dtype(self) -> np.dtype[Any]:
         return self.dtype or np.result_type(*(form.dtype for form in self.forms))
 
     def has_form_of(self, value: Any) -> bool:
         return form_of(value, lists=self.dtype is not None) in self.forms
 
+    def takes_as_they_are(self, values: list[Any]) -> bool:
+        """Whether these values need not go through `value` one by one, which is far slower."""
+        if self.dtype is None and (len(self.forms) == 1 or not self.stacks):
+            return NO_NUMBER not in self.forms
+        if not self.stacks or any(value is None for value in values):
+            return False
+        stacked = np.array(values)
+        try:
+            cast(stacked, self._stacked_dtype)
+        except ExampleError:
+            return False
+        return not (np.abs(stacked) >= _EXACT_INTEGERS).any()  # Stacking may itself have rounded those.
+
     def value(self, value: Any) -> Any:
         """One value as the entry holds it. Raises ExampleError if that would change it."""
         if NO_NUMBER in self.forms and self.dtype is None:
             return str(value) if type(value) is int else value
-        if self.dtype is None and (len(self.forms) == 1 or not self.stacks):
-            return value
         if form_of(value, lists=True).dtype:
             converted = cast(np.asarray(value), self._stacked_dtype)
             return converted if converted.ndim else converted.item()
@@ -87,4 +100,6 @@ class Entry:
 def stack_values(values: list[Any], dtype: np.dtype[Any] | None = None) -> Any:
     """For values that nothing was known of beforehand: one array if they make one, else the list."""
     entry = Entry.of(values, dtype)
-    return entry.collate(list(map(entry.value, values))) if entry.stacks else values
+    if not entry.stacks:
+        return values
+    return entry.collate(values if entry.takes_as_they_are(values) else list(map(entry.value, values)))

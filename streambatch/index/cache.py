@@ -1,5 +1,6 @@
 """What the cache keeps of indexes and of all that is worked out from them."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -34,7 +35,8 @@ def remembered(storage: Storage, kind: str, what: object, build: Callable[[], Pa
             parts, meta = read_cached(path)
             if not meta:
                 built = build()
-                write_parts(storage.path(kind, path.name), *built)  # Its folder may have been evicted meanwhile.
+                with contextlib.suppress(FileNotFoundError):  # Another job may evict its folder at any time.
+                    write_parts(storage.path(kind, path.name), *built)
                 parts, meta = read_cached(path)
                 return (parts, meta) if meta else built
     return parts, meta

@@ -60,6 +60,18 @@ def _tensors(value: Any) -> Any:
     return torch.from_numpy(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else value
 
 
+def _each(function: Callable[[Any], Any], items: list[Any], rows: Ints, failures: Failures) -> list[Any]:
+    """What `function` gives for each row's item, or None where it fails."""
+    results = []
+    for row, item in zip(rows.tolist(), items, strict=True):
+        try:
+            results.append(function(item))
+        except Error as error:
+            failures.add(row, error)
+            results.append(None)
+    return results
+
+
 def _segments_by_row(column: list[Any], lead: Layout, job: Job) -> list[list[Any]]:
     by_row: list[list[Any]] = [[] for _ in range(lead.rows)]
     shifts = (lead.offset / job.rows.rate).tolist()
@@ -129,21 +141,14 @@ class Share:
 
     def _column(self, name: str, rows: Ints, failures: Failures) -> list[Any]:
         """A field or tag that has no time axis, row by row."""
-        cells = self._cells.get(name)
-        tags = self._tags.get(name)
+        which = self._which[rows].tolist()
+        column = _each(self._cells[name].value, which, rows, failures) if name in self._cells else [None] * len(rows)
+        if tags := self._tags.get(name):
+            column = [value if tags[at] is None else tags[at] for at, value in zip(which, column, strict=True)]
         entry = self.assignment.examples.entries.get(name)
-        column = []
-        for row, at in zip(rows.tolist(), self._which[rows].tolist(), strict=True):
-            value = None if tags is None else tags[at]
-            try:
-                if value is None and cells is not None:
-                    value = cells.value(at)
-                if entry is not None:
-                    value = entry.value(value)
-            except Error as error:
-                failures.add(row, error)
-            column.append(value)
-        return column
+        if entry is None or entry.takes_as_they_are(column):
+            return column
+        return _each(entry.value, column, rows, failures)
 
     def _cropped(self, column: list[Any], rows: Ints) -> list[Any]:
         start = self.rows.start[0, rows]
