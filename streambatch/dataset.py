@@ -46,7 +46,8 @@ class NoLengthError(Error, TypeError):
 def _freeze_once(_pid: int) -> None:
     """A collection would visit, and so copy, every page that a worker shares with its parent.
 
-    Freezing again in a later epoch would keep that epoch's garbage for good.
+    The process id makes each forked worker do it once. Freezing again in a later epoch would keep that
+    epoch's garbage for good.
     """
     gc.freeze()
 
@@ -56,7 +57,9 @@ def _streamed(shards: Any) -> Source:
     if not isinstance(shards, Source):
         return Source(shards)
     if shards.fields or shards.tags or shards.where is not None:
-        raise OptionError("A Source's fields, tags and where need an index. Give a stream those of the dataset.")
+        raise OptionError(
+            "A Source's fields, tags and where need an index. For a stream, pass fields and where to the dataset."
+        )
     return shards
 
 
@@ -151,7 +154,7 @@ class BatchDataset(IterableDataset[Batch]):
         )
         self._epochs: Epochs | StreamEpochs
         shards = identified(shards)
-        if stream or is_stream(shards.shards if isinstance(shards, Source) else shards):
+        if stream or is_stream(shards):
             source = _streamed(shards).under(join, key)
             self._epochs = StreamEpochs(source, options, storage, epoch_steps, self._guard.own)
         else:

@@ -49,7 +49,6 @@ class Epochs:
             state1.data_mark(marks, self.recipe, options.chunking),
         )
         self.schedule = Schedule(corpora, self.recipe, options.budget, epoch_steps)
-        _ = library.entries  # Here, so that no worker need work them out.
 
     def settings_mark(self, version: int) -> str:
         """What a worker's state of this version holds of the settings."""

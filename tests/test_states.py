@@ -28,7 +28,7 @@ def loader_of(shards, weights=None, **options):
     [
         ({"chunking": 4}, {"chunking": "4:4"}),
         ({"chunking": (8, 4)}, {"chunking": sb.Chunking({"y": 8.0, "x": np.int64(8)}, {"x": 4, "y": 4}, variance=0)}),
-        ({"chunking": sb.Chunking(8, context=3)}, {"chunking": sb.Chunking(8, context=[1, 1])}),
+        ({"chunking": sb.Chunking(8, context=3)}, {"chunking": sb.Chunking(8, context=[1, 1])}),  # A width, and sides.
         ({"chunking": sb.RandomCrop(8)}, {"chunking": sb.RandomCrop({"x": 8, "y": 8}, count=1.0)}),
         ({"packing": True}, {"packing": sb.Packing(gap=0.0)}),
         ({"packing": sb.Packing(90, aligned=1)}, {"packing": sb.Packing({"x": 9e1}, aligned=True)}),
@@ -76,18 +76,28 @@ def test_a_new_option_changes_a_fingerprint_only_when_it_is_set():
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
-    "damage",
+    ("damage", "message"),
     [
-        {"version": 3},
-        {"version": None},
-        {"version": 1, "data": "0" * 16},
-        {"data": None},
-        {"epoch": None},
-        {"step": "1"},
+        ({"version": 3}, "upgrade"),
+        ({"version": None}, "not a streambatch loader state"),
+        ({"version": 1, "data": "0" * 16}, "belongs to"),
+        ({"data": None}, "belongs to"),
+        ({"epoch": None}, "epoch must be a whole number"),
+        ({"step": "1"}, "step must be a whole number"),
     ],
 )
-def test_a_newer_or_damaged_state_is_refused(shards, stream, damage):
+def test_a_newer_or_damaged_state_is_refused(shards, stream, damage, message):
     loader = loader_of(shards, stream=stream)
-    for state in ({**loader.state_dict(), **damage}, None):
-        with pytest.raises(sb.OptionError):
-            loader.load_state_dict(state)
+    with pytest.raises(sb.OptionError, match=message):
+        loader.load_state_dict({**loader.state_dict(), **damage})
+
+
+@pytest.mark.parametrize(
+    ("history", "message"),
+    [([[0, 10**12, 1, 1]], "damaged"), ([[0, 1, 2**31, 1]], "damaged"), ([[0, 1, 1, 1]] * 3000, "over 2,000 changes")],
+)
+def test_a_history_that_would_take_hours_to_replay_is_refused(shards, history, message):
+    loader = loader_of(shards)
+    next(iter(loader))
+    with pytest.raises(sb.OptionError, match=message):
+        loader.load_state_dict({**loader.state_dict(), "history": history})

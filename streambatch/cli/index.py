@@ -39,14 +39,14 @@ def _counted(parts: dict[str, Part], *, written: bool) -> Written:
 def index_shard(storage: Storage, rule: NameRule, force: bool, file: File) -> Written:
     """Writes an index, unless there is one that needs no further check on any machine."""
     beside = None if force else Beside.of(file, storage)
-    sound = beside if beside and beside.meta["version"] == INDEX_VERSION and beside.serves(rule, storage) else None
-    if sound:
-        sound.verify(storage)
-        if sound.is_untouched or sound.meta["sealed"]:
-            return _counted(sound.parts, written=False)
-    elif beside:
-        beside.verify_ends()
+    sound = None
+    if beside:
+        beside.verify(rule, storage)
+        if beside.meta["version"] == INDEX_VERSION and beside.serves(rule, storage):
+            sound = beside
         rule = beside.rule_under(rule)
+    if sound and (sound.is_untouched or sound.shard.sealed):
+        return _counted(sound.parts, written=False)
     location = index_location(file.location)
     with tempfile.TemporaryDirectory() as folder, storage.lock("beside", location):
         path = Path(folder, "index") if file.remote else Path(location)

@@ -93,12 +93,14 @@ class Array(SequenceField):
         super().__init__(stored, **options)
         self.dtype = parse_dtype(dtype)
 
-    def _unset_options(self) -> dict[str, Any]:
-        return {**super()._unset_options(), "dtype": None}
-
     @property
     def signature(self) -> str:
         return f"{super().signature}:{self.dtype}"
+
+    @property
+    def _has_own_decoder(self) -> bool:
+        """A subclass's `decode` may give anything, so the stored header and frames say nothing of the result."""
+        return self.overrides("decode")
 
     def in_index(self, column: Column) -> bool:
         return column.kind in ("json", "value")
@@ -110,7 +112,7 @@ class Array(SequenceField):
         return array
 
     def measure(self, data: Any) -> tuple[int, Form, int]:
-        if self.overrides("decode"):
+        if self._has_own_decoder:
             return super().measure(data)
         if not isinstance(data, Blob):
             array = self.decode(data)
@@ -119,7 +121,7 @@ class Array(SequenceField):
         return (shape or (1,))[0], _form("npy" if fortran and len(shape) > 1 else RAW, dtype, shape[1:]), skip
 
     def output(self, form: Form) -> Form:
-        if self.overrides("decode"):
+        if self._has_own_decoder:
             return Form(rate=self.rate or form.rate)
         dtype = self.dtype or np.dtype(form.dtype or "f4").newbyteorder("=")
         return Form("", dtype.str, form.shape, self.rate or form.rate)
@@ -130,13 +132,13 @@ class Array(SequenceField):
         return "Give the field one dtype=." if one.dtype != other.dtype else "Give the field one rate=."
 
     def copies(self, form: Form) -> bool:
-        return form.codec == RAW and not form.via and not self.overrides("decode")
+        return form.codec == RAW and not form.via and not self._has_own_decoder
 
     def array(self, cell: Cell) -> Ints:
         return cast(super().array(cell), self.dtype)
 
     def read(self, cell: Cell, start: int, out: Ints) -> None:
-        if cell.form.codec == RAW and not self.overrides("decode"):
+        if cell.form.codec == RAW and not self._has_own_decoder:
             cast_into(out, cell.frames(start, len(out)))
         else:
             super().read(cell, start, out)

@@ -74,9 +74,6 @@ class Audio(SequenceField):
         elif channels is not None:
             self.channels = whole("channels (a count; pick channels with a list such as [0])", channels)
 
-    def _unset_options(self) -> dict[str, Any]:
-        return {**super()._unset_options(), "channels": None}
-
     @property
     def signature(self) -> str:
         return f"{super().signature}:{self.channels}"

@@ -15,6 +15,7 @@ import numpy as np
 from streambatch.errors import Error, ExampleError, ShardError, StaleLengthError, one_of, positive, whole
 from streambatch.plan.integers import Ints
 from streambatch.plan.rows import Axis
+from streambatch.shards import bounds
 from streambatch.shards.files import Blob
 from streambatch.shards.part import Part, pick
 from streambatch.shards.shard import Column
@@ -32,6 +33,10 @@ class Form:
     shape: tuple[int, ...] = ()
     rate: float = 0
     via: str = ""  # "gzip" or "path" if the stored bytes only lead to the value.
+
+    def saved(self) -> list[Any]:
+        """As JSON data."""
+        return [self.codec, self.dtype, list(self.shape), self.rate, self.via]
 
     @staticmethod
     def load(saved: Sequence[Any]) -> "Form":
@@ -83,6 +88,15 @@ def part_values(part: Part, rows: Ints) -> list[Any]:
         raise ShardError(f"An index holds a damaged value ({error}). Run `streambatch index --force`.") from None
 
 
+def refuse_oversize(length: int, form: Form) -> None:
+    size = length * form.frame_bytes
+    if not 0 <= length <= bounds.FRAMES or size > bounds.MEMBER_BYTES:
+        raise ExampleError(
+            f"it declares {length:,} frames and decodes to {size:,} bytes, over the limit of {bounds.FRAMES:,} frames "
+            f"or {bounds.MEMBER_BYTES:,} bytes. If that is true, split it."
+        )
+
+
 def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a decoder. Whatever it raises about the data is a fault of that example."""
     try:
@@ -91,6 +105,11 @@ def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
         raise
     except Exception as error:
         raise ExampleError(f"decoding it failed with {error!r}. Repair it, or set on_error='skip'.") from error
+
+
+# What a Source's field takes from the dataset's: options that mean the same in any field, or only in one of its class.
+_OPTIONS_OF_ANY = ("optional", "default", "pad_value", "pad_side", "pad_to", "pad_multiple")
+_OPTIONS_OF_ONE_CLASS = ("rate", "channels", "dtype", "bins", "size", "mode")
 
 
 def _is_builtin(kind: type) -> bool:
@@ -112,7 +131,14 @@ class Field:
     batch_options: ClassVar[tuple[str, ...]] = ()  # Those on which all corpora of a mix must agree.
     takes_ragged_lists: ClassVar[bool] = False
     default: Any = None  # Stands for a missing value.
+    _given: frozenset[str]
     _token = ""  # Tells a field that is bound to shards from all others.
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        field = super().__new__(cls)
+        # An option that is given at its default still counts, but None stands for "not given".
+        field._given = frozenset(name for name, value in options.items() if value is not None)
+        return field
 
     def __init__(self, stored: str | None = None, *, optional: bool = False) -> None:
         self.stored, self.optional = stored, optional
@@ -132,7 +158,7 @@ class Field:
     def overrides(self, *methods: str) -> bool:
         """Whether any of these methods is a user's own."""
         kind: type = type(self)
-        return not (vars(self).keys().isdisjoint(methods) and _defined_by_user(kind).isdisjoint(methods))
+        return any(method in vars(self) or method in _defined_by_user(kind) for method in methods)
 
     @property
     def runs_own_code(self) -> bool:
@@ -140,6 +166,7 @@ class Field:
         return False
 
     def renamed(self, stored: str) -> Self:
+        """A copy that reads `stored`. If it runs a user's code, it gets a part of the index to itself."""
         field = copy.copy(self)
         field.stored = stored
         field._token = uuid.uuid4().hex
@@ -149,18 +176,15 @@ class Field:
     def builtin_class(self) -> type:
         return next(kind for kind in type(self).__mro__ if _is_builtin(kind))
 
-    def _unset_options(self) -> dict[str, Any]:
-        """The options that a Source's field may take from the dataset's, each with its value when not given."""
-        return {}
-
     def added_to(self, shared: "Field") -> Self:
-        """This field, with the options of `shared` in place of those that it leaves unset."""
-        field = copy.copy(self)
+        """This field of a Source, with the options that only the dataset's `shared` field was given."""
+        inherited = list(_OPTIONS_OF_ANY)
         if self.builtin_class is shared.builtin_class:
-            for name, unset in self._unset_options().items():
-                own = getattr(self, name)
-                if type(own) is type(unset) and own == unset:
-                    setattr(field, name, getattr(shared, name))
+            inherited += _OPTIONS_OF_ONE_CLASS
+        field = copy.copy(self)
+        for name in inherited:
+            if name in shared._given - self._given and name in vars(self):
+                setattr(field, name, getattr(shared, name))
         return field
 
     def __repr__(self) -> str:
@@ -237,9 +261,6 @@ class SequenceField(Field):
     def runs_own_code(self) -> bool:
         return self.overrides("decode", "length", "measure", "lengths", "output")
 
-    def _unset_options(self) -> dict[str, Any]:
-        return {"rate": None, "pad_value": self.default_pad, "pad_side": "right", "pad_to": 0, "pad_multiple": 1}
-
     @property
     def signature(self) -> str:
         return f"{super().signature}:{self.rate}"
@@ -301,8 +322,8 @@ class SequenceField(Field):
             "If that is random, make it repeatable, and make any `length` method agree with `decode`."
         )
 
-    def fingerprint(self, cell: Cell) -> object:
-        """What else than its length shows whether a user's code still does the same with a value."""
+    def sample_output(self, cell: Cell) -> object:
+        """What shows, beside the length, whether a user's code still does the same with a value."""
         return None
 
     def read(self, cell: Cell, start: int, out: Ints) -> None:

@@ -224,7 +224,7 @@ def _raw(cell: Cell, start: int, out: Ints) -> None:
         out[...] = stored
         return
     if cell.form.codec != RAW:
-        stored = stored << 32 - int(cell.form.codec.removeprefix(LOW_BITS))
+        stored = stored << (32 - int(cell.form.codec.removeprefix(LOW_BITS)))
     full = 2.0 ** (8 * stored.itemsize - 1)
     np.multiply(stored, np.float32(1 / full), out=out, casting="unsafe")
     if stored.dtype.kind == "u":

@@ -29,9 +29,6 @@ class Fbank(Audio):
         if self.waveform(Form(shape=(2,))).shape:
             raise OptionError("Features are computed from one channel. Use channels=1 to average, or [n] to pick one.")
 
-    def _unset_options(self) -> dict[str, Any]:
-        return {**super()._unset_options(), "channels": 1, "bins": 80}
-
     @property
     def signature(self) -> str:
         return f"{super().signature}:{type(self).__name__}:{self.bins}"

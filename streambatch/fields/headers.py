@@ -10,10 +10,9 @@ from collections.abc import Callable
 
 from streambatch.errors import ExampleError
 from streambatch.fields import codecs, ffmpeg
-from streambatch.fields.base import RAW, Cell, Form
+from streambatch.fields.base import RAW, Cell, Form, refuse_oversize
 from streambatch.fields.containers import flac, gaps, mpeg, ogg, sized, wav
 from streambatch.fields.containers.common import TAG_MARKS, lacks_end, section
-from streambatch.shards import bounds
 from streambatch.shards.files import Blob
 
 _HEAD_BYTES = 256
@@ -220,13 +219,5 @@ def probe(blob: Blob) -> tuple[int, Form, int]:
         _, length, form, skip = _joined(blob, cells)
     if not length:
         raise _no_samples()
-    if length > bounds.FRAMES:
-        raise ExampleError(
-            f"it declares {length:,} samples, over the limit of {bounds.FRAMES:,}. If that is true, split it."
-        )
-    if length * form.frame_bytes > bounds.MEMBER_BYTES:
-        raise ExampleError(
-            f"it decodes to {length * form.frame_bytes:,} bytes, over the limit of {bounds.MEMBER_BYTES:,}. "
-            "If that is true, split it."
-        )
+    refuse_oversize(length, form)
     return length, form, skip

@@ -38,7 +38,7 @@ class Tokens(SequenceField):
     def runs_own_code(self) -> bool:
         return True
 
-    def fingerprint(self, cell: Cell) -> object:
+    def sample_output(self, cell: Cell) -> object:
         return self.load(cell).tolist()
 
     @property

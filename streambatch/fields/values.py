@@ -48,9 +48,6 @@ class Value(Field):
         super().__init__(stored, optional=optional)
         self.dtype, self.default = parse_dtype(dtype), default
 
-    def _unset_options(self) -> dict[str, Any]:
-        return {"dtype": None, "default": None}
-
     @property
     def signature(self) -> str:
         return f"{super().signature}:{self.settles_entry}:{self.dtype is None}"

@@ -41,9 +41,6 @@ class Image(Field):
         super().__init__(stored, optional=optional)
         self.mode, self.size = mode, _size(size)
 
-    def _unset_options(self) -> dict[str, Any]:
-        return {"mode": "RGB", "size": None}
-
     @property
     def part(self) -> str:
         return f"image:{self.stored}" if self.settles_entry else super().part
@@ -92,9 +89,6 @@ class Video(SequenceField):
     def __init__(self, stored: str | None = None, *, size: tuple[int, int] | None = None, **options: Any) -> None:
         super().__init__(stored, **options)
         self.size = _size(size)
-
-    def _unset_options(self) -> dict[str, Any]:
-        return {**super()._unset_options(), "size": None}
 
     @property
     def signature(self) -> str:

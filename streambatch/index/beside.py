@@ -2,14 +2,14 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from streambatch.errors import ShardError
-from streambatch.index import version1
+from streambatch.index import index1
 from streambatch.index.layout import check_layout
 from streambatch.shards.files import File
 from streambatch.shards.identity import SMALL_BYTES, ends_hash, is_sealed, sampled_hash, whole_hash
@@ -23,14 +23,37 @@ log = logging.getLogger("streambatch")
 
 def _paths_start(file: File, storage: Storage) -> str:
     """Where the audio files that a Parquet column names are looked for."""
-    return os.path.abspath(storage.root) if storage.root else os.path.dirname(file.name)
+    return storage.absolute_root or os.path.dirname(file.name)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What an index notes of its shard, to know it again. A sealed shard needs only its size and ends."""
+
+    size: int
+    ends: str  # The hashes are those of shards/identity.py.
+    sealed: bool = False
+    body: str | None = None  # The sampled hash.
+    whole: str | None = None
+    time: str | None = None  # The modification time or ETag, which a copy can keep.
+    stamp: str | None = None  # What only the very file has.
+
+    @staticmethod
+    def of(file: File) -> "Identity":
+        if is_sealed(file):
+            return Identity(file.size, ends_hash(file), sealed=True)
+        return Identity(
+            file.size, ends_hash(file), False, sampled_hash(file), whole_hash(file), file.version, file.stamp
+        )
+
+    @staticmethod
+    def load(meta: dict[str, Any]) -> "Identity":
+        return Identity(**{field.name: meta[field.name] for field in fields(Identity) if field.name in meta})
 
 
 def write_beside(file: File, storage: Storage, parts: dict[str, Part], path: Path) -> None:
     """Writes `parts` to `path`, with what it takes to know the shard again."""
-    meta: dict[str, Any] = {"size": file.size, "ends": ends_hash(file), "sealed": is_sealed(file)}
-    if not meta["sealed"]:
-        meta |= {"time": file.version, "stamp": file.stamp, "body": sampled_hash(file), "whole": whole_hash(file)}
+    meta = asdict(Identity.of(file))
     if any(part.meta.get("paths") for part in parts.values()):
         meta |= {"paths_start": _paths_start(file, storage), "root_given": bool(storage.root)}
     file.check()
@@ -45,7 +68,7 @@ class Beside:
     parts: dict[str, Part]
     meta: dict[str, Any]
     checksum: str
-    time: str | None  # The shard's time or ETag when it was indexed.
+    shard: Identity
 
     @staticmethod
     def of(file: File, storage: Storage, *, check: bool = True) -> "Beside | None":
@@ -62,9 +85,11 @@ class Beside:
             raise ShardError(
                 f"The index of {file.name} is damaged: {error}. Run `streambatch index --force {file.name}`."
             ) from None
-        time = version1.shard_time(found) if meta["version"] == 1 else meta.get("time")
-        beside = Beside(file, parts, meta, bytes(data[-8:]).hex(), time)
-        if file.size != meta["size"]:
+        shard = Identity.load(meta)
+        if meta["version"] == 1:
+            shard = replace(shard, time=index1.shard_time(found))
+        beside = Beside(file, parts, meta, bytes(data[-8:]).hex(), shard)
+        if file.size != shard.size:
             raise beside._stale()
         return beside
 
@@ -85,61 +110,66 @@ class Beside:
         """An index keeps its split, unless the user forces another."""
         return wanted if wanted.dots != "auto" else self.rule or wanted
 
+    def _names_other_files(self, storage: Storage) -> bool:
+        """Whether its audio paths start in another folder. Its own root holds until another is given."""
+        if "paths_start" not in self.meta or (self.meta.get("root_given") and not storage.root):
+            return False
+        return bool(self.meta["paths_start"] != _paths_start(self.file, storage))
+
     def serves(self, wanted: NameRule, storage: Storage) -> bool:
         """Whether the index can be used once it is verified. If not, the shard must be indexed again."""
         if self.rule and self.rule_under(wanted).dots != self.rule.dots:
             return False
-        moved = self.meta.get("paths_start") not in (None, _paths_start(self.file, storage))
-        if moved and (storage.root or not self.meta["root_given"]):
+        if self._names_other_files(storage):
             return False
         if self.meta["version"] > 1:
             return True
-        can_be_verified = self.file.size <= SMALL_BYTES or self.time == self.file.version
-        return can_be_verified and version1.is_right(self.parts, self.file.size)
+        can_be_verified = self.file.size <= SMALL_BYTES or self.shard.time == self.file.version
+        return can_be_verified and index1.is_right(self.parts, self.file.size)
 
     @property
     def is_untouched(self) -> bool:
         """Whether the shard is the very file that was indexed, and has not been written to since."""
-        return self.file.stamp is not None and self.file.stamp == self.meta.get("stamp")
+        return self.file.stamp is not None and self.file.stamp == self.shard.stamp
 
-    def verify_ends(self) -> None:
-        if not self.is_untouched and ends_hash(self.file) != self.meta["ends"]:
+    def _verify_ends(self) -> None:
+        if not self.is_untouched and ends_hash(self.file) != self.shard.ends:
             raise self._stale()
 
-    def verify(self, storage: Storage) -> None:
-        """Raises if the index `serves`, but was made for other bytes."""
-        self.verify_ends()
-        if self.is_untouched or self.meta.get("sealed"):
+    def verify(self, wanted: NameRule, storage: Storage) -> None:
+        """Raises if the index was made for other bytes. One that will not be used gets only the quick test."""
+        self._verify_ends()
+        if self.is_untouched or self.shard.sealed or not self.serves(wanted, storage):
             return
         if not storage.passes_once((self.file.identity, self.checksum), self._has_same_contents):
             raise self._stale()
 
     def verify_whole(self) -> None:
         """Compares every byte, whatever the times say, if the index has a hash of them."""
-        if "whole" in self.meta and whole_hash(self.file) != self.meta["whole"]:
+        if self.shard.whole and whole_hash(self.file) != self.shard.whole:
             raise self._stale()
 
     def _has_same_contents(self) -> bool:
         # A copy that kept the time, or a new owner. Samples catch a rewrite by a program that sets fixed times.
-        kept_time = self.file.stamp is not None and self.time == self.file.version
-        if kept_time or self.file.size <= SMALL_BYTES or self.meta["version"] == 1:
-            return bool(sampled_hash(self.file) == self.meta["body"])
+        kept_time = self.file.stamp is not None and self.shard.time == self.file.version
+        if kept_time or self.file.size <= SMALL_BYTES or not self.shard.whole:
+            return sampled_hash(self.file) == self.shard.body
         warn_of_work("is read whole to compare it with its index, because its time or ETag has changed", self.file)
-        return bool(whole_hash(self.file) == self.meta["whole"])
+        return whole_hash(self.file) == self.shard.whole
 
     def _first_lost_key(self) -> str:
         base = self.base
-        fields = [name for name in base.meta["stored"] if f"{name}:offset" in base.columns]
-        ends = [base[f"{name}:offset"] + base[f"{name}:size"] for name in fields]
+        names = [name for name in base.meta["stored"] if f"{name}:offset" in base.columns]
+        ends = [base[f"{name}:offset"] + base[f"{name}:size"] for name in names]
         row = int(np.argmax(np.max(ends, axis=0) > self.file.size)) if ends else 0
         return pick(base["key"], np.array([row]))[0] or str(row)
 
     def _stale(self) -> ShardError:
         name = self.file.name
-        how = "is cut short" if self.file.size < self.meta["size"] else "has changed"
+        how = "is cut short" if self.file.size < self.shard.size else "has changed"
         lost = f", so {self._first_lost_key()!r} and others cannot be trusted" if len(self.base["key"]) else ""
         return ShardError(
-            f"{name} {how} since it was indexed ({self.meta['size']:,} bytes then, {self.file.size:,} now){lost}. "
+            f"{name} {how} since it was indexed ({self.shard.size:,} bytes then, {self.file.size:,} now){lost}. "
             f"The index is stale. Restore the shard, or if it is right, run `streambatch index --force {name}`."
         )
 

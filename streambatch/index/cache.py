@@ -2,20 +2,18 @@
 
 import contextlib
 import os
-import shutil
+import uuid
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from streambatch.shards.files import File
 from streambatch.shards.part import Part, read_cached, write_parts
-from streambatch.shards.storage import Storage, digest
+from streambatch.shards.storage import Storage, digest, replacing
 from streambatch.shards.versions import INDEX_VERSION
 
 Parts = tuple[dict[str, Part], dict[str, Any]]
 
 _BY_FILE = ("indexes", "payload")  # Names there start with `file_prefix`.
-_BY_CORPUS = ("catalogs", "matches", "names", "lengths", "checked")
 
 
 def file_prefix(file: File) -> str:
@@ -42,20 +40,23 @@ def remembered(storage: Storage, kind: str, what: object, build: Callable[[], Pa
     return parts, meta
 
 
-def _finished_entries(folder: Path) -> list[Path]:
-    return [folder / name for name in os.listdir(folder) if not name.startswith(".")] if folder.is_dir() else []
+def _folders(files: Sequence[File]) -> list[str]:
+    return sorted(map(digest, {os.path.dirname(file.name) for file in files}))
 
 
 def forget(files: Sequence[File], storage: Storage) -> None:
-    """Removes all that came from these shards. Nothing says which corpora hold them, so those of all go."""
+    """Removes what came from these shards alone, and outdates what came from any corpus in their folders."""
     prefixes = set(map(file_prefix, files))
     for kind in _BY_FILE:
-        for path in _finished_entries(storage.folder / kind):
+        for path in storage.path(kind, "").iterdir():
             if path.name.partition("-")[0] in prefixes:
                 path.unlink(missing_ok=True)
-    for kind in _BY_CORPUS:
-        for path in _finished_entries(storage.folder / kind):
-            if path.is_dir():
-                shutil.rmtree(path, ignore_errors=True)
-            else:
-                path.unlink(missing_ok=True)
+    for folder in _folders(files):
+        with storage.lock("forgotten", folder), replacing(storage.path("forgotten", folder)) as file:
+            file.write(uuid.uuid4().bytes)
+
+
+def forgotten(files: Sequence[File], storage: Storage) -> list[str]:
+    """Changes whenever `forget` is called for one of these shards."""
+    paths = (storage.folder / "forgotten" / folder for folder in _folders(files))
+    return [path.read_bytes().hex() for path in paths if path.exists()]

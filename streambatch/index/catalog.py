@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +21,7 @@ from streambatch.plan.integers import Ints, edges_of
 from streambatch.shards.columns import bytes_of
 from streambatch.shards.files import File
 from streambatch.shards.part import Part
+from streambatch.shards.shard import Extent
 from streambatch.shards.transports import CONNECTIONS
 
 T = TypeVar("T")
@@ -116,7 +117,7 @@ def _summarise(indexed: Indexed, fields: Mapping[str, Field], target: int, *, de
         part = indexed.parts[field.part]
         bad |= unusable(field, part["form"])
         held = part.columns.get("size", 0 * size).astype(np.int64)
-        grain = max([grain, *(extent[1] for extent in part.meta["extents"])])
+        grain = max([grain, *(Extent.of(extent).size for extent in part.meta["extents"])])
         if isinstance(field, SequenceField):
             length, number, forms = output_numbers(field, part)
             lengths[name] = length.astype(np.int32 if length.max(initial=0) < 2**31 else np.int64)
@@ -198,6 +199,6 @@ def build_catalog(
         if name in summaries[0].lengths:
             columns["length"] = length = np.concatenate([summary.lengths.pop(name) for summary in summaries])
             hashes[name] = [xxhash.xxh3_64_hexdigest(length.data), int(length.sum(dtype=np.int64))]
-        parts[f"field:{name}"] = Part(columns, {"forms": [astuple(form) for form in forms]})
+        parts[f"field:{name}"] = Part(columns, {"forms": [form.saved() for form in forms]})
     found = sorted(set().union(*(summary.found for summary in summaries)))
     return parts, {"keys": hasher.hexdigest(), "lengths": hashes, "found": found}

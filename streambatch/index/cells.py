@@ -9,6 +9,7 @@ import numpy as np
 
 from streambatch.errors import ExampleError
 from streambatch.fields.base import BROKEN, MISSING, RAW, Cell, Field, Form, part_forms, part_values
+from streambatch.fields.codecs import FLAC
 from streambatch.index.parts import measure
 from streambatch.index.shard_index import Indexed
 from streambatch.plan.integers import Ints, stable_order
@@ -153,7 +154,7 @@ class Cells:
         except OSError as error:
             raise ExampleError(f"its file {path} cannot be opened ({error.strerror}). Restore it.") from error
         measured = (cell.length, replace(cell.form, via=""), cell.skip)
-        if blob.size != cell.data.size or (cell.form.codec in (RAW, "flac") and measure(field, blob) != measured):
+        if blob.size != cell.data.size or (cell.form.codec in (RAW, FLAC) and measure(field, blob) != measured):
             raise ExampleError(
                 f"its file {path} has changed since it was indexed. Restore it, or run `streambatch index --force`."
             )

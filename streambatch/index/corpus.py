@@ -1,6 +1,5 @@
 """A set of shards, read through their indexes."""
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
@@ -54,7 +53,7 @@ class Corpus:
     def __init__(self, files: Sequence[File], storage: Storage, key: str | None = None, *, dots: str = "auto") -> None:
         self.files = files
         self.storage = storage
-        self._dots = dots
+        self._naming = self._name_members(dots)
         self._own: OwnLengths | None = None
         self.fields: dict[str, Field] = {}
         self._key = None if key is None else Value(key)
@@ -75,15 +74,13 @@ class Corpus:
     def name(self) -> str:
         return self.files[0].name + (f" and {len(self.files) - 1} more" if len(self.files) > 1 else "")
 
-    @cached_property
-    def _naming(self) -> Naming:
-        return naming_of(self.files, self.storage, self._dots)
+    def _name_members(self, dots: str) -> Naming:
+        return naming_of(self.files, self.storage, dots)
 
     @cached_property
     def bases(self) -> list[Part]:
         """The base parts of a few shards, from which names are learnt."""
         numbers = spread_over(self.files, SAMPLED_SHARDS)
-        _ = self._naming  # Before any thread needs it.
         return list(each_shard([self.files[n] for n in numbers], lambda at: self._early(numbers[at], []).base))
 
     def bind(self, name: str, field: Field, *, search: bool = False) -> Field | None:
@@ -146,7 +143,7 @@ class Corpus:
     @cached_property
     def identity(self) -> str:
         """Names these very bytes, and the way in which they are taken apart into examples."""
-        root = self.storage.root and os.path.abspath(self.storage.root)
+        root = self.storage.absolute_root
         rule, edition = self._naming
         return digest([file.identity for file in self.files], self._key and self._key.stored, rule.mark, edition, root)
 

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streambatch.fields.base import BROKEN, RAW, part_forms
+from streambatch.fields.base import BROKEN, RAW, Form, part_forms
 from streambatch.plan.integers import Ints
 from streambatch.shards import bounds
 from streambatch.shards.parquetextents import is_extent
 from streambatch.shards.part import Part
+from streambatch.shards.shard import Extent
+from streambatch.shards.tar import OUTSIDE
 
 Test = Callable[[Any], bool]
-
-_LARGEST = 1 << 47  # Of any offset or count.
 
 
 def _is(*kinds: type) -> Test:
@@ -26,7 +26,7 @@ def _is(*kinds: type) -> Test:
 
 
 def _is_count(value: Any) -> bool:
-    return type(value) is int and 0 <= value < _LARGEST
+    return type(value) is int and 0 <= value < bounds.OFFSET
 
 
 def _is_rate(value: Any) -> bool:
@@ -46,14 +46,16 @@ def _or_none(test: Test) -> Test:
 
 
 def _is_form(value: Any) -> bool:
-    codec, dtype, shape, rate, via = value
-    numeric = type(dtype) is str and (not dtype or np.dtype(dtype).kind in "biufc")
-    small = _list_of(_is_count)(shape) and math.prod(shape) <= bounds.MEMBER_BYTES
-    return type(codec) is str and numeric and small and _is_rate(rate) and via in ("", "gzip", "path")
+    form = Form.load(value)
+    numeric = type(form.dtype) is str and (not form.dtype or np.dtype(form.dtype).kind in "biufc")
+    small = all(map(_is_count, form.shape)) and math.prod(form.shape) <= bounds.MEMBER_BYTES
+    return type(form.codec) is str and numeric and small and _is_rate(form.rate) and form.via in ("", "gzip", "path")
 
 
 _INDEX: dict[str, Test] = {"size": _is_count, "ends": _is(str)}
-_UNSEALED: dict[str, Test] = {"body": _is(str)}
+_VERSION_1: dict[str, Test] = {"body": _is(str)}
+_SEALED: dict[str, Test] = {"sealed": _is(bool)}
+_UNSEALED: dict[str, Test] = {**_VERSION_1, **_SEALED, "whole": _is(str)}
 _BASE: dict[str, Test] = {"stored": _dict_of(_is(str)), "ours": _is(bool), "rates": _dict_of(_is_rate)}
 _BY_FORMAT: dict[str, dict[str, Test]] = {
     "tar": {"counts": _dict_of(_is_count), "json": _dict_of(_is(str)), "unpacked_size": _or_none(_is_count)},
@@ -94,9 +96,9 @@ def _check_base(base: Part, size: int) -> None:
         return
     _require(base.meta["counts"].keys() == base.meta["stored"].keys(), "'counts'")
     for name in base.meta["stored"]:
-        _numbers(base, f"{name}:offset", BROKEN, size)
-        _numbers(base, f"{name}:size", BROKEN, size)
-        _numbers(base, f"{name}:gzip", BROKEN, 1)
+        _numbers(base, f"{name}:offset", OUTSIDE, size)
+        _numbers(base, f"{name}:size", OUTSIDE, size)
+        _numbers(base, f"{name}:gzip", OUTSIDE, 1)
 
 
 def _check_field(part: Part, base: Part, file_size: int) -> None:
@@ -115,8 +117,8 @@ def _check_field(part: Part, base: Part, file_size: int) -> None:
             type(members) is list and set(members) <= {*base.meta["stored"], *base.meta.get("nested", ())}, "'members'"
         )
         return
-    offset, size, skip = (_numbers(part, name, 0, _LARGEST) for name in ("offset", "size", "skip"))
-    end = max([file_size, *(extent[0] + extent[1] for extent in part.meta["extents"])])
+    offset, size, skip = (_numbers(part, name, 0, bounds.OFFSET) for name in ("offset", "size", "skip"))
+    end = max([file_size, *(Extent.of(extent).end for extent in part.meta["extents"])])
     inside = np.array([*(own.via != "path" for own in forms), False, False])[form]
     _require((offset + size <= end)[inside].all() and (size <= bounds.MEMBER_BYTES).all(), "column 'size'")
     raw = np.array([*(own.codec == RAW and own.via != "gzip" for own in forms), False, False])[form]
@@ -126,12 +128,17 @@ def _check_field(part: Part, base: Part, file_size: int) -> None:
 def check_layout(parts: Mapping[str, Part], meta: Mapping[str, Any]) -> None:
     """Raises ValueError with the reason."""
     try:
-        _check_entries(meta, _INDEX if meta.get("sealed") else _INDEX | _UNSEALED)
+        _check_entries(meta, _INDEX)
+        if meta["version"] == 1:
+            _check_entries(meta, _VERSION_1)
+        else:
+            _check_entries(meta, _SEALED if meta.get("sealed") else _UNSEALED)
         base = parts["base"]
         size = base.meta.get("unpacked_size") or meta["size"]
         _check_base(base, size)
         for part in {id(part): part for part in parts.values()}.values():  # A part may have several names.
-            for column in part.columns.values():
+            for name, column in part.columns.items():
+                _require(not name.endswith("checksum") or column.dtype == np.uint64, f"column {name!r}")
                 _require(len(column) == len(base["key"]), "row count")
                 if isinstance(column, pa.Array):
                     column.validate(full=True)

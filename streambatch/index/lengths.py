@@ -1,7 +1,10 @@
 """Caches the lengths that a user's code gives, for as long as that code behaves the same.
 
 Code is known by what it does to a sample of the corpus: its text and attributes hold both too much, such as a rank, and
-too little, such as the file of a lexicon. An example on which cached lengths prove wrong joins the sample for good.
+too little, such as the file of a lexicon. Two kinds of example are looked at beside the sample:
+
+- *Suspects*, which wrong lengths could keep out of every batch, are compared with the cache at each start.
+- *Witnesses*, on which cached lengths have proved wrong, join the sample, so that old and new code differ from then on.
 """
 
 import contextlib
@@ -32,7 +35,7 @@ _SAMPLE_RUN = 8  # Neighbours, which come in one request.
 _MOST_SAMPLED_SHARDS = 32
 _EXTREMES = 16
 _RETRIED = 64  # Unreadable examples, which new code may be able to read.
-_MOST_WITNESSES = 256
+_MOST_WITNESSES = 256  # The latest stay.
 _KEPT_BEHAVIOURS = 8  # For each corpus.
 _WITNESSES = "witnesses"
 

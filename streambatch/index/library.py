@@ -1,10 +1,10 @@
 """All the sources of a dataset, with their examples numbered as one."""
 
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -32,9 +32,7 @@ class Examples(Protocol):
     """What a reader needs to know of numbered examples. `examples` are ascending and distinct."""
 
     fields: dict[str, Field]
-
-    @property
-    def entries(self) -> dict[str, Entry]: ...
+    entries: dict[str, Entry]
 
     def find(self, name: str, examples: Ints) -> Iterator[Found]: ...
 
@@ -53,17 +51,18 @@ def too_many(failed: int, seen: int, rate: float, last: str) -> None:
         )
 
 
-def _refuse_other_layout(one: OpenSource, other: OpenSource) -> None:
-    """A batch holds rows of all corpora, so it cannot be padded or typed in two ways."""
-    for name, field in one.fields.items():
-        for option in field.batch_options if name in other.fields else ():
-            wishes = [getattr(source.fields[name], option, None) for source in (one, other)]
-            # Compared as text too, for NaN. A dtype equals None if it is NumPy's default.
-            if str(wishes[0]) != str(wishes[1]) and (option == "dtype" or wishes[0] != wishes[1]):
-                raise OptionError(
-                    f"{name!r} has {option}={wishes[0]} in {one.name}, but {wishes[1]} in {other.name}. That holds "
-                    "for whole batches, so set it once, in the dataset's fields."
-                )
+def _refuse_other_layout(name: str, sources: Sequence[OpenSource]) -> None:
+    """A batch holds rows of all corpora, so a field cannot be padded or typed in two ways."""
+    one, *others = sources
+    options = dict.fromkeys(option for source in sources for option in source.fields[name].batch_options)
+    for other, option in itertools.product(others, options):
+        wishes = [getattr(source.fields[name], option, None) for source in (one, other)]
+        # Compared as text too, for NaN. A dtype equals None if it is NumPy's default.
+        if str(wishes[0]) != str(wishes[1]) and (option == "dtype" or wishes[0] != wishes[1]):
+            raise OptionError(
+                f"{name!r} has {option}={wishes[0]} in {one.name}, but {wishes[1]} in {other.name}. That holds "
+                "for whole batches, so set it once, in the dataset's fields."
+            )
 
 
 class SourceMarks(NamedTuple):
@@ -104,13 +103,15 @@ class Library:
                     f"{source.name} has the sequence fields {source.sequences}, but the mix has {sequences}. "
                     "Name the fields, and map them for each corpus with sb.Source(..., fields=...)."
                 )
-            _refuse_other_layout(first, source)
+        for name in self.fields:
+            _refuse_other_layout(name, [source for source in self.sources if name in source.fields])
         if first.inferred and sequences:  # The lead is the longest.
             lead = max(sequences, key=lambda name: first.home(name).about_lengths(name)[1])
             self.fields = {lead: self.fields[lead], **self.fields}
         self.sequences = {name: field for name, field in self.fields.items() if isinstance(field, SequenceField)}
         self.dropped: Counter[str] = Counter()
         self.first_unreadable = ""
+        self.entries: dict[str, Entry] = {}  # The fields and tags whose type the selected examples settle.
         self._keep: list[Ints | None] = [None] * len(sources)
         self._groups: Sequence[Ints | None] = [None] * len(sources)
 
@@ -140,6 +141,7 @@ class Library:
                 log.warning("Skipping %d unreadable example(s), such as %s", failed, sample)
         if group_by is not None:
             self._groups = group_numbers(tables, group_by)
+        self.entries = self._entries()
 
     def _source_outputs(self, at: int, name: str) -> dict[Form, int]:
         source = self.sources[at]
@@ -172,9 +174,7 @@ class Library:
                 found.setdefault(form_of(source.fields[name].default, lists=lists) if form == ABSENT else form, example)
         return found
 
-    @cached_property
-    def entries(self) -> dict[str, Entry]:
-        """The fields and tags whose type is known before any is read. Ask only after `select`."""
+    def _entries(self) -> dict[str, Entry]:
         names = dict.fromkeys(name for source in self.sources for name in (*source.fields, *source.tags))
         return {
             name: Entry(frozenset(self.entry_forms(name)), getattr(self.fields.get(name), "dtype", None))

@@ -1,7 +1,7 @@
 """Runs a user's decoder or tokenizer over stored values, to learn their lengths."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -88,8 +88,8 @@ def behaviour(indexed: Indexed, field: SequenceField, rows: Ints) -> list[object
     def outcome(cell: Cell) -> object:
         measured = _measured(field, cell)
         own = Cell(cell.data, measured.length, measured.form, measured.skip)
-        forms = [astuple(measured.form), astuple(field.output(measured.form))]
-        return [measured.length, measured.skip, forms, field.cell_length(own), field.fingerprint(own)]
+        forms = [measured.form.saved(), field.output(measured.form).saved()]
+        return [measured.length, measured.skip, forms, field.cell_length(own), field.sample_output(own)]
 
     # A message may hold an address, or the order of a set.
     return ["unreadable" if isinstance(own, ExampleError) else own for own in _each(indexed, field, rows, outcome)]

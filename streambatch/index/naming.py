@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from streambatch.errors import OptionError, one_of
 from streambatch.index.beside import Beside
-from streambatch.index.cache import Parts, remembered
+from streambatch.index.cache import Parts, forgotten, remembered
 from streambatch.shards.columns import bytes_of
 from streambatch.shards.files import File
 from streambatch.shards.formats import open_shard
@@ -45,7 +45,7 @@ def naming_of(files: Sequence[File], storage: Storage, dots: str = "auto", *, ke
     with ThreadPoolExecutor(len(sampled)) as pool:
         run = pool.map if sampled[0].remote else map
         indexes = list(run(lambda file: find_companion(index_location(file.location), storage), sampled))
-    edition = digest([index and index.identity for index in indexes])
+    edition = digest([index and index.identity for index in indexes], forgotten(files, storage))
     if dots != "auto":
         return Naming(NameRule(dots), edition)
 

@@ -11,7 +11,7 @@ import numpy as np
 from streambatch.index.cells import Found
 from streambatch.plan.integers import Ints, run_edges, stable_order
 from streambatch.shards.buffer import Buffer
-from streambatch.shards.checksums import NO_CHECKSUM, checksum_of
+from streambatch.shards.checksums import NO_CHECKSUM, is_intact
 from streambatch.shards.files import File, Ranges
 from streambatch.shards.tar import member_column
 
@@ -25,10 +25,9 @@ class _Members:
 
 
 class Originals:
-    """Call `want`, and `connect` once every field has, and then `damaged`."""
+    """Where the members behind a window's small values lie, and their checksums. It shares a buffer as Cells do."""
 
-    def __init__(self, found: Iterable[Found], count: int, *, remote: bool) -> None:
-        """Unless `remote`, members of remote shards are left alone."""
+    def __init__(self, found: Iterable[Found], count: int, *, verify_remote: bool) -> None:
         self._members: dict[tuple[str, ...], _Members] = {}  # Many fields may lie in one member.
         self._sources: list[Ranges] = []
         numbers: dict[File, int] = {}
@@ -38,7 +37,7 @@ class Originals:
             if not own.indexed.verifies or not any(f"{name}:checksum" in base.columns for name in names):
                 continue
             file = own.indexed.shard.data(base)
-            if file.remote and not remote:
+            if file.remote and not verify_remote:
                 continue
             if names not in self._members:
                 self._members[names] = _Members(count)
@@ -67,5 +66,5 @@ class Originals:
             columns = (members.file, members.offset, members.size, members.checksum)
             rows = zip(*(column[which].tolist() for column in columns), strict=True)
             for place, (file, offset, size, checksum) in enumerate(rows):
-                if checksum != NO_CHECKSUM and checksum_of(self._sources[file].read(offset, size)) != checksum:
+                if checksum != NO_CHECKSUM and not is_intact(checksum, self._sources[file].read(offset, size)):
                     yield place

@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from streambatch.errors import ExampleError
-from streambatch.fields.base import BROKEN, MISSING, NO_FORM, RAW, Field, Form, SequenceField, guarded
+from streambatch.fields.base import BROKEN, MISSING, NO_FORM, RAW, Field, Form, SequenceField, guarded, refuse_oversize
 from streambatch.plan.integers import Ints
-from streambatch.shards import bounds
 from streambatch.shards.checksums import NO_CHECKSUM
 from streambatch.shards.inflate import gunzip
 from streambatch.shards.part import Part, present, strings
@@ -30,8 +29,11 @@ class Measured(NamedTuple):
     path: str | None = None
 
 
+_SMALL = Measured(NO_FORM, 0)  # A value that has neither length nor place.
+
+
 def _part(forms: list[Form], errors: dict[int, str], form: Ints, **columns: Ints) -> Part:
-    saved = [[found.codec, found.dtype, list(found.shape), found.rate, found.via] for found in forms]
+    saved = [own.saved() for own in forms]
     narrow = {name: column.astype(np.min_scalar_type(column.max(initial=0))) for name, column in columns.items()}
     meta = {"forms": saved, "errors": {str(row): why for row, why in errors.items()}, "extents": [], "paths": {}}
     return Part({"form": form.astype(np.int32), **narrow}, meta)
@@ -57,7 +59,7 @@ def part_of(results: Iterable[Measured | ExampleError | None]) -> Part:
         if result is not None:
             errors[row] = str(result)
         numbers.append(MISSING if result is None else BROKEN)
-        values.append(Measured(NO_FORM, 0))
+        values.append(_SMALL)
     columns = dict(zip(Measured._fields, zip(*values, strict=True), strict=False))
     places = {name: np.array(columns.get(name, ()), np.int64) for name in ("length", "offset", "size", "skip")}
     part = _part(list(forms), errors, np.array(numbers, np.int32), **places)
@@ -68,12 +70,7 @@ def part_of(results: Iterable[Measured | ExampleError | None]) -> Part:
 def measure(field: Field, data: Any) -> tuple[int, Form, int]:
     """What `field.measure` gives, within the limits on input."""
     length, form, skip = guarded(field.measure, data)
-    size = length * form.frame_bytes
-    if not 0 <= length <= bounds.FRAMES or size > bounds.MEMBER_BYTES:
-        raise ExampleError(
-            f"it declares {length:,} frames that decode to {size:,} bytes, over the limit of {bounds.FRAMES:,} frames "
-            f"or {bounds.MEMBER_BYTES:,} bytes. If that is true, split it."
-        )
+    refuse_oversize(length, form)
     return length, form, skip
 
 
@@ -107,7 +104,10 @@ def _from_values(field: Field, values: pa.Array | list[Any]) -> Part:
         part = _part([NO_FORM], {}, form, length=np.zeros(len(values), np.int64))
         return Part({**part.columns, "value": values}, {**part.meta, "json": False})
     values = values if isinstance(values, list) else values.to_pylist()
-    part = part_of(_measured(field, value) for value in values)
+    if isinstance(field, SequenceField):
+        part = part_of(_measured(field, value) for value in values)
+    else:
+        part = part_of(value if value is None or isinstance(value, ExampleError) else _SMALL for value in values)
     kept = [None if isinstance(value, ExampleError) else value for value in values]
     as_json = not all(value is None or (isinstance(value, str) and _encodes(value)) for value in kept)
     if as_json:

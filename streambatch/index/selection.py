@@ -14,8 +14,8 @@ from streambatch.index.source import OpenSource
 from streambatch.plan.integers import Ints
 
 
-class _Hashed(np.ndarray[Any, Any]):
-    """A column of text or objects, for which NumPy's set functions would compare every pair."""
+class _TextColumn(np.ndarray[Any, Any]):
+    """A column of text or objects, whose `np.isin` and `np.setdiff1d` use a set. NumPy's compare every pair."""
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         if function is np.isin:
@@ -23,7 +23,7 @@ class _Hashed(np.ndarray[Any, Any]):
                 return _is_in(*arguments, **options)
         if function is np.setdiff1d and len(arguments) == 2 and not options:
             distinct = np.unique(np.asarray(arguments[0]))
-            return distinct[_is_in(distinct, arguments[1], invert=True)].view(_Hashed)
+            return distinct[_is_in(distinct, arguments[1], invert=True)].view(_TextColumn)
         return super().__array_function__(function, types, arguments, options)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
@@ -31,7 +31,7 @@ class _Hashed(np.ndarray[Any, Any]):
         plain = np.asarray(array)
         if return_scalar:
             return plain[()]
-        return plain.view(_Hashed) if plain.dtype.hasobject else plain
+        return plain.view(_TextColumn) if plain.dtype.hasobject else plain
 
 
 def _is_in(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, **_: Any) -> Ints:  # noqa: ARG001
@@ -46,10 +46,10 @@ def as_array(values: list[Any]) -> Ints:
     """Metadata as a column that compares well: a missing text is "", and a missing number is NaN."""
     kinds = set(map(type, values))
     if kinds <= {str, type(None)}:
-        return np.array([value or "" for value in values], np.dtypes.StringDType()).view(_Hashed)
+        return np.array([value or "" for value in values], np.dtypes.StringDType()).view(_TextColumn)
     if kinds <= {int, float, bool, type(None)}:
         return np.array(values, float if type(None) in kinds else None)
-    return np.fromiter(values, object, len(values)).view(_Hashed)
+    return np.fromiter(values, object, len(values)).view(_TextColumn)
 
 
 def describe_form(form: Form) -> str:

@@ -1,7 +1,7 @@
 """One shard's index: a base part with its keys, and one part for each field that has been asked for."""
 
-import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from streambatch.errors import MissingExtraError, OptionError
@@ -46,8 +46,7 @@ class Indexed:
 
 
 def _cache_path(file: File, storage: Storage, rule: NameRule) -> Path:
-    root = storage.root and os.path.abspath(storage.root)
-    return storage.path("indexes", f"{file_prefix(file)}-{cached_name([rule.mark, root])}")
+    return storage.path("indexes", f"{file_prefix(file)}-{cached_name([rule.mark, storage.absolute_root])}")
 
 
 def _opened(file: File, storage: Storage, rule: NameRule, parts: dict[str, Part]) -> Indexed:
@@ -64,10 +63,38 @@ def _suffices(parts: dict[str, Part], fields: list[Field]) -> bool:
     return "base" in parts and all(field.part in parts for field in fields)
 
 
-def _added_to(origin: str, path: Path) -> dict[str, Part]:
-    """The cached parts, if they were made beside the same index, or like now beside none."""
-    parts, meta = read_cached(path)
-    return parts if meta.get("origin") == origin else {}
+@dataclass(frozen=True)
+class _Cached:
+    """The parts that the cache holds of a shard. They count only beside the index that they were made beside."""
+
+    path: Path
+    origin: str  # That index's checksum, or nothing.
+
+    def read(self) -> dict[str, Part]:
+        parts, meta = read_cached(self.path)
+        return parts if meta.get("origin") == self.origin else {}
+
+    def write(self, parts: dict[str, Part]) -> None:
+        write_parts(self.path, parts, {"origin": self.origin})
+
+
+def _completed(
+    file: File, storage: Storage, rule: NameRule, fields: list[Field], given: dict[str, Part], cached: _Cached
+) -> Indexed:
+    """The index with the `given` parts, and all others from the cache. What that lacks is built into it."""
+    if not file.remote:
+        parts = given if _suffices(given, fields) else given | cached.read()
+        if _suffices(parts, fields):
+            return _opened(file, storage, rule, parts)
+    with storage.lock("index", cached.path.name):
+        before = cached.read()  # Another process may have built it meanwhile.
+        indexed = _opened(file, storage, rule, given | before)
+        indexed.build(fields)
+        # A remote index is copied whole, so that workers need not ask for it.
+        after = {name: part for name, part in indexed.parts.items() if file.remote or name not in given}
+        if after.keys() != before.keys():
+            cached.write(after)
+    return indexed
 
 
 def open_index(
@@ -75,37 +102,23 @@ def open_index(
 ) -> Indexed:
     """A shard's index with the parts that `fields` need. What is missing is built once per machine, into the cache.
 
-    Only a caller that has had these very bytes verified before may do without `verify`.
+    Only a caller that has had these very bytes verified before, or will before it reads, may do without `verify`.
     """
     fields = list(fields)
     path = _cache_path(file, storage, rule)
-    if file.remote and not verify and _suffices(copied := read_cached(path)[0], fields):
-        return _opened(file, storage, rule, copied)
+    if file.remote and not verify and _suffices(copy := read_cached(path)[0], fields):
+        return _opened(file, storage, rule, copy)
     beside = Beside.of(file, storage, check=verify or file.remote)
-    origin = beside.checksum if beside else ""
-    stored: dict[str, Part] = {}
-    if beside and beside.serves(rule, storage):
-        stored = beside.parts
-        if verify:
-            beside.verify(storage)
-    elif beside:
-        beside.verify_ends()
-        rule = beside.rule_under(rule)
-    if not file.remote:
-        known = stored if _suffices(stored, fields) else stored | _added_to(origin, path)
-        if _suffices(known, fields):
-            return _opened(file, storage, rule, known)
-    with storage.lock("index", path.name):
-        cached = _added_to(origin, path)  # Another process may have built it meanwhile.
-        if beside and beside.meta["version"] == 1 and not stored and not cached:
-            warn_of_work("is indexed again, because its index is of version 1", file)
-        indexed = _opened(file, storage, rule, stored | cached)
-        indexed.build(fields)
-        # A remote index is copied whole, so that workers need not ask for it.
-        kept = {name: part for name, part in indexed.parts.items() if file.remote or name not in stored}
-        if kept.keys() != cached.keys():
-            write_parts(path, kept, {"origin": origin})
-    return indexed
+    if beside is None:
+        return _completed(file, storage, rule, fields, {}, _Cached(path, ""))
+    if verify:
+        beside.verify(rule, storage)
+    cached = _Cached(path, beside.checksum)
+    if beside.serves(rule, storage):
+        return _completed(file, storage, rule, fields, beside.parts, cached)
+    if beside.meta["version"] == 1 and not path.exists():
+        warn_of_work("is indexed again, because its index is of version 1", file)
+    return _completed(file, storage, beside.rule_under(rule), fields, {}, cached)
 
 
 def write_index(file: File, storage: Storage, rule: NameRule, path: Path) -> Indexed:

@@ -25,7 +25,7 @@ def _decoded(field: Field, cell: Cell) -> Any:
 
 def _damaged_originals(found: Found) -> set[int]:
     places = np.arange(len(found.rows))
-    originals = Originals([found._replace(places=places)], len(places), remote=True)
+    originals = Originals([found._replace(places=places)], len(places), verify_remote=True)
     buffer = Buffer()
     originals.want(buffer, places, places)
     originals.connect(buffer)

@@ -27,11 +27,13 @@ class Packing:
     split: bool = False
     aligned: bool = False
 
+    def __post_init__(self) -> None:
+        gap = whole("gap", self.gap, 0)
+        if isinstance(self.gap, float):  # Integers keep their type, which version 1 states are bound to.
+            vars(self).update(gap=gap)
+
     def check(self, axes: Sequence[Axis]) -> None:
         by_axis("packing", 0, axes)
-        gap = whole("gap", self.gap, 0)
-        if isinstance(self.gap, float):
-            vars(self)["gap"] = gap
         if self.split and (self.gap or any(axis.growth for axis in axes)):
             raise OptionError("Packing(split=True) takes no gap, and no transform that changes lengths.")
 

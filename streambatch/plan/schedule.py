@@ -13,7 +13,7 @@ from streambatch.plan.recipe import Budget, Recipe
 
 STATE_VERSION = 2
 
-# A state past these is damaged, and replaying it would take hours.
+# Replaying a state past these would take hours.
 _MOST_READERS = 1 << 20
 _MOST_STINTS = 2000
 
@@ -190,7 +190,7 @@ class Schedule:
         except (LookupError, TypeError, ValueError) as error:
             raise damaged_state(error) from error
         if len(stints) > _MOST_STINTS:
-            raise damaged_state(f"a history of {len(stints):,} settings")
+            raise OptionError(f"This state has over {_MOST_STINTS:,} changes of settings. Start the next epoch.")
         for stint in stints:
             if stint.budget.world_size * max(stint.workers, stint.budget.step_multiple) > _MOST_READERS:
                 raise damaged_state(f"{stint.budget.world_size:,} ranks of {stint.workers:,} workers")

@@ -115,7 +115,9 @@ class Share:
         others = [cells for name, cells in self._cells.items() if name not in self._tracks]
         # Reading only text from afar needs no request, and verifying it would take one for each example.
         found = (own for cells in self._cells.values() for own in cells.found)
-        self._originals = Originals(found, len(distinct), remote=any(cells.payload for cells in self._cells.values()))
+        self._originals = Originals(
+            found, len(distinct), verify_remote=any(cells.payload for cells in self._cells.values())
+        )
         self._originals.want(self.buffer, self._which, turn)
         for track in self._tracks.values():
             track.want(self.buffer)
@@ -247,8 +249,9 @@ class Share:
                 return None
             placed = self._layouts(draft)
             padded = self._fill(draft, placed, outputs, pool, failures)
+        stored = stored.without(failures.errors) if self._transforming.active else draft
         try:
-            return self._collated(draft, padded, placed, stored.without(failures.errors).values)
+            return self._collated(draft, padded, placed, stored.values)
         except ExampleError as error:  # From a user's collate or batch transform, which no one row can be blamed for.
             for row in draft.rows.tolist():
                 failures.add(row, error)
@@ -326,12 +329,12 @@ class Share:
 
     def _collated_values(self, name: str, column: list[Any], stored: list[Any]) -> Any:
         examples = self.assignment.examples
-        if entry := examples.entries.get(name):
-            changed = (
-                () if column is stored else (new for new, old in zip(column, stored, strict=True) if new is not old)
-            )
-            if all(map(entry.has_form_of, changed)):
-                return entry.collate(column)
+        entry = examples.entries.get(name)
+        if entry and column is not stored:  # A transform may have given values a type that the entry does not know.
+            changed = (new for new, old in zip(column, stored, strict=True) if new is not old)
+            entry = entry if all(map(entry.has_form_of, changed)) else None
+        if entry:
+            return entry.collate(column)
         return examples.fields[name].collate(column) if name in examples.fields else stack_values(column)
 
     def _describe_pieces(self, batch: Batch, job: Job, placed: dict[str, Layout]) -> None:

@@ -17,7 +17,7 @@ from streambatch.plan.rows import Axis
 from streambatch.reader.failures import Failures, RowError
 from streambatch.shards.batched import read_batched
 from streambatch.shards.buffer import Buffer, Lazy, merge
-from streambatch.shards.checksums import NO_CHECKSUM, checksum_of, damaged, matches, verify
+from streambatch.shards.checksums import NO_CHECKSUM, checksum_of, damaged, verify
 from streambatch.shards.files import Ranges
 
 _SMALL_BYTES = 2048  # Smaller pieces are gathered from memory, as a system call for each would cost more.
@@ -89,6 +89,12 @@ class Track:
         self.nbytes = int(self._count.sum()) * (self.output.frame_bytes if self.output else 0)
         self._small = self.copies and self.nbytes < len(size) * _SMALL_BYTES
         self._reach, self._tile = reach, max(_TILE // (1 if waveform else axis.hop), 1)
+        self._spans = (self._low, self._low + self._count) if self.copies else self._tiles()
+        self._whole = self._spans[1] - self._spans[0] == self._total  # Only such a read can be verified.
+        self._checksum = np.where(self._whole, cells.checksum[which], NO_CHECKSUM)
+        self._header_bytes = np.where(
+            self._checksum == NO_CHECKSUM, 0, cells.skip[which]
+        )  # What it covers before the frames.
         self._staged: Lazy[Ints] | None = None
         self._runs: dict[int, tuple[Callable[[], Ints], int]] = {}
 
@@ -115,13 +121,9 @@ class Track:
         if self.copies:
             self._first = cells.skip[which] + self._low * self._form.frame_bytes
             low, high = self._first, self._first + self._count * self._form.frame_bytes
-            self._whole = self._count == self._total
-            self._checksum = np.where(self._whole, cells.checksum[which], NO_CHECKSUM)
-            self._head = np.where(self._checksum == NO_CHECKSUM, 0, cells.skip[which])  # It is checksummed too.
-            cells.want(buffer, which, self._turn * (not self._small), low - self._head, high)
+            cells.want(buffer, which, self._turn * (not self._small), low - self._header_bytes, high)
             return
-        first, last = self._spans = self._tiles()
-        self._whole = last - first == self._total
+        first, last = self._spans
         size, length, total = cells.size[which], np.maximum(cells.length[which], 1), np.maximum(self._total, 1)
         frame = (size - cells.skip[which]) // length
         low = np.where(self._raw, cells.skip[which] + (first * length // total - _MARGIN) * frame, 0).clip(0)
@@ -142,7 +144,9 @@ class Track:
     def _plan_stage(self, buffer: Buffer) -> None:
         """Lays out all small pieces in one array, with room at its end for the widest row to overshoot."""
         frame, base = self._form.frame_bytes, self._shard << 48
-        low, high, number = merge(base + self._first - self._head, base + self._first + self._count * frame, 256)
+        low, high, number = merge(
+            base + self._first - self._header_bytes, base + self._first + self._count * frame, 256
+        )
         places = edges_of(high - low)
         self._first = places[number] + base + self._first - low[number]
         ranges = np.stack([low >> 48, low & (1 << 48) - 1, high & (1 << 48) - 1, places[:-1]])[:, high > low]
@@ -178,8 +182,7 @@ class Track:
     def _staged_frames(self, memory: Ints, row: int) -> Ints:
         first = self._first[row]
         last = first + self._count[row] * self._form.frame_bytes
-        if not matches(int(self._checksum[row]), memory[first - self._head[row] : last]):
-            raise damaged()
+        verify(int(self._checksum[row]), memory[first - self._header_bytes[row] : last])
         return memory[first:last].view(self._form.dtype)
 
     def _confirm_empty(self, row: int) -> None:
@@ -256,13 +259,15 @@ class Track:
         done = threaded and read_batched(sources, shards, firsts, out, places, sizes)
         if done and not checksums.any():
             return
-        columns = (rows, shards, firsts, places, places + sizes, self._head[rows], checksums)
+        columns = (rows, shards, firsts, places, places + sizes, self._header_bytes[rows], checksums)
         for row, shard, first, low, high, head, checksum in zip(*(column.tolist() for column in columns), strict=True):
             try:
                 if not done:
                     sources[shard].read_into(first, memory[low:high])
-                if checksum != NO_CHECKSUM:
+                if head:
                     verify(checksum, sources[shard].read(first - head, head), memory[low:high])
+                elif checksum != NO_CHECKSUM:
+                    verify(checksum, memory[low:high])
             except Error as error:
                 failures.add(row, error)
 
@@ -285,7 +290,7 @@ class Track:
         checked = rows[self._checksum[rows] != NO_CHECKSUM]
         if len(checked):
             view = memory.data
-            lows = self._first[checked] - self._head[checked]
+            lows = self._first[checked] - self._header_bytes[checked]
             highs = self._first[checked] + self._count[checked] * self._form.frame_bytes
             columns = (checked, lows, highs, self._checksum[checked])
             for row, low, high, checksum in zip(*(column.tolist() for column in columns), strict=True):

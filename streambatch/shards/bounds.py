@@ -9,3 +9,4 @@ NAME_BYTES = 1 << 20  # One long-name or PAX record.
 MEMBER_NAMES = 1000  # Different fields in one tar.
 JSON_DEPTH = 100
 SHARDS = 1_000_000  # From one brace pattern.
+OFFSET = 1 << 47  # Any offset or count in an index.

@@ -25,10 +25,10 @@ def damaged() -> ExampleError:
     )
 
 
-def matches(checksum: int, *pieces: Any) -> bool:
+def is_intact(checksum: int, *pieces: Any) -> bool:
     return checksum == NO_CHECKSUM or checksum_of(*pieces) == checksum
 
 
 def verify(checksum: int, *pieces: Any) -> None:
-    if not matches(checksum, *pieces):
+    if not is_intact(checksum, *pieces):
         raise damaged()

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -171,7 +171,8 @@ def _patterns(shards: object) -> Iterator[str]:
     if isinstance(shards, str | os.PathLike):
         yield from expand(os.fspath(shards).removeprefix("file://"))
     elif isinstance(shards, Iterable) and not isinstance(shards, bytes | dict):
-        for item in shards:
+        # The order of a set differs between processes, and ranks must agree.
+        for item in sorted(shards, key=str) if isinstance(shards, Set) else shards:
             yield from _patterns(item)
     else:
         raise OptionError(f"A shard is a path or URL, not {type(shards).__name__}. Pass paths, or Sources only.")

@@ -19,12 +19,15 @@ from streambatch.shards.waves import Wave, as_frames, as_wave, float_wav
 
 KEY_NAMES = ("__key__", "key", "id")
 
+_LOWEST_RATE = 1000  # Below this, the float in an (array, float) pair is more likely a score.
 _APART = 1024  # Bytes between two values of the stream, so that no read spans both.
 _JOINED_BYTES = 2048  # Arrays smaller than this are joined into one value.
 
 
 def _may_be_rate(value: Any) -> bool:
-    return isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer() and value >= 1000)
+    return isinstance(value, int | np.integer) or (
+        isinstance(value, float) and value.is_integer() and value >= _LOWEST_RATE
+    )
 
 
 def plain_value(value: Any) -> Any:

@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from streambatch.errors import ExampleError
-from streambatch.shards import columns
+from streambatch.shards import bounds, columns
 from streambatch.shards.files import File, Memory, Ranges, Shifted
 from streambatch.shards.listrows import flat_numbers
 from streambatch.shards.pages import CODECS, Page, decompress
 from streambatch.shards.parquetfile import READ_BYTES, ParquetFile
+from streambatch.shards.shard import Extent
 from streambatch.shards.structs import held_values, sample_rows
 from streambatch.shards.waves import Wave, float_wav
 
@@ -56,8 +57,7 @@ class ExtentList:
         """Where the next one will start."""
         if not self._extents:
             return self._file.size
-        start, size, *_ = self._extents[-1]
-        return int(start + size)
+        return Extent.of(self._extents[-1]).end
 
     def _add(self, size: int, *how: Any) -> None:
         if size > 0:
@@ -123,4 +123,4 @@ def is_extent(extent: Any, file_size: int) -> bool:
     name, group = where
     counts = [start, size, group]
     named = how in (BYTES, LISTS, SAMPLES, FILES) and isinstance(name, str)
-    return named and all(type(count) is int and 0 <= count < 2**47 for count in counts)
+    return named and all(type(count) is int and 0 <= count < bounds.OFFSET for count in counts)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple
 
 from streambatch.errors import ExampleError, ShardError
-from streambatch.shards.checksums import damaged, matches
+from streambatch.shards.checksums import damaged, is_intact
 from streambatch.shards.files import Blob, File
 from streambatch.shards.formats import format_of
 from streambatch.shards.inflate import DAMAGE, gunzip, opener
@@ -79,11 +79,12 @@ def _contents(stream: Any, name: str, *, verify: bool) -> Iterator[_Content]:
         data = source.read(member.offset, member.size)
         if len(data) < member.size:
             raise ShardError(f"{name} is cut short inside {member.name!r}. Fetch or write the shard again.")
-        plain = member._replace(name=without_gz(member.name))
-        if verify and not matches(member.checksum, data):
-            yield _Content(plain, damaged())
+        if verify and not is_intact(member.checksum, data):
+            yield _Content(member, damaged())
+        elif (plain := without_gz(member.name)) != member.name:
+            yield _Content(member._replace(name=plain), _inflated(data))
         else:
-            yield _Content(plain, data if plain.name == member.name else _inflated(data))
+            yield _Content(member, data)
 
 
 def _inflated(data: bytes) -> bytes | ExampleError:

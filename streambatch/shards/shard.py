@@ -163,6 +163,21 @@ class Lists:
     checksum: Ints | None = None  # Of each row's frames, as uint64, if any row has one.
 
 
+class Extent(NamedTuple):
+    """A range of a shard's stream. An index holds it as a list that goes on with what the shard needs to load it."""
+
+    start: int
+    size: int
+
+    @staticmethod
+    def of(saved: Sequence[Any]) -> "Extent":
+        return Extent(*saved[:2])
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+
 class Shard:
     """A shard's stream is its file, followed by extents: ranges that exist only once they are decoded."""
 

@@ -98,6 +98,10 @@ class Storage:
         return path.exists()
 
     @property
+    def absolute_root(self) -> str | None:
+        return os.path.abspath(self.root) if self.root else None
+
+    @property
     def cap(self) -> int:
         """The most bytes of each part of the cache that is bounded."""
         return self.cache_bytes or _CACHE_BYTES

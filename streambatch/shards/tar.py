@@ -41,9 +41,9 @@ from streambatch.shards.tarnames import (
 from streambatch.shards.tarstream import Member, members, with_links_followed
 from streambatch.shards.versions import SHARD_VERSION
 
-ABSENT = -1  # In place of a member's size.
+NO_MEMBER = -1  # In place of a member's size.
+OUTSIDE = -2  # Likewise, for a link that leaves the archive.
 
-_OUTSIDE = -2  # Likewise, for a link that leaves the archive.
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -114,12 +114,12 @@ class MemberShard(Shard):
 def _member_columns(field: str, held: dict[int, Member], count: int) -> dict[str, Ints]:
     """The columns of one field, from each example's member."""
     rows = list(held)
-    offset = np.full(count, ABSENT)
-    size = np.full(count, ABSENT)
+    offset = np.full(count, NO_MEMBER)
+    size = np.full(count, NO_MEMBER)
     gzip = np.zeros(count, np.int8)
     checksum = np.zeros(count, np.uint64)
     offset[rows] = [member.offset for member in held.values()]
-    size[rows] = [member.size if member.link is None else _OUTSIDE for member in held.values()]
+    size[rows] = [member.size if member.link is None else OUTSIDE for member in held.values()]
     gzip[rows] = [member.name != without_gz(member.name) for member in held.values()]
     checksum[rows] = np.array([member.checksum for member in held.values()], np.uint64)
     columns = {f"{field}:offset": offset, f"{field}:size": size, f"{field}:gzip": gzip}
@@ -133,7 +133,7 @@ def member_column(base: Part, names: Sequence[str], what: str) -> Ints:
     nothing = np.zeros(len(base["key"]), np.uint64)
     column = base.columns.get(f"{names[-1]}:{what}", nothing)
     for name in reversed(names[:-1]):
-        column = np.where(base[f"{name}:size"] == ABSENT, column, base.columns.get(f"{name}:{what}", nothing))
+        column = np.where(base[f"{name}:size"] == NO_MEMBER, column, base.columns.get(f"{name}:{what}", nothing))
     return np.asarray(column)
 
 
@@ -220,9 +220,9 @@ class TarShard(MemberShard):
         data = self.data(base)
         columns = (member_column(base, column.names, what).tolist() for what in ("offset", "size", "gzip", "checksum"))
         for offset, size, gzip, checksum in zip(*columns, strict=True):
-            if size == ABSENT:
+            if size == NO_MEMBER:
                 yield None
-            elif size == _OUTSIDE:
+            elif size == OUTSIDE:
                 yield ExampleError(
                     "it is a link to a file outside the archive. Pack the shard with `tar --dereference`."
                 )

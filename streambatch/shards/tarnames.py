@@ -127,19 +127,25 @@ class _Evidence:
     def extends_an_example(self, word: str) -> bool:
         """The strong sign of a label: its members lie beside plainer ones."""
         paired = self._paired[word]
-        if paired * 2 > self.uses[word] or (paired and word.isidentifier()):
+        if paired and word.isidentifier():  # a.wav a.tgt.wav
             return True
+        if paired * 2 > self.uses[word]:  # a.wav a.0.wav, but not one t_1.wav among t_1.5.wav t_2.5.wav t_3.5.wav
+            return True
+        # a.wav a.fbank.npy, but not talk.txt beside a hundred of talk.0001.wav
         return self._beside[word] * 2 > self.uses[word] and len(self.uses) <= max(self._stems, _FEW_WORDS)
 
     def is_label(self, word: str) -> bool:
         if self.extends_an_example(word):
             return True
-        if not word.isidentifier() or self.uses[word] * 2 < self._stems:
+        if not word.isidentifier():  # sp0.9-utt.wav
             return False
-        if self._complete[word] and len(self.uses) == 1:
+        if self.uses[word] * 2 < self._stems:  # Most examples lack it: a.x.wav b.y.wav c.z.wav
             return False
-        if re.fullmatch(r"[A-Za-z_]+", word):
+        if self._complete[word] and len(self.uses) == 1:  # a.slow.wav a.slow.txt
+            return False
+        if re.fullmatch(r"[A-Za-z_]+", word):  # a.clean.wav a.noisy.wav
             return len(self.uses) <= max(self._stems, _FEW_WORDS)
+        # a.fbank80.npy b.fbank80.npy, but not spk.utt1.wav spk.utt2.wav
         return self._stems > 1 and len(self.uses) <= self._stems
 
 

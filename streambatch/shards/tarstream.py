@@ -20,6 +20,9 @@ END_BYTES = 2 * BLOCK  # The zeros that end an archive.
 CHECKSUM_AT = 500
 CHECKSUM_MARK = b"xxh3"
 
+SIZE = slice(124, 136)  # Places in a header.
+SUM = slice(148, 156)
+
 _ZEROS = bytes(BLOCK)
 _EXTENSIONS = b"xgLKX"  # Kinds of header that describe the next member, or all that follow.
 _WITHOUT_DATA = b"123456"  # Links, devices, folders and pipes.
@@ -70,8 +73,8 @@ def _records(data: bytes) -> dict[str, str]:
 
 def _sound(header: bytes) -> bool:
     # Adler-32 holds 1 + the sum of the bytes, modulo 65521, and is far faster than sum().
-    total = (zlib.adler32(header) & 0xFFFF) - (zlib.adler32(header[148:156]) & 0xFFFF) + 8 * ord(" ")
-    excess = total - _number(header[148:156])
+    total = (zlib.adler32(header) & 0xFFFF) - (zlib.adler32(header[SUM]) & 0xFFFF) + 8 * ord(" ")
+    excess = total - _number(header[SUM])
     # Some old programs sum the bytes as signed.
     return excess % 65521 == 0 or (excess - 256 * sum(byte > 127 for byte in header)) % 65521 == 0
 
@@ -151,7 +154,7 @@ class _Walk:
         if not _sound(header):
             raise ValueError("a wrong checksum")
         kind = header[156:157]
-        size = _number(header[124:136])
+        size = _number(header[SIZE])
         member = None
         if kind in _EXTENSIONS:
             self._extension(kind, size)

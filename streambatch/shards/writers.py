@@ -111,10 +111,10 @@ def _header(name: str, size: int, checksum: int) -> bytes:
         records = b""
         header = bytearray(_BLANK)
         header[: len(name)] = name.encode()
-        header[124:135] = b"%011o" % size
+        header[tarstream.SIZE] = b"%011o\0" % size
     header[tarstream.CHECKSUM_AT :] = checksum.to_bytes(8, "big") + tarstream.CHECKSUM_MARK
-    header[148:156] = b" " * 8  # The header's own sum counts its place as blank.
-    header[148:155] = b"%06o\0" % sum(header.translate(None, b"\0"))
+    header[tarstream.SUM] = b" " * 8  # The header's own sum counts its place as blank.
+    header[tarstream.SUM] = b"%06o\0 " % sum(header.translate(None, b"\0"))
     return records + header
 
 

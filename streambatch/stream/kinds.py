@@ -6,7 +6,8 @@ import mmap
 import os
 import stat
 import struct
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
+from dataclasses import replace
 from typing import Any
 
 from streambatch.errors import OptionError, ShardError
@@ -29,6 +30,8 @@ def is_shard(item: Any) -> bool:
 
 def is_stream(source: Any) -> bool:
     """For what `identified` returned."""
+    if isinstance(source, Source):
+        return is_stream(source.shards)
     if isinstance(source, list | tuple):
         return bool(source) and isinstance(source[0], Mapping)
     return is_pipe(source) or not is_shard(source)
@@ -71,6 +74,8 @@ def _is_plain_iterator(source: Any) -> bool:
 
 def identified(source: Any) -> Any:
     """An iterator or collection of shards as a list. Other iterables are not started here, and count as streams."""
+    if isinstance(source, Source):
+        return replace(source, shards=identified(source.shards))
     if is_shard(source) or is_pipe(source) or isinstance(source, list | tuple | Mapping | bytes):
         return source
     if _is_plain_iterator(source):
@@ -81,7 +86,5 @@ def identified(source: Any) -> Any:
             )
         return [*taken, *source] if is_shard(taken[0]) else Started(taken, source)
     if isinstance(source, Collection) and all(map(is_shard, source)):
-        if isinstance(source, set | frozenset):  # Their order differs between processes.
-            return sorted(source, key=str)
-        return list(source)
+        return [source] if isinstance(source, Set) else list(source)  # A set is put in order where it is read.
     return source

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch.utils.data._utils import worker as torch_worker
@@ -31,28 +31,32 @@ def _intercept(utils: Any) -> None:
     utils.pytorch_worker_info = pytorch_worker_info
 
 
-def iterate_as(source: Iterable[Any], rank: Rank, *, sees_worker: bool) -> Iterator[Any]:
-    """Iterates while webdataset takes `rank` for its own.
+def call_as(function: Callable[[], Any], rank: Rank, *, sees_worker: bool) -> Any:
+    """Calls `function` while webdataset takes `rank` for its own.
 
     A source may or may not split itself by worker. Unless it `sees_worker`, it seems to run outside one, and cannot.
     """
     if utils := sys.modules.get("webdataset.utils"):
         _intercept(utils)
-    examples: Iterator[Any] | None = None
+    info = torch_worker._worker_info
+    if not sees_worker:
+        torch_worker._worker_info = None
+    token = _told_rank.set(rank)
+    try:
+        return function()
+    finally:
+        _told_rank.reset(token)
+        torch_worker._worker_info = info
+
+
+def iterate_as(source: Iterable[Any], rank: Rank, *, sees_worker: bool) -> Iterator[Any]:
+    """Takes each step through the source with `call_as`."""
+    step = call_as(partial(iter, source), rank, sees_worker=sees_worker).__next__
     while True:
-        info = torch_worker._worker_info
-        if not sees_worker:
-            torch_worker._worker_info = None
-        token = _told_rank.set(rank)
         try:
-            if examples is None:
-                examples = iter(source)
-            example = next(examples)
+            example = call_as(step, rank, sees_worker=sees_worker)
         except StopIteration:
             return
-        finally:
-            _told_rank.reset(token)
-            torch_worker._worker_info = info
         yield example
 
 

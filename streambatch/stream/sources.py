@@ -127,7 +127,7 @@ class Feed:
         source = self._source
         rank = Rank(seat.rank, seat.world_size)
         if callable(source) and not hasattr(source, "__iter__"):
-            made = next(peers.iterate_as((source() for _ in range(1)), ALONE, sees_worker=False))
+            made = peers.call_as(source, ALONE, sees_worker=False)
             peers.refuse_other_split(made, rank)
             source = peers.undecoded(made)
         if hasattr(source, "set_epoch"):

@@ -11,12 +11,14 @@ from streambatch.fields.base import Field, SequenceField
 from streambatch.index.catalog import build_catalog
 from streambatch.index.corpus import Corpus
 from streambatch.index.measuring import attach, carried, measured_shard
+from streambatch.index.naming import Naming
 from streambatch.index.shard_index import Indexed
 from streambatch.shards.memory import MemoryShard
 from streambatch.shards.part import Part
 from streambatch.shards.records import Record
 from streambatch.shards.shard import resolve
 from streambatch.shards.storage import Storage
+from streambatch.shards.tarnames import NameRule
 
 
 class WindowCorpus(Corpus):
@@ -26,6 +28,9 @@ class WindowCorpus(Corpus):
         super().__init__([shard.file], storage)
         self._held, self._settled = held, settled
         self._indexed = Indexed(shard, {"base": shard.scan()})
+
+    def _name_members(self, dots: str) -> Naming:
+        return Naming(NameRule(dots), "")  # The examples have their keys already.
 
     @cached_property
     def bases(self) -> list[Part]:

@@ -54,6 +54,28 @@ def test_a_sources_field_keeps_the_options_that_it_does_not_set(tmp_path):
         batch_of([source, other], {"audio": sb.Audio(pad_value=-1)})
 
 
+def test_an_option_that_a_source_gives_at_its_default_still_counts(tmp_path):
+    sb.write([{"x": np.ones(2)}, {"x": np.ones(1)}, {"n": 1}], tmp_path)
+    source = sb.Source(tmp_path, fields={"x": sb.Array(pad_value=0)})
+    batch = batch_of([source], {"x": sb.Array(pad_value=-1, pad_side="left", optional=True)})
+    assert batch["x"].tolist() == [[1, 1], [0, 1], [0, 0]]
+
+
+def test_all_sources_that_have_a_value_must_agree_on_its_type(tmp_path):
+    shards = write_features(tmp_path, [1])
+    typed = [sb.Source(shards, fields={"n": sb.Value(dtype=dtype)}) for dtype in ("float16", "float64")]
+    with pytest.raises(sb.OptionError, match=r"dtype=float16 in .* but float64"):
+        batch_of([sb.Source(shards, tags={"n": 1}), *typed], {"x": sb.Array()})
+
+
+@pytest.mark.parametrize("holder", [set, lambda paths: iter(sorted(paths))])
+@pytest.mark.parametrize("wrap", [lambda own: own, sb.Source, lambda own: [sb.Source(own)]])
+def test_sets_and_iterators_of_paths_are_indexed_in_one_order(tmp_path, holder, wrap):
+    write_features(tmp_path, [1] * 12, shard_examples=1)
+    dataset = sb.BatchDataset(wrap(holder(map(str, tmp_path.glob("*.tar")))), max_cuts=99, ordering="stored")
+    assert dataset.plan().keys == [[f"u{n}" for n in range(12)]]
+
+
 @pytest.fixture(params=["tar", "parquet"])
 def pair(request, tmp_path):
     for name, level in (("noisy", 0.5), ("clean", 0.25)):

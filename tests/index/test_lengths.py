@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import streambatch as sb
+from streambatch.cli.main import main
 from streambatch.index import lengths
 from tests.corpora import load, npy, once, pack, seen
 
@@ -81,6 +82,17 @@ def test_the_same_behaviour_is_measured_once_whatever_the_code_holds(shards, kin
         sizes.add(cache_size(shards))
         assert ("rare" in calls) == (rank == 0)
     assert len(sizes) == 1
+
+
+def test_forcing_an_index_drops_the_lengths_of_its_own_corpus_only(shards, tmp_path, monkeypatch):
+    monkeypatch.setenv("STREAMBATCH_CACHE", str(tmp_path / "cache"))
+    calls = []
+    field = sb.Tokens("text", lambda text: calls.append(text) or [1])
+    dataset_of(shards, field)
+    for forced, times in ((pack(tmp_path / "other" / "0.tar", {"a.txt": b"a"}), 1), (shards, 2)):
+        main(["index", "--force", str(forced)])
+        dataset_of(shards, field)
+        assert calls.count("a rare a") == times
 
 
 def test_a_new_version_is_measured_again(shards):

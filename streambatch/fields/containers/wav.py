@@ -123,7 +123,7 @@ def padded_side(samples: Blob, bits: int) -> str | None:
         words = np.frombuffer(data, "<i4", len(data) // 4)
         high = high and not (words << bits).any()
         # Above a low sample are zeros or copies of its sign.
-        low = low and bool(((words >> bits == 0) | (words >> bits - 1 == -1)).all())
+        low = low and bool((((words >> bits) == 0) | ((words >> (bits - 1)) == -1)).all())
         if not (high and low) and len(np.unique(words)) > 256:  # Sound, and so no accident.
             break
     if high:
