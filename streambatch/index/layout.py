@@ -13,6 +13,7 @@ import pyarrow as pa
 from streambatch.fields.base import BROKEN, RAW, Form, part_forms
 from streambatch.plan.integers import Ints
 from streambatch.shards import bounds
+from streambatch.shards.checksums import NO_CHECKSUM
 from streambatch.shards.parquetextents import is_extent
 from streambatch.shards.part import Part
 from streambatch.shards.shard import Extent
@@ -96,9 +97,12 @@ def _check_base(base: Part, size: int) -> None:
         return
     _require(base.meta["counts"].keys() == base.meta["stored"].keys(), "'counts'")
     for name in base.meta["stored"]:
-        _numbers(base, f"{name}:offset", OUTSIDE, size)
-        _numbers(base, f"{name}:size", OUTSIDE, size)
+        start = _numbers(base, f"{name}:offset", OUTSIDE, size)
+        length = _numbers(base, f"{name}:size", OUTSIDE, size)
         _numbers(base, f"{name}:gzip", OUTSIDE, 1)
+        if f"{name}:checksum" in base.columns:
+            inside = (start >= 0) & (length >= 0) & (start + length <= size)
+            _require(inside[base[f"{name}:checksum"] != NO_CHECKSUM].all(), f"column '{name}:checksum'")
 
 
 def _check_field(part: Part, base: Part, file_size: int) -> None:

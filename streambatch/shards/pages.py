@@ -11,10 +11,12 @@ from typing import Any
 import pyarrow as pa
 
 from streambatch.shards.files import Blob, File
+from streambatch.shards.thrift import Thrift
 
 CODECS = {"UNCOMPRESSED": None, "SNAPPY": "snappy", "GZIP": "gzip", "BROTLI": "brotli", "ZSTD": "zstd"}
 
-_HEADER_BYTES = 16 << 10
+_HEADER_BYTES, _MOST_HEADER_BYTES = 1 << 10, 16 << 20  # Only statistics of long values make a header long.
+_HARMLESS_BYTES = 16 << 20
 _PREFIX_BYTES = 4  # The length before a run of levels, or before a value of bytes.
 _MOST_BYTES = 2**31 - 1  # Sizes are 32-bit.
 
@@ -25,10 +27,6 @@ _HEADER = {1: "type", 2: "raw", 3: "stored", 4: "crc", 5: "data", 7: "dictionary
 _DATA_HEADER = {1: "count", 2: "encoding", 3: "definition_encoding", 4: "repetition_encoding"}
 _DICTIONARY_HEADER = {1: "count"}
 _DATA_V2_HEADER = {1: "count", 4: "encoding", 5: "definition_bytes", 6: "repetition_bytes", 7: "compressed"}
-
-# Types of Thrift's compact protocol.
-_TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 1, 2, 4, 5, 6, 8, 12
-_MOST_DEPTH = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,52 +72,6 @@ class Page:
 
 def decompress(stored: Any, raw: int, codec: str | None) -> memoryview:
     return memoryview(pa.decompress(stored, raw, codec) if codec else stored).cast("B")
-
-
-class _Thrift:
-    """Reads the part of Thrift's compact protocol that page headers use."""
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-        self.at = 0
-
-    def _byte(self) -> int:
-        self.at += 1
-        return self._data[self.at - 1]
-
-    def _varint(self) -> int:
-        value = 0
-        for shift in range(0, 64, 7):
-            byte = self._byte()
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return value
-        raise ValueError("a number in a page header does not end")
-
-    def _value(self, kind: int, depth: int) -> Any:
-        if kind in (_TRUE, _FALSE):
-            return kind == _TRUE
-        if kind in (_I16, _I32, _I64):
-            zigzag = self._varint()
-            return (zigzag >> 1) ^ -(zigzag & 1)
-        if kind == _BINARY:  # Only statistics, which are not needed.
-            size = self._varint()
-            self.at += size
-            return None
-        if kind == _STRUCT and depth < _MOST_DEPTH:
-            return self.struct(depth + 1)
-        raise ValueError("a page header has a field of an unknown type")
-
-    def struct(self, depth: int = 0) -> dict[int, Any]:
-        fields = {}
-        number = 0
-        while mark := self._byte():
-            step, kind = divmod(mark, 16)
-            if not step:
-                raise ValueError("a page header has an unknown field")
-            number += step
-            fields[number] = self._value(kind, depth)
-        return fields
 
 
 def _named(fields: dict[int, Any], names: dict[int, str]) -> dict[str, Any]:
@@ -169,18 +121,51 @@ def _page(header: dict[str, Any], offset: int, codec: str | None, level_runs: in
     )
 
 
+def _header_at(chunk: Blob, at: int) -> tuple[dict[str, Any], int]:
+    """A page's header, and where its stored bytes start."""
+    size = _HEADER_BYTES
+    while True:
+        thrift = Thrift(chunk.read(at, size))
+        try:
+            return _named(thrift.struct(), _HEADER), at + thrift.at
+        except IndexError:
+            if size >= min(chunk.size - at, _MOST_HEADER_BYTES):
+                raise
+        size *= 16
+
+
 def pages(chunk: Blob, codec: str | None, level_runs: int) -> list[Page]:
     """The pages of a column chunk, or none if it is not understood. pyarrow then says what is wrong, if anything is."""
     found = []
     at = 0
     try:
         while at < chunk.size:
-            thrift = _Thrift(chunk.read(at, _HEADER_BYTES))
-            header = _named(thrift.struct(), _HEADER)
-            start = at + thrift.at
+            header, start = _header_at(chunk, at)
             at = start + _size(header["stored"], chunk.size - start)
             if page := _page(header, chunk.offset + start, codec, level_runs):
                 found.append(page)
     except (ValueError, LookupError, TypeError):
         return []
     return found
+
+
+def check_sizes(rest: Blob, values: int, raw_bytes: int) -> None:
+    """Raises ValueError if a header claims more than its chunk can hold. pyarrow would allocate gigabytes on trust.
+
+    `rest` is the file from the chunk's start, since some writers understate a chunk's size.
+    """
+    most_raw = max(raw_bytes, _HARMLESS_BYTES)
+    at = 0
+    try:
+        while values > 0:
+            header, start = _header_at(rest, at)
+            at = start + _size(header["stored"], rest.size - start)
+            raw = _size(header["raw"], most_raw)
+            if header["type"] == _DICTIONARY:
+                _size(_named(header["dictionary"], _DICTIONARY_HEADER)["count"], raw)
+            elif header["type"] == _DATA:
+                values -= _size(_named(header["data"], _DATA_HEADER)["count"], values)
+            elif header["type"] == _DATA_V2:
+                values -= _size(_named(header["data_v2"], _DATA_V2_HEADER)["count"], values)
+    except (LookupError, TypeError):
+        raise ValueError("a page header is incomplete") from None

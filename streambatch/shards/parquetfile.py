@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from streambatch.errors import Error, ShardError
 from streambatch.shards import columns
 from streambatch.shards.files import Blob, BlobIO, File
-from streambatch.shards.pages import CODECS, Page, pages
+from streambatch.shards.pages import CODECS, Page, check_sizes, pages
 
 READ_BYTES = 16 << 20
 PAGED_ROW_BYTES = 2048  # Below this, pyarrow decodes a row group faster than Python could walk its pages.
@@ -24,6 +24,11 @@ _LOCAL_BUFFER, _REMOTE_BUFFER = 1 << 20, 8 << 20
 class _Footer(NamedTuple):
     metadata: Any
     schema: pa.Schema
+
+
+def _start(chunk: Any) -> int:
+    start: int = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    return start
 
 
 class ParquetFile:
@@ -81,12 +86,24 @@ class ParquetFile:
         about = self._footer.metadata.row_group(group)
         return [about.column(at) for at in range(about.num_columns)]
 
+    def _chunks_of(self, group: int, names: Sequence[str] | None) -> list[Any]:
+        prefixes = tuple(f"{name}." for name in names) if names else ""
+        return [chunk for chunk in self._chunks(group) if f"{chunk.path_in_schema}.".startswith(prefixes)]
+
     def size(self, group: int, names: Sequence[str] | None) -> int:
         """About the decompressed bytes of some columns of a row group, or of all."""
-        prefixes = tuple(names or [""])
         with self.reading():
-            chunks = [chunk for chunk in self._chunks(group) if chunk.path_in_schema.startswith(prefixes)]
-        return sum(chunk.total_uncompressed_size for chunk in chunks)
+            return sum(chunk.total_uncompressed_size for chunk in self._chunks_of(group, names))
+
+    def _check_pages(self, group: int, names: Sequence[str] | None) -> None:
+        if self.file.remote:  # It would take a request for each page.
+            return
+        for chunk in self._chunks_of(group, names):
+            start = _start(chunk)
+            if not 0 <= start <= self.file.size:
+                raise ValueError(f"a column of row group {group} lies outside the file")
+            rest = Blob(self.file, start, self.file.size - start)
+            check_sizes(rest, chunk.num_values, chunk.total_uncompressed_size)
 
     def batches(
         self, names: Sequence[str] | None, groups: Sequence[int] | None = None, size: int = READ_BYTES
@@ -97,6 +114,7 @@ class ParquetFile:
                 count = self._footer.metadata.row_group(group).num_rows
                 rows = size * count // max(self.size(group, names), 1)
                 rows = min(max(rows, 1), _MOST_BATCH_ROWS)
+                self._check_pages(group, names)
                 read = 0
                 for batch in opened.iter_batches(rows, row_groups=[group], columns=names, use_threads=False):
                     read += len(batch)
@@ -114,6 +132,7 @@ class ParquetFile:
     def first_rows(self, name: str, count: int) -> pa.Array:
         """Up to `count` rows from the start of a column. The file must have rows."""
         with self.reading(), self._open(self._footer.metadata) as opened:
+            self._check_pages(min(self.groups), [name])
             for batch in opened.iter_batches(count, [min(self.groups)], [name], use_threads=False):
                 return columns.select(batch, name)
             raise ValueError("its first row group gives no rows")
@@ -151,7 +170,7 @@ class ParquetFile:
         small = chunk.total_uncompressed_size < self.groups[group] * PAGED_ROW_BYTES
         if small or chunk.compression not in CODECS or described.physical_type != physical:
             return []
-        start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+        start = _start(chunk)
         if not 0 <= start <= self.file.size - chunk.total_compressed_size:
             return []
         level_runs = (described.max_definition_level > 0) + (described.max_repetition_level > 0)
