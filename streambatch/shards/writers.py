@@ -3,7 +3,7 @@
 import io
 import json
 import tarfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, BinaryIO
@@ -124,10 +124,23 @@ def _tar_record(notes: Notes, contents: xxhash.xxh3_128, size: int) -> bytes:
     return tarfile.TarInfo.create_pax_global_header({tarstream.OURS: record})
 
 
+def _with_empty_arrays(examples: Iterable[tuple[str, Values]]) -> Iterator[tuple[str, Values]]:
+    """An empty list becomes an array where earlier examples have arrays. As JSON, it would be read as missing."""
+    empties: dict[str, Ints] = {}
+    for key, given in examples:
+        values = dict(given)
+        for name, value in given.items():
+            if name in empties and isinstance(value, list) and not value:
+                values[name] = empties[name]
+            elif name not in empties and isinstance(value, np.ndarray) and value.ndim:
+                empties[name] = np.empty((0, *value.shape[1:]), value.dtype)
+        yield key, values
+
+
 def write_tar(out: BinaryIO, examples: Iterable[tuple[str, Values]], notes: Notes) -> None:
     contents = xxhash.xxh3_128()  # Of the headers, which hold the checksums of all else.
     out.write(_tar_record(notes, contents, 0))  # It keeps the place of the true one.
-    for key, values in examples:
+    for key, values in _with_empty_arrays(examples):
         try:
             members = _members(values)
         except ExampleError as error:
@@ -185,6 +198,8 @@ def _lists(name: str, keys: Sequence[str], values: Sequence[Any], like: Ints) ->
                 f"Example {key!r}: {name!r} is not {like.dtype} with frames of {like.shape[1:]}, "
                 "as one Parquet column needs. Use tar."
             )
+    if like.dtype.kind == "c":
+        raise ExampleError(f"Example {keys[0]!r}: {name!r} is {like.dtype}, which Parquet cannot hold. Use tar.")
     flat = np.concatenate(arrays).reshape(-1)
     column = pa.array(flat) if flat.dtype.kind == "b" else arrow(flat)
     for size in reversed(like.shape[1:]):
@@ -195,12 +210,23 @@ def _lists(name: str, keys: Sequence[str], values: Sequence[Any], like: Ints) ->
     )
 
 
+def _scalars(name: str, keys: Sequence[str], values: Sequence[Any], kind: str) -> pa.Array:
+    for key, value in zip(keys, values, strict=True) if kind == "float" else ():
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise ExampleError(
+                f"Example {key!r}: {name!r} is {value}, which a Parquet column of floats would round. Use tar."
+            )
+    return pa.array(values, _SCALARS[kind])
+
+
 def write_parquet(out: BinaryIO, examples: Iterable[tuple[str, Values]], notes: Notes) -> None:
     """Payload is stored plainly and uncompressed, so that a reader finds each example as a byte range."""
     keys, rows = [], []
     for key, values in examples:
         keys.append(key)
-        rows.append(column_values(values))
+        # The rows wait for the whole shard, and a generator may fill the same array again.
+        own = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in values.items()}
+        rows.append(column_values(own))
         notes.learn(rows[-1])
     kinds = {**dict.fromkeys(notes.types, "value"), **column_kinds(rows)}
     kinds = {name: kinds[name] for name in sorted(kinds, key=lambda name: (name in notes.types, name))}
@@ -228,7 +254,7 @@ def write_parquet(out: BinaryIO, examples: Iterable[tuple[str, Values]], notes: 
             return strings([None if value is None else _dumps(value) for value in values], pa.string())
         if name in payload or notes.types[name] == "str":
             return strings(values, pa.binary() if name in payload else pa.string())
-        return pa.array(values, _SCALARS[notes.types[name]])
+        return _scalars(name, names, values, notes.types[name])
 
     sizes = np.array([sum(value_bytes(row[name]) for name in payload if name in row) for row in rows], np.int64)
     edges = run_edges(edges_of(sizes)[:-1] // _GROUP_BYTES, np.arange(len(rows)) // _GROUP_ROWS).tolist()
