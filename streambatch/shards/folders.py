@@ -3,14 +3,16 @@
 import json
 import logging
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from streambatch.errors import OptionError, ShardError
 from streambatch.shards.files import File, public_name
-from streambatch.shards.identity import content_hash
+from streambatch.shards.formats import open_shard
+from streambatch.shards.identity import SMALL_BYTES, content_hash, ends_hash
 from streambatch.shards.storage import Storage
+from streambatch.shards.tarnames import NameRule
 from streambatch.shards.transports import CONNECTIONS
 
 log = logging.getLogger("streambatch")
@@ -25,6 +27,10 @@ _PARQUET = (".parquet", ".parq", ".pq")
 def _inside(folder: str, location: str) -> str:
     # A store may spell the scheme in its own way.
     return public_name(location).split("://")[-1].removeprefix(public_name(folder).split("://")[-1]).lstrip("/")
+
+
+def in_subfolders(folder: str, files: Sequence[File]) -> bool:
+    return any("/" in _inside(folder, file.location) for file in files)
 
 
 def _is_leftover(path: str) -> bool:
@@ -74,39 +80,66 @@ def _written_names(record: File) -> set[str]:
         raise ShardError(f"{record.name} is damaged ({error}). Copy it again, or delete it.") from None
 
 
-def _copies(files: Sequence[File], added: Sequence[File]) -> tuple[File, File] | None:
-    """Two files with the same contents, if one of them was `added`."""
-    counts = Counter(file.size for file in files)
-    sizes = {file.size for file in added if counts[file.size] > 1}
-    suspects = [file for file in files if file.size in sizes]
-    firsts: dict[str, File] = {}
+def _remedy(folder: str, files: Sequence[File]) -> str:
+    everything = _everything(folder, _inside(folder, files[0].location))
+    return f"{_AS_GIVEN}, so {everything!r} reads the folder as it is."
+
+
+def _twice(one: File, other: File, remedy: str) -> ShardError:
+    return ShardError(
+        f"{one.name} and {other.name} are copies, so their examples would come twice. Remove the one that was added, "
+        f"or restore the one that was overwritten. {remedy}"
+    )
+
+
+def _alike(files: Sequence[File], mark: Callable[[File], object]) -> list[list[File]]:
+    """The groups of several files that have one mark."""
+    groups: dict[object, list[File]] = defaultdict(list)
     with ThreadPoolExecutor(CONNECTIONS) as pool:
-        for file, contents in zip(suspects, pool.map(content_hash, suspects), strict=True):
-            if firsts.setdefault(contents, file) is not file:
-                return firsts[contents], file
-    return None
+        for file, own in zip(files, pool.map(mark, files), strict=True):
+            groups[own].append(file)
+    return [group for group in groups.values() if len(group) > 1]
 
 
-def refuse_other_than_written(record: File, files: Sequence[File], storage: Storage) -> None:
-    """The `files` of a folder must hold each shard that its `record` lists, and none of them twice."""
+def _is_empty(file: File, storage: Storage) -> bool:
+    """A conversion may skip every example of a shard."""
+    return file.size <= SMALL_BYTES and not len(open_shard(file, storage, NameRule()).scan()["key"])
+
+
+def _refuse_copies(files: Sequence[File], storage: Storage, remedy: str) -> None:
+    sizes = Counter(file.size for file in files)
+    suspects = [file for file in files if sizes[file.size] > 1]
+
+    def are_distinct() -> bool:
+        for same_ends in _alike(suspects, ends_hash):
+            for one, other, *_ in _alike(same_ends, content_hash):
+                if not _is_empty(one, storage):
+                    raise _twice(one, other, remedy)
+        return True
+
+    if suspects:
+        storage.passes_once([file.identity for file in suspects], are_distinct)
+
+
+def _refuse_other_names(record: File, files: Sequence[File], remedy: str) -> None:
     folder = record.name.rpartition("/")[0]
     written = _written_names(record)
     held = {file.name.rpartition("/")[2]: file for file in files}
-    remedy = f"{_AS_GIVEN}, so {_everything(folder, next(iter(held)))!r} reads the folder as it is."
     if missing := sorted(written - held.keys()):
         raise ShardError(
             f"{folder} lacks {len(missing)} of the {len(written)} shards that were written to it, such as "
             f"{missing[0]}. Copy them again, or if they are gone on purpose, delete its {FINISHED}. {remedy}"
         )
-    added = [file for name, file in held.items() if name not in written]
+    for name in sorted(held.keys() - written):
+        if (original := name.rpartition(".")[0]) in written:  # A compressed copy, such as 00000.tar.gz.
+            raise _twice(held[original], held[name], remedy)
 
-    def are_distinct() -> bool:
-        if pair := _copies(files, added):
-            raise ShardError(
-                f"{pair[0].name} and {pair[1].name} are copies, so their examples would come twice. "
-                f"Remove the one that was added. {remedy}"
-            )
-        return True
 
-    if added:
-        storage.passes_once([file.identity for file in files], are_distinct)
+def refuse_other_than_written(
+    folder: str, files: Sequence[File], records: Mapping[File, Sequence[File]], storage: Storage
+) -> None:
+    """Each shard that a record lists must be among the files beside it, and no shard may come twice."""
+    remedy = _remedy(folder, files)
+    for record, held in records.items():
+        _refuse_other_names(record, held, remedy)
+    _refuse_copies([file for held in records.values() for file in held], storage, remedy)

@@ -14,7 +14,13 @@ from braceexpand import braceexpand
 from streambatch.errors import OptionError, ShardError
 from streambatch.shards import bounds
 from streambatch.shards.files import File, LocalFile, is_url, public_name
-from streambatch.shards.folders import FINISHED, refuse_other_than_written, refuse_splits, without_leftovers
+from streambatch.shards.folders import (
+    FINISHED,
+    in_subfolders,
+    refuse_other_than_written,
+    refuse_splits,
+    without_leftovers,
+)
 from streambatch.shards.remote import RemoteFile, retrying
 from streambatch.shards.storage import Storage
 from streambatch.shards.transports import CONNECTIONS, transport
@@ -109,6 +115,13 @@ def _in_folder(folder: str, storage: Storage) -> list[File]:
     return []
 
 
+def _records_below(folder: str, storage: Storage) -> list[str]:
+    """The records of written subfolders. One that has lost all its shards still has its record."""
+    if is_url(folder):
+        return list(_listed(f"{folder.rstrip('/')}/**/{FINISHED}", storage))
+    return glob.glob(f"{glob.escape(folder)}/**/{FINISHED}", recursive=True)
+
+
 def _whole_folder(folder: str, storage: Storage, *, one_split: bool) -> list[File]:
     if not is_url(folder):
         refuse_unfinished(f"{folder}/", storage)
@@ -118,9 +131,12 @@ def _whole_folder(folder: str, storage: Storage, *, one_split: bool) -> list[Fil
     by_record: dict[str, list[File]] = defaultdict(list)
     for file in files:
         by_record[sibling(file.location, FINISHED)].append(file)
-    for location, held in by_record.items():
-        if record := find_companion(location, storage):
-            refuse_other_than_written(record, held, storage)
+    if in_subfolders(folder, files):
+        for location in _records_below(folder, storage):
+            by_record.setdefault(location, [])
+    records = {record: held for location, held in by_record.items() if (record := find_companion(location, storage))}
+    if records:
+        refuse_other_than_written(folder, files, records, storage)
     return files
 
 

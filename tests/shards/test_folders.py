@@ -1,5 +1,6 @@
 """A folder is one whole corpus, or an error. Globs and lists are taken as given."""
 
+import gzip
 import shutil
 
 import fsspec
@@ -9,7 +10,7 @@ import pytest
 
 import streambatch as sb
 from streambatch.cli.main import main
-from tests.corpora import once, pack, seen, write_features
+from tests.corpora import encoded, once, pack, seen, signal, write_features
 
 
 def served(shards):
@@ -105,3 +106,37 @@ def test_parquet_folders_hold_what_pyarrow_reads(tmp_path):
         == sorted(pq.read_table(tmp_path / "_data")["key"].to_pylist())
         == ["u0", "u1"]
     )
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_subfolder_that_lost_all_its_shards_is_an_error(tmp_path, remote):
+    folder = f"memory://{tmp_path.name}" if remote else str(tmp_path)
+    write_features(f"{folder}/a", [3] * 5)
+    write_features(f"{folder}/b", [4] * 5)
+    fsspec.filesystem("memory" if remote else "file").rm(f"{folder}/b/00000.tar")
+    with pytest.raises(sb.ShardError, match="b lacks 1 of the 1 shards"):
+        served(folder)
+
+
+@pytest.mark.parametrize("copy", ["a/00001.tar", "a/00000.tar.gz", "backup"])
+def test_a_copy_is_found_wherever_it_lies(tmp_path, copy):
+    write_features(tmp_path / "a", [3] * 50)
+    data = (tmp_path / "a" / "00000.tar").read_bytes()
+    if copy == "backup":
+        shutil.copytree(tmp_path / "a", tmp_path / copy)
+    else:
+        (tmp_path / copy).write_bytes(gzip.compress(data) if copy.endswith(".gz") else data)
+    with pytest.raises(sb.ShardError, match="are copies"):
+        sb.BatchDataset(tmp_path, max_cuts=9, stream=True)
+
+
+@pytest.mark.parametrize("format", ["tar", "parquet"])
+def test_shards_whose_examples_were_all_skipped_are_no_copies(tmp_path, format):
+    clips = tmp_path / "clips"
+    clips.mkdir()
+    for n in range(40):
+        (clips / f"u{n}.wav").write_bytes(b"junk" if n < 2 else encoded(signal(99, n), format="WAV"))
+    options = ["--format", format, "--shard-size", "1", "--skip-bad"]
+    assert main(["convert", str(clips), str(tmp_path / "out"), *options]) == 0
+    assert len(list((tmp_path / "out").glob(f"*.{format}"))) == 40
+    assert len(served(tmp_path / "out")) == 38
