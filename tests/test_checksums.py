@@ -10,6 +10,7 @@ import pytest
 import streambatch as sb
 from scripts.faulty_server import serving
 from streambatch.cli.main import main
+from streambatch.shards.part import unpack, write_parts
 from tests.corpora import encoded, once, pack, seen, signal
 
 BAD = 7
@@ -137,3 +138,13 @@ def test_check_compares_every_byte_of_another_programs_shard_with_its_index(tmp_
     path.write_bytes(path.read_bytes().replace(stored_bytes("blob"), bytes(24)))
     assert main(["check", str(path)]) == 1
     assert "has changed" in capsys.readouterr().out
+
+
+def test_an_index_with_a_checksum_for_no_bytes_is_damaged(tmp_path):
+    sb.write(map(example, range(2)), tmp_path)
+    index = tmp_path / ".00000.tar.sbindex"
+    parts, meta = unpack(index.read_bytes())
+    parts["base"].columns["txt:size"] = np.array([-1, -1])
+    write_parts(index, parts, meta)
+    with pytest.raises(sb.ShardError, match=r"is damaged: its column 'txt:checksum'"):
+        sb.BatchDataset(tmp_path, max_cuts=9)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from streambatch.cli.common import storage_of
 from streambatch.convert.destination import upload
 from streambatch.convert.jobs import run_jobs
-from streambatch.index.beside import Beside, write_beside
+from streambatch.index.beside import Beside, indexed_rule, write_beside
 from streambatch.index.cache import forget
 from streambatch.index.catalog import Progress
 from streambatch.index.naming import naming_of
@@ -45,6 +45,8 @@ def index_shard(storage: Storage, rule: NameRule, force: bool, file: File) -> Wr
         if beside.meta["version"] == INDEX_VERSION and beside.serves(rule, storage):
             sound = beside
         rule = beside.rule_under(rule)
+    elif force and rule.dots == "auto":
+        rule = indexed_rule(file, storage) or rule
     if sound and (sound.is_untouched or sound.shard.sealed):
         return _counted(sound.parts, written=False)
     location = index_location(file.location)

@@ -78,6 +78,11 @@ def infer_fields(bases: Sequence[Part]) -> dict[str, Field]:
     return fields
 
 
+def is_batch_entry(name: str, fields: Mapping[str, Field]) -> bool:
+    """Whether a batch with these fields uses the name itself."""
+    return name in RESERVED or (name.endswith("_lens") and isinstance(fields.get(name[:-5]), SequenceField))
+
+
 def check_fields(fields: Any) -> None:
     if not isinstance(fields, Mapping) or not fields:
         raise OptionError("fields must be a dict such as {'audio': sb.Audio('flac'), 'text': sb.Text('txt')}.")
@@ -91,8 +96,7 @@ def check_fields(fields: Any) -> None:
                 f"fields[{name!r}] has a `decode` of its own, but audio is decoded straight into the batch. Change "
                 "the waveform with sb.Transform(function, stage='waveform'), or subclass sb.SequenceField."
             )
-        lens = name.endswith("_lens") and isinstance(fields.get(name[:-5]), SequenceField)
-        if name in RESERVED or lens:
+        if is_batch_entry(name, fields):
             raise OptionError(f"A field cannot be called {name!r}: batches use that name themselves. Rename it.")
 
 

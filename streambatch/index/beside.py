@@ -73,6 +73,14 @@ class Beside:
     @staticmethod
     def of(file: File, storage: Storage, *, check: bool = True) -> "Beside | None":
         """Without `check`, its layout is taken on trust, which is for an index that was opened before."""
+        beside = Beside.read(file, storage, check=check)
+        if beside and file.size != beside.shard.size:
+            raise beside._stale()
+        return beside
+
+    @staticmethod
+    def read(file: File, storage: Storage, *, check: bool = True) -> "Beside | None":
+        """Like `of`, but even if it was plainly made for another shard."""
         found = find_companion(index_location(file.location), storage)
         if found is None:
             return None
@@ -88,10 +96,7 @@ class Beside:
         shard = Identity.load(meta)
         if meta["version"] == 1:
             shard = replace(shard, time=index1.shard_time(found))
-        beside = Beside(file, parts, meta, bytes(data[-8:]).hex(), shard)
-        if file.size != shard.size:
-            raise beside._stale()
-        return beside
+        return Beside(file, parts, meta, bytes(data[-8:]).hex(), shard)
 
     @property
     def base(self) -> Part:
@@ -132,13 +137,14 @@ class Beside:
         """Whether the shard is the very file that was indexed, and has not been written to since."""
         return self.file.stamp is not None and self.file.stamp == self.shard.stamp
 
-    def _verify_ends(self) -> None:
-        if not self.is_untouched and ends_hash(self.file) != self.shard.ends:
-            raise self._stale()
+    @property
+    def has_same_ends(self) -> bool:
+        return self.is_untouched or (self.file.size, ends_hash(self.file)) == (self.shard.size, self.shard.ends)
 
     def verify(self, wanted: NameRule, storage: Storage) -> None:
         """Raises if the index was made for other bytes. One that will not be used gets only the quick test."""
-        self._verify_ends()
+        if not self.has_same_ends:
+            raise self._stale()
         if self.is_untouched or self.shard.sealed or not self.serves(wanted, storage):
             return
         if not storage.passes_once((self.file.identity, self.checksum), self._has_same_contents):
@@ -172,6 +178,20 @@ class Beside:
             f"{name} {how} since it was indexed ({self.shard.size:,} bytes then, {self.file.size:,} now){lost}. "
             f"The index is stale. Restore the shard, or if it is right, run `streambatch index --force {name}`."
         )
+
+
+def indexed_rule(file: File, storage: Storage) -> NameRule | None:
+    """The split of a shard's index, for work that does not use the index itself.
+
+    A split that the user chose outlasts a rewrite of the shard. One that was judged does not.
+    """
+    try:
+        beside = Beside.read(file, storage)
+    except ShardError:  # A damaged index says nothing.
+        return None
+    if beside is None or beside.rule is None:
+        return None
+    return beside.rule if beside.rule.dots != "kept" or beside.has_same_ends else None
 
 
 _warned: set[tuple[str, str]] = set()

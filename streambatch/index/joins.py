@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from streambatch.errors import OptionError
 from streambatch.fields.base import Field, SequenceField
-from streambatch.fields.infer import infer_fields
+from streambatch.fields.infer import RESERVED, infer_fields
 from streambatch.fields.tokens import Tokens
 from streambatch.fields.values import Value
 from streambatch.index.cache import Parts, remembered
@@ -44,6 +44,8 @@ class Side:
     """With a `name`, its lead goes by that name, and each other column by `<name>_<column>`."""
 
     def __init__(self, name: str | None, pattern: Any, storage: Storage, key: str | None, dots: str) -> None:
+        if name in RESERVED:
+            raise OptionError(f"A join cannot be called {name!r}: batches use that name themselves. Rename it.")
         self.name = name
         self._key = key
         found = find_shards(pattern, storage)

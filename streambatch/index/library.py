@@ -12,7 +12,7 @@ import xxhash
 
 from streambatch.errors import ExampleError, OptionError
 from streambatch.fields.base import Field, Form, SequenceField
-from streambatch.fields.entries import ABSENT, Entry, form_of
+from streambatch.fields.entries import ABSENT, NO_NUMBER, Entry, form_of
 from streambatch.index.cache import remembered
 from streambatch.index.cells import Found
 from streambatch.index.selection import IndexTable, group_numbers, mixed_forms, select
@@ -172,6 +172,8 @@ class Library:
                 continue
             for form, example in self._source_outputs(at, name).items():
                 found.setdefault(form_of(source.fields[name].default, lists=lists) if form == ABSENT else form, example)
+            if NO_NUMBER in source.outputs(name)[0]:  # Text stays text, as `where` saw it, whatever is kept.
+                found.setdefault(NO_NUMBER, int(self.firsts[at]))
         return found
 
     def _entries(self) -> dict[str, Entry]:

@@ -34,7 +34,7 @@ def _judged(files: Sequence[File], storage: Storage, *, keep_splits: bool) -> Na
 
     with ThreadPoolExecutor(len(files)) as pool:
         found = list(pool.map(evidence, files))
-    rule = NameRule.judged(name for names in found if isinstance(names, list) for name in names)
+    rule = NameRule.judged(*(names for names in found if isinstance(names, list)))
     return NameRule("auto", rule.labels.union(*(kept.labels for kept in found if isinstance(kept, NameRule))))
 
 
@@ -61,22 +61,28 @@ class Words(NamedTuple):
 
     in_fields: frozenset[str] = frozenset()
     in_keys: frozenset[str] = frozenset()
+    kept: bool = False  # Whether the split is that of a version 1 index, which judged each shard alone.
 
     @staticmethod
     def of(base: Part) -> "Words":
-        if base.meta.get("dots") != "auto":
+        if base.meta["format"] != "tar" or base.meta["ours"]:
             return Words()
+        kept = base.meta.get("dots", "kept") == "kept"
         in_fields = frozenset(label.rpartition(".")[2] for label in labels_of(base.meta["stored"]))
         if b"." not in bytes(bytes_of(base["key"])[0]):
-            return Words(in_fields)
+            return Words(in_fields, kept=kept)
         counts = Counter(word.lower() for word in map(last_word, base["key"].to_pylist()) if word)
-        return Words(in_fields, frozenset(word for word, _ in counts.most_common(_COMPARED_WORDS)) - in_fields)
+        in_keys = frozenset(word for word, _ in counts.most_common(_COMPARED_WORDS))
+        return Words(in_fields, in_keys - in_fields, kept)
 
 
 def refuse_disagreement(files: Sequence[File], words: Sequence[Words]) -> None:
     """A word that the sampled shards did not settle, or shards that were indexed apart, may have gone both ways."""
-    holders = {word: file for file, own in zip(files, words, strict=True) for word in own.in_fields}
-    for file, own in zip(files, words, strict=True):
+    shards = list(zip(files, words, strict=True))
+    all_holders = {word: file for file, own in shards for word in own.in_fields}
+    new_holders = {word: file for file, own in shards if not own.kept for word in own.in_fields}
+    for file, own in shards:
+        holders = new_holders if own.kept else all_holders  # What version 1 has indexed must still open.
         for word in sorted(own.in_keys & holders.keys()):
             raise OptionError(
                 f"In member names such as KEY.{word}.SUFFIX, {word!r} belongs to the field in {holders[word].name}, "

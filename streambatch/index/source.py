@@ -8,7 +8,7 @@ import numpy as np
 
 from streambatch.errors import OptionError, one_of, positive
 from streambatch.fields.base import Field, Form, SequenceField
-from streambatch.fields.infer import RESERVED, check_fields, infer_fields, small_names, unknown_field
+from streambatch.fields.infer import check_fields, infer_fields, is_batch_entry, small_names, unknown_field
 from streambatch.fields.tokens import Tokens
 from streambatch.fields.values import Text, Value
 from streambatch.index.cells import Found
@@ -72,9 +72,8 @@ class Source:
 
     def untagged(self, fields: Mapping[str, Field]) -> dict[str, Field]:
         """A tag stands in for a text or value of its name, and for nothing else."""
-        lens = [f"{name}_lens" for name, own in fields.items() if isinstance(own, SequenceField)]
         for name in self.tags:
-            if name in (*RESERVED, *lens) or not isinstance(fields.get(name), Value | None):
+            if is_batch_entry(name, fields) or not isinstance(fields.get(name), Value | None):
                 raise OptionError(f"The tag {name!r} would replace the batch's own {name!r}. Rename the tag.")
         return {name: own for name, own in fields.items() if name not in self.tags}
 
@@ -136,8 +135,15 @@ class OpenSource:
         side = self._sides[later.home - 1]
         # A prefixed name is not of the user's choosing, so it may clash by chance.
         meant = side.name is not None and (asked == side.name or asked not in side.fields)
-        if earlier and not meant and self._is_payload(earlier):
+        if earlier is None or not self._is_payload(earlier):
+            return later
+        if not meant:
             raise self._ambiguous(name, earlier, later)
+        if earlier.home != _MAIN and self._sides[earlier.home - 1].name == side.name:
+            raise OptionError(
+                f"{self._corpora[earlier.home].name} and {side.corpus.name} are both joined as {side.name!r}. "
+                "Rename one, or give each Source its own join and the dataset none."
+            )
         return later
 
     def _everything(self) -> dict[str, Bound]:
@@ -145,7 +151,8 @@ class OpenSource:
         for home, side in enumerate(self._sides, 1):
             for name, found in side.fields.items():
                 bound[name] = self._replaced(name, name, bound.get(name), Bound(found, home))
-        return bound
+        fields = {name: own.field for name, own in bound.items()}
+        return {f"{name}_" if is_batch_entry(name, fields) else name: own for name, own in bound.items()}
 
     def _bind(self, name: str, wanted: Field) -> Bound:
         by_name = self.main.bind(name, wanted.renamed(wanted.stored or name))

@@ -12,6 +12,7 @@ from streambatch.collate.batch import Batch
 from streambatch.collate.pad import pad
 from streambatch.errors import Error, ExampleError, OptionError
 from streambatch.fields.base import Field, Form, SequenceField
+from streambatch.fields.infer import is_batch_entry
 from streambatch.plan.batches import Job
 from streambatch.plan.integers import Ints
 from streambatch.plan.recipe import Recipe
@@ -114,6 +115,11 @@ class Transforming:
             done.arrays[axis.name], done.lens[axis.name] = self._sequence(axis, examples, draft, describe)
         names = dict.fromkeys(name for example in examples for name in example)
         for name in names:
+            if is_batch_entry(name, self._fields):
+                raise OptionError(
+                    f"A transform set {name!r}, which batches use themselves. Choose another name. "
+                    "A sequence's length follows its array."
+                )
             if name not in done.arrays and (name != "key" or name in draft.values):
                 done.values[name] = [_plain(example.get(name)) for example in examples]
         return done

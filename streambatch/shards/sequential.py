@@ -114,7 +114,9 @@ def _runs(contents: Iterator[_Content]) -> Iterator[list[_Content]]:
         yield run
 
 
-def _split_contents(runs: Iterator[list[_Content]], rule: NameRule | None) -> Iterator[tuple[Split, _Content]]:
+def _split_contents(
+    runs: Iterator[list[_Content]], rule: NameRule | None, shard: str
+) -> Iterator[tuple[Split, _Content]]:
     """The members of examples, with key and field. With no rule, the first members suggest one."""
     for run in runs:
         names = [content.member.name for content in run]
@@ -122,7 +124,7 @@ def _split_contents(runs: Iterator[list[_Content]], rule: NameRule | None) -> It
             yield from zip(map(split_own, names), run, strict=True)
             continue
         rule = rule or NameRule.judged(names)
-        splits = rule.split(names)
+        splits = rule.split(names, shard)
         for at in without_notes(names, splits):
             yield splits[at], run[at]
 
@@ -133,7 +135,7 @@ def tar_examples(stream: BinaryIO, name: str, rule: NameRule | None, *, verify: 
     example: dict[str, Any] = {}
     current = ("", -1)  # A key, and the number of its archive.
     ended = set[tuple[str, int]]()
-    for (key, field), (member, data) in _split_contents(_runs(_contents(stream, name, verify=verify)), rule):
+    for (key, field), (member, data) in _split_contents(_runs(_contents(stream, name, verify=verify)), rule, name):
         if origin is None:
             record = own_record(member.ours, name)
             origin = Origin(name, {"ours": True, "rates": record["rates"]} if record else {})
@@ -175,8 +177,8 @@ def rule_of(files: Sequence[File], dots: str) -> NameRule | None:
         return None
     sampled = [files[number] for number in spread_over(files, SAMPLED_SHARDS)]
     with ThreadPoolExecutor(len(sampled)) as pool:
-        names = [name for own in pool.map(_first_names, sampled) for name in own]
-    return NameRule.judged(names) if names else None
+        names = list(pool.map(_first_names, sampled))
+    return NameRule.judged(*names) if any(names) else None
 
 
 def shard_examples(file: File, storage: Storage, rule: NameRule | None) -> Iterator[Record]:

@@ -171,7 +171,7 @@ class TarShard(MemberShard):
         record = own_record(found[0].ours if found else None, self.file.name)
         found = [member for member in found if may_be_example(member.name, ours=record is not None)]
         names = [without_gz(member.name) for member in found]
-        splits = list(map(split_own, names)) if record else self._rule.split(names)
+        splits = list(map(split_own, names)) if record else self._rule.split(names, self.file.name)
         kept = range(len(found)) if record else without_notes(names, splits)
         keys, fields = self._group([found[at] for at in kept], [splits[at] for at in kept])
         columns: dict[str, Any] = {"key": strings(keys)}

@@ -3,12 +3,15 @@
 A name is KEY.SUFFIX or KEY.LABEL.SUFFIX, where both key and label may hold dots: `sp0.9-utt.wav`, `utt.src.en.txt`.
 """
 
+import itertools
 import re
 import urllib.parse
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from streambatch.errors import OptionError
 
 DOTS = ("auto", "field", "key")
 
@@ -167,6 +170,27 @@ def _moved(split: Split, words: Collection[str]) -> Split:
     return Split(split.key[: -len(word) - 1], f"{word.lower()}.{split.field}")
 
 
+def _refuse_chance_pairs(splits: Sequence[Split], shard: str) -> None:
+    """In a shuffled corpus, a few examples such as `u1.slow` lie beside their `u1`, and look like fields of it."""
+    labels = labels_of({field for _, field in splits})
+    if not labels:
+        return
+    fields: dict[str, set[str]] = defaultdict(set)
+    for key, field in splits:
+        fields[key].add(field)
+    layouts = Counter(map(frozenset, fields.values()))
+    plain_layouts = [layout for layout in layouts if not labels_of(layout)]
+    for plain, label in itertools.product(plain_layouts, sorted(labels)):
+        labelled = frozenset(f"{label}.{suffix}" for suffix in plain)
+        if min(layouts[plain], layouts[labelled]) > max(layouts[plain | labelled], 1):
+            suffix = min(plain)
+            raise OptionError(
+                f"{shard}: most members such as KEY.{label}.{suffix} have no KEY.{suffix} beside them, so it is "
+                f"unclear whether {label!r} belongs to the key. If they are examples of their own, give "
+                "sb.Source(shards, dots='key'), and else dots='field'."
+            )
+
+
 @dataclass(frozen=True)
 class NameRule:
     """How the names of one corpus split. `dots` is the user's choice, or "kept" for the split of an earlier index."""
@@ -175,9 +199,10 @@ class NameRule:
     labels: frozenset[str] = frozenset()
 
     @staticmethod
-    def judged(names: Iterable[str]) -> "NameRule":
-        """The rule that these names suggest."""
-        splits = _with_labels_found(list(map(_at_last_dot, names)), sure=False)
+    def judged(*shards: Iterable[str]) -> "NameRule":
+        """The rule that the names of some shards suggest. Only members of one shard lie beside each other."""
+        splits = [_at_last_dot(f"{number}/{name}") for number, names in enumerate(shards) for name in names]
+        splits = _with_labels_found(splits, sure=False)
         return NameRule("auto", labels_of(field for _, field in splits))
 
     @property
@@ -190,9 +215,12 @@ class NameRule:
             field = field.partition(".")[2]
         return Split(name[: -len(field) - 1], field.lower())
 
-    def split(self, names: Sequence[str]) -> list[Split]:
+    def split(self, names: Sequence[str], shard: str) -> list[Split]:
         """Key and field of each member. A rare label that the rule has not met is known by its neighbours."""
         if self.dots == "field":
             return [Split(key, field.lower()) for key, field in map(_at_first_dot, names)]
         splits = list(map(self._at_longest_label if self.labels else _at_last_dot, names))
-        return _with_labels_found(splits, sure=True) if self.dots == "auto" else splits
+        if self.dots == "auto":
+            splits = _with_labels_found(splits, sure=True)
+            _refuse_chance_pairs(splits, shard)
+        return splits

@@ -15,6 +15,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from streambatch.errors import OptionError
 from streambatch.fields.values import as_text
+from streambatch.index.beside import indexed_rule
 from streambatch.index.source import Source
 from streambatch.launchers import ALONE, Rank
 from streambatch.plan.integers import permutation, seed_of
@@ -93,6 +94,11 @@ class Feed:
         raw: Any = sys.stdin.buffer if source == "-" else getattr(source, "buffer", source)
         yield from examples(raw if hasattr(raw, "peek") else io.BufferedReader(raw), "the pipe")
 
+    def _shard_examples(self, file: File, rule: NameRule | None) -> Iterator[Record]:
+        if self._dots == "auto":  # So that a corpus has the same examples with and without stream=True.
+            rule = indexed_rule(file, self._storage) or rule
+        return shard_examples(file, self._storage, rule)
+
     def _from_shards(self, files: list[File], rule: NameRule | None, seat: Seat, seed: int | None) -> Iterator[Any]:
         if seed is not None:
             files = [files[at] for at in permutation(seed, len(files))]
@@ -101,7 +107,7 @@ class Feed:
         turn, shard = divmod(reader, len(files))
         for file in files[shard :: max(readers, 1)] if readers <= len(files) else [files[shard]]:
             yield from itertools.islice(
-                shard_examples(file, self._storage, rule),
+                self._shard_examples(file, rule),
                 turn,
                 None,
                 len(range(shard, readers, len(files))) if readers > len(files) else 1,

@@ -176,3 +176,22 @@ def test_a_block_list_is_looked_up_and_not_compared_pair_by_pair(tmp_path, conta
             shards, max_cuts=99, where=lambda table, of=column: np.isin(of(table), blocked, invert=True)
         )
         assert seen(dataset) == once(100) and Counted.comparisons == 100
+
+
+def test_nothing_takes_the_place_of_a_batchs_own_entries(tmp_path):
+    shards = write_features(tmp_path / "shards", [3])
+    side = lines(tmp_path / "side.jsonl", [{"key": "u0", "x_lens": 77}])
+    batch = batch_of(shards, join=side)
+    assert (batch["x_lens"].tolist(), batch["x_lens_"].tolist()) == ([3], [77])
+    named = sb.write([{"key": "u0", "y": np.ones(9), "lens": 77}], tmp_path / "named")
+    assert batch_of(shards, join={"c": named})["c_lens"].tolist() == [9]
+    with pytest.raises(sb.OptionError, match="A join cannot be called 'keys'"):
+        batch_of(shards, join={"keys": named})
+    with pytest.raises(sb.OptionError, match="A transform set 'x_lens'"):
+        batch_of(shards, transforms=[lambda example, rng: example.update(x_lens=1)])
+
+
+def test_a_sources_join_does_not_replace_the_datasets_payload(tmp_path):
+    shards, one, other = (write_features(tmp_path / name, [3]) for name in "abc")
+    with pytest.raises(sb.OptionError, match="are both joined as 'clean'"):
+        batch_of([sb.Source(shards, join={"clean": one})], join={"clean": other})

@@ -207,7 +207,8 @@ def test_a_catalog_on_another_machine_is_not_used_with_a_new_index(tmp_path):
     main(["index", "--dots", "key", str(tmp_path / "data" / "1.tar")])
     with pytest.raises(sb.ShardError, match=r"1\.tar was indexed again"):
         keys()
-    assert keys() == 10
+    with pytest.raises(sb.OptionError, match=r"but to the key in \S+1\.tar"):
+        keys()
     main(["index", "--dots", "key", str(tmp_path / "data")])
     assert keys() == 18
 

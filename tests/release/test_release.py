@@ -55,7 +55,7 @@ def test_a_released_index_keeps_its_split_unless_a_rule_is_forced(tmp_path):
 
     assert (count(), count(dots="field"), count(dots="key")) == (24, 12, 24)
     main(["index", "--force", str(folder)])
-    assert count() == 12
+    assert count() == 24
 
 
 @pytest.mark.parametrize("corpus", ["own-tar", "own-parquet", "audio"])

@@ -254,3 +254,22 @@ def test_rows_are_counted_by_row_group(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"\x16\x0c\x19\x1c", b"\x16\x00\x19\x1c"))
     assert pq.read_metadata(path).num_rows == 0
     assert list(read(path).values()) == [[1.0]] * 6
+
+
+@pytest.mark.parametrize("at", [7, 10], ids=["decompressed", "stored"])
+def test_a_page_that_claims_gigabytes_is_refused_before_pyarrow_reads_it(tmp_path, at):
+    path = tmp_path / "0.parquet"
+    rows = [np.random.default_rng(0).random(50)]
+    pq.write_table(pa.table({"x": rows}), path, use_dictionary=False, compression="zstd")
+    data = bytearray(path.read_bytes())
+    assert data[at - 1] == 0x15  # Thrift's mark of the next 32-bit number, which here takes two bytes.
+    data[at : at + 2] = b"\xfe\xff\xff\xff\x0f"
+    path.write_bytes(data)
+    with pytest.raises(sb.ShardError, match="impossible size"):
+        sb.BatchDataset(path, max_cuts=1)
+
+
+def test_pages_with_long_statistics_are_read(tmp_path):
+    texts = ["a" * 4000, "b" * 4000]
+    shard, base = opened(write(tmp_path / "0.parquet", texts, use_dictionary=False))
+    assert shard.values(base, Column(("x",), "text")).to_pylist() == texts

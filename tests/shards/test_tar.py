@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 import streambatch as sb
+from streambatch.cli.main import main
 from streambatch.shards.tarnames import NameRule
 from tests.corpora import encoded, npy, once, pack, seen, signal
 
@@ -35,7 +36,7 @@ from tests.corpora import encoded, npy, once, pack, seen, signal
     ],
 )
 def test_dots_go_to_the_key_or_the_field(names, keys):
-    assert [key for key, _ in NameRule.judged(names.split()).split(names.split())] == keys.split()
+    assert [key for key, _ in NameRule.judged(names.split()).split(names.split(), "0.tar")] == keys.split()
 
 
 def rows_of(shards, fields, **options):
@@ -150,3 +151,49 @@ def test_a_repeated_member_is_an_error_unless_archives_were_joined(tmp_path):
     pack(tmp_path / "1.tar", {"a.txt": b"1"})
     (tmp_path / "2.tar").write_bytes((tmp_path / "1.tar").read_bytes() * 2)
     assert seen(sb.BatchDataset(tmp_path / "2.tar", max_cuts=2)) == {"a": 2}
+
+
+def texts(keys):
+    return {f"{key}.{suffix}": key.encode() for key in keys for suffix in ("txt", "bin")}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_variants_in_shards_of_their_own_are_examples(tmp_path, stream):
+    pack(tmp_path / "0.tar", texts(["a", "b"]))
+    pack(tmp_path / "1.tar", texts(["a.slow", "b.slow"]))
+    assert rows_of(tmp_path, TEXT, stream=stream) == [(key, key) for key in ("a", "b", "a.slow", "b.slow")]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_variants_that_meet_by_chance_are_refused(tmp_path, stream):
+    keys = ["a", "a.slow", "b", "c.slow", "d", "e.slow"]
+    pack(tmp_path / "0.tar", texts(keys))
+    with pytest.raises(sb.OptionError, match=r"0\.tar: most members such as KEY\.slow\.bin .* dots='key'"):
+        rows_of(tmp_path, TEXT, stream=stream)
+    assert rows_of(sb.Source(tmp_path, dots="key"), TEXT, stream=stream) == [(key, key) for key in keys]
+
+
+def test_a_chosen_split_holds_in_a_stream_and_after_a_rewrite(tmp_path):
+    pack(tmp_path / "0.tar", texts(["a", "a.slow"]))
+    assert main(["index", str(tmp_path), "--dots", "key"]) == 0
+    assert rows_of(tmp_path, TEXT, stream=True) == [("a", "a"), ("a.slow", "a.slow")]
+    pack(tmp_path / "0.tar", texts(["b", "b.slow"]))
+    assert main(["index", str(tmp_path), "--force"]) == 0
+    assert rows_of(tmp_path, TEXT) == [("b", "b"), ("b.slow", "b.slow")]
+
+
+def test_a_new_shard_must_agree_with_indexed_ones(tmp_path):
+    pack(tmp_path / "0.tar", texts(["a", "a.slow"]))
+    assert main(["index", str(tmp_path), "--dots", "key"]) == 0
+    pack(tmp_path / "1.tar", texts(["b", "b.slow"]))
+    with pytest.raises(sb.OptionError, match=r"'slow' belongs to the field in \S+1\.tar"):
+        rows_of(tmp_path, TEXT)
+
+
+def test_ids_stay_text_when_filtered_or_converted(tmp_path):
+    pack(tmp_path / "0.tar", {"a.txt": b"a", "a.id": b"12"})
+    pack(tmp_path / "1.tar", {"b.txt": b"b", "b.id": b"007"})
+    fields = {"id": sb.Value()}
+    assert rows_of(tmp_path, fields, where=lambda table: table["id"] == "12") == [("a", "12")]
+    assert main(["convert", str(tmp_path), str(tmp_path / "out")]) == 0
+    assert sorted(rows_of(tmp_path / "out", fields)) == [("a", "12"), ("b", "007")]

@@ -78,19 +78,32 @@ def _payload(indexed: Indexed, column: Column, root: Path | None) -> Iterator[Re
             yield None if found is None else Broken(str(found))
 
 
+def _small_values(indexed: Indexed, name: str, kind: str) -> list[Any]:
+    values = indexed.shard.values(indexed.base, Column((name,), kind))
+    values = values.to_pylist() if isinstance(values, pa.Array) else values
+    return [Broken(str(value)) if isinstance(value, ExampleError) else value for value in values]
+
+
+def _textual(indexed: Indexed) -> set[str]:
+    """The members that usually hold numbers, but here hold text such as `007`."""
+    numeric = [name for name, kind in indexed.base.meta["stored"].items() if kind == "number"]
+    return {name for name in numeric if str in map(type, _small_values(indexed, name, "number"))}
+
+
 def read(paths: Sequence[Path], context: Context) -> Iterator[Entry]:
     storage, number = Storage(root=context.root), 0
     files = find_shards(paths, storage)
     rule = naming_of(files, storage, context.dots).rule
+    textual = {name for file in files for name in _textual(open_index(file, storage, rule))}
     for file in files:
         indexed = open_index(file, storage, rule)
         about, columns = indexed.base.meta, {}
         context.rates |= {output_name(name): rate for name, rate in about["rates"].items()}
         for name, kind in about["stored"].items():
             if kind in SMALL_KINDS:
-                values = indexed.shard.values(indexed.base, Column((name,), kind))
-                values = values.to_pylist() if isinstance(values, pa.Array) else values
-                columns[name] = [Broken(str(value)) if isinstance(value, ExampleError) else value for value in values]
+                columns[name] = _small_values(indexed, name, kind)
+                if name in textual:
+                    columns[name] = [str(value) if type(value) is int else value for value in columns[name]]
             else:
                 columns[name] = list(_payload(indexed, Column((name,), kind), context.root))
         columns.pop(about.get("key"), None)
