@@ -31,7 +31,7 @@ def _is_count(value: Any) -> bool:
 
 
 def _is_rate(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value < math.inf
+    return type(value) in (int, float) and 0 <= value < bounds.OFFSET
 
 
 def _list_of(test: Test) -> Test:
@@ -48,7 +48,7 @@ def _or_none(test: Test) -> Test:
 
 def _is_form(value: Any) -> bool:
     form = Form.load(value)
-    numeric = type(form.dtype) is str and (not form.dtype or np.dtype(form.dtype).kind in "biufc")
+    numeric = type(form.dtype) is str and (np.dtype(form.dtype).kind in "biufc" if form.dtype else form.codec != RAW)
     small = all(map(_is_count, form.shape)) and math.prod(form.shape) <= bounds.MEMBER_BYTES
     return type(form.codec) is str and numeric and small and _is_rate(form.rate) and form.via in ("", "gzip", "path")
 

@@ -2,9 +2,10 @@
 
 import struct
 
+import av
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -109,7 +110,11 @@ def test_tagged_and_joined_files_give_what_libsndfile_reads_of_each(
 @given(length=LENGTHS, channels=st.integers(1, 2), rate=st.sampled_from([16_000, 48_000]), lead=LEADS, data=st.data())
 def test_what_ffmpeg_writes_gives_what_it_reads(format, codec, options, length, channels, rate, lead, data):
     file = by_ffmpeg(sound(length, channels), format, codec, rate, **options)
-    check(lead + file + data.draw(st.sampled_from([b"", ID3V1])), ffmpeg_reads(file), data.draw, 1e-4)
+    try:
+        wanted = ffmpeg_reads(file)
+    except av.InvalidDataError:  # Older FFmpeg cannot read its own RF64 with an odd number of bytes.
+        reject()
+    check(lead + file + data.draw(st.sampled_from([b"", ID3V1])), wanted, data.draw, 1e-4)
 
 
 @pytest.mark.parametrize(("format", "codec", "options"), FFMPEG_KINDS)

@@ -79,7 +79,7 @@ def setups(draw, random_rows=False):
         min_cuts=1 if packing else draw(st.sampled_from([1, 1, 3])),
     )
     return Corpora(
-        [table(x, x if split else y, block=draw(st.integers(1, 9)), groups=groups, keep=keep)], "data"
+        [table(x, x if split else y, block=draw(st.integers(1, 9)), groups=groups, keep=keep)], {"examples": "data"}
     ), recipe
 
 

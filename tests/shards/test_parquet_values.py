@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 
 import streambatch as sb
@@ -59,8 +59,11 @@ def test_lists_with_nulls_are_what_pyarrow_reads(tmp_path_factory):
             leaf = "x.list.element.list.element"
             settings = {**settings, "use_compliant_nested_type": True, "column_encoding": {leaf: encoding}}
         column = pa.array(rows, layout(pa.from_numpy_dtype(np.dtype(dtype))))
-        path = write(tmp_path_factory.mktemp("lists") / "0.parquet", column, **settings)
-        stored = pq.read_table(path)["x"].to_pylist()[: 8 if inner else 9]
+        try:
+            path = write(tmp_path_factory.mktemp("lists") / "0.parquet", column, **settings)
+            stored = pq.read_table(path)["x"].to_pylist()[: 8 if inner else 9]
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # Older pyarrow has no null fixed-size lists.
+            reject()
         for stream in (False, True):
             got = read(path, sb.Array(optional=True), stream=stream, on_error="skip" if inner else "raise")
             assert got == {str(n): row or [] for n, row in enumerate(stored)}
