@@ -140,15 +140,15 @@ def test_check_compares_every_byte_of_another_programs_shard_with_its_index(tmp_
     assert "has changed" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("form", [["raw", "", [8], 0, ""], ["raw", "<f4", [8], 1e30, ""]])
+@pytest.mark.parametrize("form", [["raw", "", [8], 0, ""], ["raw", "<f4", [8], 1e30, ""], ["npy", "<f4", [1], 0, ""]])
 def test_an_index_with_an_impossible_form_is_damaged(tmp_path, form):
     sb.write(map(example, range(2)), tmp_path)
     index = tmp_path / ".00000.tar.sbindex"
     parts, meta = unpack(index.read_bytes())
     parts[sb.Array("large").part].meta["forms"] = [form]
     write_parts(index, parts, meta)
-    with pytest.raises(sb.ShardError, match="is damaged: its 'forms'"):
-        sb.BatchDataset(tmp_path, max_cuts=9)
+    with pytest.raises(sb.Error, match="index --force"):
+        list(sb.BatchDataset(tmp_path, max_cuts=9))
 
 
 def test_an_index_with_a_checksum_for_no_bytes_is_damaged(tmp_path):

@@ -328,4 +328,10 @@ class SequenceField(Field):
 
     def read(self, cell: Cell, start: int, out: Ints) -> None:
         """Fills `out`, which has time first, with the frames from `start`."""
-        out[...] = self.array(cell)[start : start + len(out)]
+        array = self.array(cell)
+        if array.shape[1:] != out.shape[1:]:
+            raise ExampleError(
+                f"it has frames of shape {array.shape[1:]}, where {out.shape[1:]} is expected. "
+                "Store it like the others, or if the shard has changed, run `streambatch index --force`."
+            )
+        out[...] = array[start : start + len(out)]
