@@ -116,6 +116,7 @@ def _check_field(part: Part, base: Part, file_size: int) -> None:
     if "value" in part.columns:
         _require(isinstance(part["value"], pa.Array) and type(part.meta["json"]) is bool, "column 'value'")
         _require(not part.meta["json"] or isinstance(part["value"], pa.LargeStringArray), "column 'value'")
+        _require(not any(own.codec == RAW or own.via for own in forms), "'forms'")
         members = part.meta.get("members", [])
         _require(
             type(members) is list and set(members) <= {*base.meta["stored"], *base.meta.get("nested", ())}, "'members'"

@@ -279,14 +279,10 @@ class Track:
             memory = staged.get()
         except Error as error:
             raise RowError(int(rows[0]), error) from None
-        if not holds_every(np.dtype(self._form.dtype), out.dtype):
-            self._gather(memory, rows, stored := np.empty(out.shape, self._form.dtype), layout, 0)
-            try:
-                cast_into(out, stored)
-            except ExampleError:
-                return False
-        with np.errstate(all="ignore"):  # What lies past a row's end need not fit.
+        if out.dtype == self._form.dtype:
             self._gather(memory, rows, out, layout, pad)
+        elif not self._gather_cast(memory, rows, out, layout, pad):
+            return False
         checked = rows[self._checksum[rows] != NO_CHECKSUM]
         if len(checked):
             view = memory.data
@@ -296,6 +292,19 @@ class Track:
             for row, low, high, checksum in zip(*(column.tolist() for column in columns), strict=True):
                 if checksum_of(view[low:high]) != checksum:
                     failures.add(row, damaged())
+        return True
+
+    def _gather_cast(self, memory: Ints, rows: Ints, out: Ints, layout: Layout, pad: float) -> bool:
+        """False if a value is lost in the type of `out`."""
+        if not holds_every(np.dtype(self._form.dtype), out.dtype):
+            stored = np.empty(out.shape, self._form.dtype)
+            self._gather(memory, rows, stored, layout, 0)
+            try:
+                cast_into(out, stored)
+            except ExampleError:
+                return False
+        with np.errstate(all="ignore"):  # What lies past a row's end need not fit.
+            self._gather(memory, rows, out, layout, pad)
         return True
 
     def _gather(self, memory: Ints, rows: Ints, out: Ints, layout: Layout, pad: float) -> None:

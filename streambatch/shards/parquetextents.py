@@ -92,7 +92,7 @@ def _laid_out(array: pa.Array, how: str) -> Any:
 def _load_column(parquet: ParquetFile, size: int, how: str, name: str, group: int) -> Ranges:
     pieces = []
     loaded = 0
-    with contextlib.closing(parquet.arrays(name, [group], min(2 * size, READ_BYTES))) as arrays:
+    with contextlib.closing(parquet.arrays(name, [group], min(2 * size, READ_BYTES), indexed=True)) as arrays:
         for array in arrays:
             pieces.append(_laid_out(array, how))
             loaded += len(pieces[-1])

@@ -106,15 +106,21 @@ class ParquetFile:
             check_sizes(rest, chunk.num_values, chunk.total_uncompressed_size)
 
     def batches(
-        self, names: Sequence[str] | None, groups: Sequence[int] | None = None, size: int = READ_BYTES
+        self,
+        names: Sequence[str] | None,
+        groups: Sequence[int] | None = None,
+        size: int = READ_BYTES,
+        *,
+        indexed: bool = False,
     ) -> Generator[pa.RecordBatch]:
-        """Some columns, about `size` bytes at a time."""
+        """Some columns, about `size` bytes at a time. The page headers of `indexed` ones have been checked before."""
         with self.reading(), self._open(self._footer.metadata) as opened:
             for group in self.groups if groups is None else groups:
                 count = self._footer.metadata.row_group(group).num_rows
                 rows = size * count // max(self.size(group, names), 1)
                 rows = min(max(rows, 1), _MOST_BATCH_ROWS)
-                self._check_pages(group, names)
+                if not indexed:
+                    self._check_pages(group, names)
                 read = 0
                 for batch in opened.iter_batches(rows, row_groups=[group], columns=names, use_threads=False):
                     read += len(batch)
@@ -124,8 +130,10 @@ class ParquetFile:
                 if read < count:
                     raise ValueError(f"row group {group} gives {read} of its {count} rows")
 
-    def arrays(self, name: str, groups: Sequence[int] | None = None, size: int = READ_BYTES) -> Generator[pa.Array]:
-        with contextlib.closing(self.batches([name], groups, size)) as batches:
+    def arrays(
+        self, name: str, groups: Sequence[int] | None = None, size: int = READ_BYTES, *, indexed: bool = False
+    ) -> Generator[pa.Array]:
+        with contextlib.closing(self.batches([name], groups, size, indexed=indexed)) as batches:
             for batch in batches:
                 yield columns.select(batch, name)
 
