@@ -103,6 +103,13 @@ def evaluate(model, batches):
     report(totals)
 
 
+def leave_group():
+    """A Gloo thread that still lets go of a tensor while Python exits aborts the process."""
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
 def report(totals):
     if not dist.is_initialized() or dist.get_rank() == 0:
         print(f"accuracy {totals[0] / totals[1]:.3f} on {int(totals[1])} examples", flush=True)

@@ -27,10 +27,10 @@ def main():
             if step % 5 == 0:
                 accelerator.save_state(folder)
             if step == arguments.stop_at:
-                return accelerator.end_training()
+                return
     digits.evaluate(accelerator.unwrap_model(model), digits.loader(arguments, "test"))
-    return accelerator.end_training()
 
 
 if __name__ == "__main__":
     main()
+    digits.leave_group()

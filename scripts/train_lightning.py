@@ -49,6 +49,7 @@ def main():
     module, path = Module(arguments), arguments.work / "last.ckpt"
     trainer.fit(module, ckpt_path=path if path.exists() else None)
     trainer.test(module, verbose=False)
+    digits.leave_group()
 
 
 if __name__ == "__main__":

@@ -59,6 +59,7 @@ def main():
     )
     trainer.train(resume_from_checkpoint=last)
     digits.evaluate(model, digits.loader(arguments, "test"))
+    digits.leave_group()
 
 
 if __name__ == "__main__":
