@@ -14,10 +14,10 @@ _HOMES = {
     "augment.specaugment": ["SpecAugment"],
     "augment.transform": ["Transform"],
     "augment.waveform": ["Speed", "Volume"],
-    "collate.batch": ["Batch"],
+    "read.batch": ["Batch"],
     "collate.packed": ["unpack"],
     "convert.write": ["write"],
-    "dataset": ["BatchDataset"],
+    "loading.dataset": ["BatchDataset"],
     "fields.array": ["Array"],
     "fields.audio": ["Audio"],
     "fields.base": ["Field", "SequenceField"],
@@ -27,8 +27,8 @@ _HOMES = {
     "fields.tokens": ["Tokens"],
     "fields.values": ["Bytes", "Text", "Value"],
     "fields.visual": ["Image", "Video"],
-    "index.source": ["Source"],
-    "loader": ["Loader"],
+    "corpus.source": ["Source"],
+    "loading.loader": ["Loader"],
     "plan.chunking": ["Chunking", "RandomCrop"],
     "plan.packing": ["Packing"],
 }
@@ -60,10 +60,9 @@ if TYPE_CHECKING:
     from streambatch.augment.transform import Transform as Transform
     from streambatch.augment.waveform import Speed as Speed
     from streambatch.augment.waveform import Volume as Volume
-    from streambatch.collate.batch import Batch as Batch
     from streambatch.collate.packed import unpack as unpack
     from streambatch.convert.write import write as write
-    from streambatch.dataset import BatchDataset as BatchDataset
+    from streambatch.corpus.source import Source as Source
     from streambatch.fields.array import Array as Array
     from streambatch.fields.audio import Audio as Audio
     from streambatch.fields.base import Field as Field
@@ -79,11 +78,12 @@ if TYPE_CHECKING:
     from streambatch.fields.values import Value as Value
     from streambatch.fields.visual import Image as Image
     from streambatch.fields.visual import Video as Video
-    from streambatch.index.source import Source as Source
-    from streambatch.loader import Loader as Loader
+    from streambatch.loading.dataset import BatchDataset as BatchDataset
+    from streambatch.loading.loader import Loader as Loader
     from streambatch.plan.chunking import Chunking as Chunking
     from streambatch.plan.chunking import RandomCrop as RandomCrop
     from streambatch.plan.packing import Packing as Packing
+    from streambatch.read.batch import Batch as Batch
 elif "torch" in sys.modules:  # A training script pays for imports where it writes them, not in its first epoch.
     importlib.import_module("numpy.ma")  # np.unique would.
     for _name in ("Loader", "Fbank"):

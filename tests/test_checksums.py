@@ -10,7 +10,7 @@ import pytest
 import streambatch as sb
 from scripts.faulty_server import serving
 from streambatch.cli.main import main
-from streambatch.shards.part import unpack, write_parts
+from streambatch.formats.part import unpack, write_parts
 from tests.corpora import encoded, once, pack, seen, signal
 
 BAD = 7
@@ -133,7 +133,7 @@ def test_zeros_in_place_of_whole_members_do_not_pass_for_the_end_of_an_archive(t
 
 def test_check_compares_every_byte_of_another_programs_shard_with_its_index(tmp_path, monkeypatch, capsys):
     path = Path(pack(tmp_path / "0.tar", {f"u{n}.bin": example(n)["blob"] for n in range(COUNT)}))
-    monkeypatch.setattr("streambatch.shards.files.LocalFile.stamp", "decay leaves it as it is")
+    monkeypatch.setattr("streambatch.storage.files.LocalFile.stamp", "decay leaves it as it is")
     assert main(["index", str(path)]) == main(["check", str(path)]) == 0
     path.write_bytes(path.read_bytes().replace(stored_bytes("blob"), bytes(24)))
     assert main(["check", str(path)]) == 1

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streambatch as sb
-from streambatch.shards import bounds
+from streambatch.storage import bounds
 from tests.corpora import (
     ROOT,
     check_rows,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import streambatch as sb
-from streambatch.fingerprint import fingerprint
+from streambatch.loading.fingerprint import fingerprint
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Axis
 from tests.corpora import same_batches, some_lengths, write_features

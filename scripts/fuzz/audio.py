@@ -3,9 +3,9 @@
 import numpy as np
 
 from streambatch.fields.audio import decode_streams
-from streambatch.fields.base import Cell
+from streambatch.fields.base import Ref
 from streambatch.fields.headers import probe
-from streambatch.shards.files import Blob
+from streambatch.storage.files import Blob
 from tests.fields import sounds
 
 MOST_DECODED = 1 << 20  # Samples of all channels.
@@ -37,9 +37,9 @@ def seeds():
 
 def parse(data):
     blob = Blob.of(data)
-    cell = Cell(blob, *probe(blob))
-    (channels,) = cell.form.shape
-    if cell.length * channels > MOST_DECODED:
+    ref = Ref(blob, *probe(blob))
+    (channels,) = ref.form.shape
+    if ref.length * channels > MOST_DECODED:
         return
-    for start in (cell.length // 2, 0):
-        decode_streams(cell, start, np.empty((cell.length - start, channels), np.float32))
+    for start in (ref.length // 2, 0):
+        decode_streams(ref, start, np.empty((ref.length - start, channels), np.float32))

@@ -10,8 +10,8 @@ import xxhash
 
 import streambatch as sb
 from scripts.fuzz.leaves import mutated
-from streambatch.dataset import BatchDataset
-from streambatch.shards.part import Part, pack, unpack
+from streambatch.formats.part import Part, pack, unpack
+from streambatch.loading.dataset import BatchDataset
 
 FORMATS = ("tar", "parquet")
 

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streambatch.shards.files import LocalFile
-from streambatch.shards.parquet import ParquetShard
-from streambatch.shards.shard import Column
-from streambatch.shards.storage import Storage
+from streambatch.formats.parquet.shard import ParquetShard
+from streambatch.formats.shard import Column
+from streambatch.storage.files import LocalFile
+from streambatch.storage.settings import Storage
 
 
 def seeds():

@@ -10,8 +10,8 @@ import numpy as np
 
 import streambatch as sb
 from scripts.fuzz.leaves import mutated
-from streambatch.dataset import BatchDataset
-from streambatch.loader import Loader
+from streambatch.loading.dataset import BatchDataset
+from streambatch.loading.loader import Loader
 
 RULES = [sb.limits.Buckets([(9, 5), (40, 2)]), sb.limits.TotalFrames(90), sb.limits.Bins(99), sb.limits.Padding(50)]
 OPTIONS = ({}, {"epoch_steps": 5}, {"stream": True})

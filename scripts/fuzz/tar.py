@@ -7,13 +7,13 @@ import tarfile
 import numpy as np
 
 from streambatch.errors import Error
-from streambatch.shards.files import File
-from streambatch.shards.sequential import tar_examples
-from streambatch.shards.storage import Storage
-from streambatch.shards.tar import TarShard
-from streambatch.shards.tarnames import NameRule
-from streambatch.shards.tarstream import BLOCK
-from streambatch.shards.writers import Notes, write_tar
+from streambatch.formats.sequential import tar_examples
+from streambatch.formats.tar.headers import BLOCK
+from streambatch.formats.tar.names import NameRule
+from streambatch.formats.tar.shard import TarShard
+from streambatch.formats.writers import Notes, write_tar
+from streambatch.storage.files import File
+from streambatch.storage.settings import Storage
 
 
 class InMemory(File):

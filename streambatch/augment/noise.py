@@ -6,24 +6,25 @@ from typing import Any, Self
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.augment.transform import Example, Range, Transform, chosen_axis, uniform_below
+from streambatch.corpus.catalog import Catalog
+from streambatch.corpus.cells import Cells
+from streambatch.corpus.corpus import Corpus
+from streambatch.corpus.selection import Selection
+from streambatch.corpus.source import Source
+from streambatch.corpus.summary import BlockSize
 from streambatch.errors import Error, ExampleError, OptionError, fraction
 from streambatch.fields.array import Array
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import Form, SequenceField
 from streambatch.fields.fbank import Fbank
 from streambatch.fields.infer import infer_fields
-from streambatch.index.cells import Cells
-from streambatch.index.corpus import Corpus
-from streambatch.index.library import Library
-from streambatch.index.source import OpenSource, Source
-from streambatch.plan.integers import Ints
-from streambatch.plan.items import BLOCK_BYTES
+from streambatch.formats.locations import find_shards
+from streambatch.formats.shard import resolve
 from streambatch.plan.rows import Axis
-from streambatch.shards.buffer import Buffer
-from streambatch.shards.locations import find_shards
-from streambatch.shards.shard import resolve
-from streambatch.shards.storage import Storage
+from streambatch.storage.buffer import Buffer
+from streambatch.storage.settings import Storage
 
 _KEPT_BYTES = 128 << 20  # A noise set that decodes to no more than this is decoded once in each worker.
 
@@ -71,10 +72,9 @@ def mix_log_mel(signal: Any, noise: Any, snr: float | None) -> Ints:
 class _Clips:
     """Spans of the examples of a set of shards, in any order."""
 
-    def __init__(self, corpus: Corpus, field: SequenceField) -> None:
-        source = OpenSource(Source(corpus), {"noise": field}, corpus.storage, target=BLOCK_BYTES, decoded=False)
-        self._library = library = Library([source], corpus.storage)
-        library.select([()], None, skip=False, max_error_rate=0)
+    def __init__(self, corpus: Catalog, field: SequenceField) -> None:
+        self._library = library = Corpus([Source(corpus)], {"noise": field}, corpus.storage, BlockSize(), Selection())
+        (source,) = library.sources
         (axis,) = library.axes(apart=False)
         self.frames: Ints = axis.frames(source.lengths("noise"))
         self.usable = np.flatnonzero(self.frames)
@@ -91,7 +91,7 @@ class _Clips:
         cells.connect(buffer)
         out = np.empty((count, *self.form.shape), np.float32)
         try:
-            cell, field = cells.cell(0, whole=count == self.frames[clip]), cells.field(0)
+            cell, field = cells.ref(0, whole=count == self.frames[clip]), cells.field(0)
             assert cell is not None
             assert isinstance(field, SequenceField)
             field.read(cell, start, out)
@@ -132,7 +132,7 @@ class Noise(Transform):
         self.field, self.stored = field, stored
 
     def prepared(self, axes: Sequence[Axis], forms: Mapping[str, Form], storage: Storage) -> Self:
-        axis, corpus = chosen_axis(self.field, axes, self), Corpus(find_shards(self.shards, storage), storage)
+        axis, corpus = chosen_axis(self.field, axes, self), Catalog(find_shards(self.shards, storage), storage)
         form, ready = forms[axis.name], copy.copy(self)
         if axis.audio and not axis.rate:
             raise OptionError(f"Noise needs one sample rate in {axis.name!r}. Give the field rate=.")

@@ -10,11 +10,11 @@ from typing import Any, Self
 import numpy as np
 
 from streambatch.augment.transform import Example, Transform, chosen_axis
-from streambatch.collate.batch import sequence_names
 from streambatch.errors import OptionError, choices
 from streambatch.fields.base import Form
+from streambatch.fields.infer import sequence_names
 from streambatch.plan.rows import Axis
-from streambatch.shards.storage import Storage
+from streambatch.storage.settings import Storage
 
 
 def feature_stats(batches: Iterable[Mapping[str, Any]], field: str | None = None) -> dict[str, Any]:

@@ -9,12 +9,12 @@ from typing import Self
 import numpy as np
 import torch
 
+from streambatch.arrays import Ints
 from streambatch.augment.transform import Example, Transform, chosen_axis, uniform_below
 from streambatch.errors import OptionError, fraction, whole
 from streambatch.fields.base import Form
-from streambatch.plan.integers import Ints
 from streambatch.plan.rows import Axis
-from streambatch.shards.storage import Storage
+from streambatch.storage.settings import Storage
 
 # Keys' cubic convolution with a = -0.75, as torch's bicubic has it: the four weights as polynomials in the offset.
 _CUBIC = np.array([[0, 1, 0, 0], [-0.75, 0, 0.75, 0], [1.5, -2.25, 1.5, -0.75], [-0.75, 1.25, -1.25, 0.75]], np.float32)

@@ -7,7 +7,7 @@ import numpy as np
 
 from streambatch.errors import OptionError, one_of
 from streambatch.plan.rows import NORMAL_SPEED, Axis, by_axis
-from streambatch.shards.storage import Storage
+from streambatch.storage.settings import Storage
 
 STAGES = ("waveform", "features", "batch")
 

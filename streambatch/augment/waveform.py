@@ -11,7 +11,7 @@ from streambatch.errors import OptionError, fraction, positive
 from streambatch.fields.audio import resample
 from streambatch.fields.supervisions import moved
 from streambatch.plan.rows import NORMAL_SPEED, Axis, stretched
-from streambatch.shards.storage import Storage
+from streambatch.storage.settings import Storage
 
 
 class _OnAudio(Transform):

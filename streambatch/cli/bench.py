@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from streambatch.cli.common import dataset_of, table
-from streambatch.collate.batch import Batch
-from streambatch.collate.slots import Pool
-from streambatch.dataset import BatchDataset
-from streambatch.loader import Loader
-from streambatch.reader.failures import Failures, RowError
-from streambatch.reader.share import Share
+from streambatch.loading.dataset import BatchDataset
+from streambatch.loading.loader import Loader
+from streambatch.read.batch import Batch
+from streambatch.read.failures import Failures, RowError
+from streambatch.read.share import Share
+from streambatch.read.slots import Pool
 
 _REMEDIES = {
     "reading": "Use faster or nearer storage, a disk cache for remote shards (cache_bytes), or more workers.",

@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.cli.common import storage_of
 from streambatch.convert.jobs import run_jobs
+from streambatch.corpus.beside import Beside
+from streambatch.corpus.catalog import found_keys
+from streambatch.corpus.cells import Found, complaint
+from streambatch.corpus.index import ShardIndex, open_index
+from streambatch.corpus.naming import naming_of
+from streambatch.corpus.summary import Progress
+from streambatch.corpus.whole import whole_values
 from streambatch.errors import ExampleError, ShardError
 from streambatch.fields.base import Field
 from streambatch.fields.infer import infer_fields
-from streambatch.index.beside import Beside
-from streambatch.index.catalog import Progress
-from streambatch.index.cells import Found, complaint
-from streambatch.index.corpus import found_keys
-from streambatch.index.naming import naming_of
-from streambatch.index.shard_index import Indexed, open_index
-from streambatch.index.whole import whole_values
-from streambatch.plan.integers import Ints
-from streambatch.shards.files import File
-from streambatch.shards.locations import find_shards
-from streambatch.shards.storage import Storage
-from streambatch.shards.tarnames import NameRule
+from streambatch.formats.locations import find_shards
+from streambatch.formats.tar.names import NameRule
+from streambatch.storage.files import File
+from streambatch.storage.settings import Storage
 
 _PORTION_BYTES = 16 << 20
 
@@ -47,7 +47,7 @@ def _fault(value: Any, found: Found, at: int) -> str | None:
     return None
 
 
-def _example_problems(indexed: Indexed, fields: dict[str, Field], rows: Ints) -> Iterator[dict[str, Any]]:
+def _example_problems(indexed: ShardIndex, fields: dict[str, Field], rows: Ints) -> Iterator[dict[str, Any]]:
     keys = found_keys(indexed, None, rows, rows)
     for name, field in fields.items():
         found = Found(indexed, field, np.arange(len(rows)), rows)
@@ -56,7 +56,7 @@ def _example_problems(indexed: Indexed, fields: dict[str, Field], rows: Ints) ->
                 yield {"shard": indexed.shard.file.name, "key": keys[at], "field": name, "problem": why}
 
 
-def _check_rest(indexed: Indexed, storage: Storage, rule: NameRule) -> None:
+def _check_rest(indexed: ShardIndex, storage: Storage, rule: NameRule) -> None:
     """The bytes that reading the values does not touch: headers, columns that the index copied, and all else."""
     file = indexed.shard.file
     indexed.shard.verify_structure(indexed.base)

@@ -4,17 +4,17 @@ import argparse
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from streambatch.corpus.catalog import Catalog
+from streambatch.corpus.source import Source
 from streambatch.errors import OptionError, choices
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import Field
 from streambatch.fields.infer import infer_fields
-from streambatch.index.corpus import Corpus
-from streambatch.index.source import Source
-from streambatch.shards.locations import find_shards
-from streambatch.shards.storage import Storage
+from streambatch.formats.locations import find_shards
+from streambatch.storage.settings import Storage
 
 if TYPE_CHECKING:
-    from streambatch.dataset import BatchDataset
+    from streambatch.loading.dataset import BatchDataset
 
 
 def storage_of(arguments: argparse.Namespace) -> Storage:
@@ -26,7 +26,7 @@ def fields_of(arguments: argparse.Namespace) -> dict[str, Field] | None:
     if not (arguments.fields or arguments.rate or arguments.mono or arguments.fbank):
         return None
     storage = storage_of(arguments)
-    found = infer_fields(Corpus(find_shards(arguments.shards, storage), storage, dots=arguments.dots).bases)
+    found = infer_fields(Catalog(find_shards(arguments.shards, storage), storage, dots=arguments.dots).bases)
     names = (
         arguments.fields.split(",")
         if arguments.fields
@@ -47,7 +47,7 @@ def fields_of(arguments: argparse.Namespace) -> dict[str, Field] | None:
 
 
 def dataset_of(arguments: argparse.Namespace, **options: Any) -> "BatchDataset":
-    from streambatch.dataset import BatchDataset
+    from streambatch.loading.dataset import BatchDataset
 
     shards, given = arguments.shards, vars(arguments)
     if weights := given.get("weights"):

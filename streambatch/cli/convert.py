@@ -8,7 +8,7 @@ from typing import Any
 from streambatch.cli.common import size_text
 from streambatch.convert.corpus import REPORT, convert
 from streambatch.convert.recode import Recoding
-from streambatch.shards.files import public_name
+from streambatch.storage.files import public_name
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -13,8 +13,8 @@ import soundfile
 from streambatch.cli.bench import speed_text, throughput
 from streambatch.cli.common import size_text, table
 from streambatch.convert.corpus import convert
-from streambatch.dataset import BatchDataset
-from streambatch.loader import Loader
+from streambatch.loading.dataset import BatchDataset
+from streambatch.loading.loader import Loader
 
 _RATE, _CLIPS = 16_000, 1000
 _NOTES = ("do", "re", "mi", "fa", "so", "la", "ti")

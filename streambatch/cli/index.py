@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 from streambatch.cli.common import storage_of
 from streambatch.convert.destination import upload
 from streambatch.convert.jobs import run_jobs
-from streambatch.index.beside import Beside, indexed_rule, write_beside
-from streambatch.index.cache import forget
-from streambatch.index.catalog import Progress
-from streambatch.index.naming import naming_of
-from streambatch.index.shard_index import write_index
-from streambatch.shards.files import File
-from streambatch.shards.locations import find_shards, index_location
-from streambatch.shards.part import Part
-from streambatch.shards.storage import Storage
-from streambatch.shards.tarnames import NameRule
-from streambatch.shards.versions import INDEX_VERSION
+from streambatch.corpus.beside import Beside, indexed_rule, write_beside
+from streambatch.corpus.cache import forget
+from streambatch.corpus.index import write_index
+from streambatch.corpus.naming import naming_of
+from streambatch.corpus.summary import Progress
+from streambatch.formats.locations import find_shards, index_location
+from streambatch.formats.part import Part
+from streambatch.formats.tar.names import NameRule
+from streambatch.formats.versions import INDEX_VERSION
+from streambatch.storage.files import File
+from streambatch.storage.settings import Storage
 
 
 class Written(NamedTuple):

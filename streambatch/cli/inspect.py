@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.cli.common import fields_of, hours_text, size_text, storage_of, table
+from streambatch.corpus.corpus import Corpus
+from streambatch.corpus.source import Source
+from streambatch.corpus.summary import BlockSize
+from streambatch.corpus.whole import whole_values
 from streambatch.errors import ExampleError, OptionError
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import Form
-from streambatch.index.library import Library
-from streambatch.index.source import OpenSource, Source
-from streambatch.index.whole import whole_values
-from streambatch.plan.integers import Ints
-from streambatch.plan.items import BLOCK_BYTES
-from streambatch.shards.files import public_name
+from streambatch.storage.files import public_name
 
 
-def _value(library: Library, name: str, example: int) -> Any:
-    (value,) = whole_values(next(library.find(name, np.array([example]))))
+def _value(corpus: Corpus, name: str, example: int) -> Any:
+    (value,) = whole_values(next(corpus.find(name, np.array([example]))))
     if isinstance(value, np.ndarray):
         about = {"dtype": value.dtype.name, "shape": list(value.shape)}
         return about | (
@@ -47,19 +47,19 @@ def _histogram(values: Ints) -> list[dict[str, float]]:
     ]
 
 
-def _code(library: Library, arguments: argparse.Namespace, limit: str) -> str:
+def _code(corpus: Corpus, arguments: argparse.Namespace, limit: str) -> str:
     lines = []
-    for name, field in library.fields.items():
+    for name, field in corpus.fields.items():
         options = [repr(field.stored)]
         if isinstance(field, Audio):
-            forms = list(library.outputs(name))
+            forms = list(corpus.outputs(name))
             options += [f"rate={int(field.rate or min(form.rate for form in forms))}"] * bool(
                 field.rate or len({form.rate for form in forms}) > 1
             )
             options += ["channels=1"] * (len({form.shape for form in forms}) > 1 or arguments.mono)
             options += [f"bins={arguments.fbank}"] * bool(arguments.fbank)
         options += ["optional=True"] * (
-            name in library.sequences and field.optional and not library.sources[0].lengths(name).all()
+            name in corpus.sequences and field.optional and not corpus.sources[0].lengths(name).all()
         )
         lines.append(f"        {name!r}: sb.{type(field).__name__}({', '.join(options)}),")
     shards = [public_name(pattern) for pattern in arguments.shards]
@@ -67,7 +67,7 @@ def _code(library: Library, arguments: argparse.Namespace, limit: str) -> str:
     if arguments.dots != "auto":
         given = f"sb.Source({given}, dots={arguments.dots!r})"
     extra = [f"    root={arguments.root!r},"] * bool(arguments.root) + ['    on_error="skip",'] * bool(
-        len(library.sources[0].unusable())
+        len(corpus.sources[0].unusable())
     )
     head = [
         "import streambatch as sb",
@@ -83,32 +83,30 @@ def _code(library: Library, arguments: argparse.Namespace, limit: str) -> str:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     storage = storage_of(arguments)
-    source = OpenSource(
-        Source(arguments.shards, dots=arguments.dots), fields_of(arguments), storage, target=BLOCK_BYTES, decoded=False
-    )
-    library = Library([source], storage)
+    corpus = Corpus([Source(arguments.shards, dots=arguments.dots)], fields_of(arguments), storage, BlockSize(), None)
+    (source,) = corpus.sources
     if arguments.key is not None:
-        if (example := library.numbers([arguments.key])[0]) < 0:
+        if (example := corpus.numbers([arguments.key])[0]) < 0:
             raise OptionError(
                 f"No example has the key {arguments.key!r}. The first keys are "
-                f"{library.keys(np.arange(min(len(library), 3)))}."
+                f"{corpus.keys(np.arange(min(len(corpus), 3)))}."
             )
         return {
-            "example": library.describe(example),
-            "values": {name: _value(library, name, example) for name in library.fields},
+            "example": corpus.describe(example),
+            "values": {name: _value(corpus, name, example) for name in corpus.fields},
         }
-    (index,), fields, limit = library.index_tables(), {}, "max_cuts=64"
+    (index,), fields, limit = corpus.index_tables(), {}, "max_cuts=64"
     result: dict[str, Any] = {
         "shards": len(source.main.files),
         "bytes": sum(file.size for file in source.main.files),
-        "examples": len(library),
+        "examples": len(corpus),
         "unreadable": len(source.unusable()),
-        "keys": library.keys(np.arange(min(len(library), 3))),
+        "keys": corpus.keys(np.arange(min(len(corpus), 3))),
     }
-    for name, field in library.fields.items():
+    for name, field in corpus.fields.items():
         about: dict[str, Any] = {"type": type(field).__name__, "stored": field.stored}
-        if name in library.sequences and len(library):
-            forms, lens, rate = list(library.outputs(name)) or [Form()], index[name], index.frame_rate(name)
+        if name in corpus.sequences and len(corpus):
+            forms, lens, rate = list(corpus.outputs(name)) or [Form()], index[name], index.frame_rate(name)
             about |= {
                 "dtypes": sorted({np.dtype(form.dtype or "f4").name for form in forms}),
                 "frame_shapes": sorted({form.shape for form in forms}),
@@ -134,10 +132,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
                     if seconds is None
                     else f"max_duration={max(200, int(seconds.max()) + 1)}"
                 )
-        elif len(library):
-            about["first"] = _value(library, name, 0)
+        elif len(corpus):
+            about["first"] = _value(corpus, name, 0)
         fields[name] = about
-    return {**result, "fields": fields, "code": _code(library, arguments, limit)}
+    return {**result, "fields": fields, "code": _code(corpus, arguments, limit)}
 
 
 def _summary(about: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from streambatch.cli.common import dataset_of, hours_text, size_text, table
 from streambatch.cli.plot import draw_plan
-from streambatch.report import Plan
+from streambatch.loading.report import Plan
 
 _SLOTS = 5  # Batches alive for each worker: two prefetched, one being filled, and two with the trainer.
 
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     plan = dataset.plan(arguments.epoch, num_workers=arguments.workers)
     result, epochs = plan.summary(), dataset.indexed("")
     # Local tar is read in place. Remote, Parquet and decoded chunks wait in the buffer.
-    parquet = any(base.meta["format"] == "parquet" for source in epochs.library.sources for base in source.bases())
+    parquet = any(base.meta["format"] == "parquet" for source in epochs.corpus.sources for base in source.bases())
     buffer = result["window_bytes"] * (2 if epochs.remote else int(parquet or bool(arguments.chunking)))
     result["memory_bytes"] = max(arguments.workers, 1) * (buffer + _SLOTS * result["batch_bytes"])
     result |= {"workers": arguments.workers, "advice": list(_advice(plan, result, arguments))}

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from streambatch.errors import OptionError, need
-from streambatch.report import Plan
+from streambatch.loading.report import Plan
 
 _REAL, _PADDING = "#2b6cb0", "#ed8936"
 
 
 def draw_plan(plan: Plan, path: str) -> None:
-    if not plan.library.sequences or not plan.steps:
+    if not plan.corpus.sequences or not plan.steps:
         raise OptionError("--plot needs a sequence field and at least one batch.")
     lead = plan.schedule.recipe.axes[0]
     scale, unit = (lead.rate, "seconds") if lead.rate else (1, "frames")

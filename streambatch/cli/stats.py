@@ -10,8 +10,8 @@ import numpy as np
 
 from streambatch.augment.normalize import feature_stats
 from streambatch.cli.common import dataset_of
-from streambatch.index.catalog import Progress
-from streambatch.loader import Loader
+from streambatch.corpus.summary import Progress
+from streambatch.loading.loader import Loader
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

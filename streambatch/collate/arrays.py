@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streambatch.collate.pad import pad
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError, one_of
 from streambatch.fields.array import parse_dtype
 from streambatch.fields.mel import LOG_EPSILON
-from streambatch.plan.integers import Ints
+from streambatch.read.pad import pad
 
 IGNORE_INDEX = -100
 

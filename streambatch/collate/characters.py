@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streambatch.plan.integers import Ints
+from streambatch.arrays import Ints
 
 Text = str | Sequence[str]  # Several texts of one example are joined by spaces.
 

@@ -4,15 +4,15 @@ import functools
 import os
 import zipfile
 
-from streambatch.convert.entry import FileBytes, Later, Ref
+from streambatch.convert.entry import FileBytes, Later, Pending
 from streambatch.errors import ExampleError
-from streambatch.shards import bounds
-from streambatch.shards.files import LocalFile
-from streambatch.shards.tarstream import members
+from streambatch.formats.tar.headers import members
+from streambatch.storage import bounds
+from streambatch.storage.files import LocalFile
 
 
 @functools.lru_cache(16)
-def _tar_members(path: str, version: str) -> dict[str, Ref]:  # noqa: ARG001
+def _tar_members(path: str, version: str) -> dict[str, Pending]:  # noqa: ARG001
     return {
         m.name: FileBytes(path, m.offset, m.size, m.checksum)
         for m in members(LocalFile.at(path).blob().read, path)
@@ -20,7 +20,7 @@ def _tar_members(path: str, version: str) -> dict[str, Ref]:  # noqa: ARG001
     }
 
 
-def tar_members(path: str) -> dict[str, Ref]:
+def tar_members(path: str) -> dict[str, Pending]:
     return _tar_members(path, LocalFile.at(path).version)
 
 
@@ -36,6 +36,6 @@ def read_zipped(path: str, name: str) -> bytes:
     return archive.read(name)
 
 
-def zip_members(path: str) -> dict[str, Ref]:
+def zip_members(path: str) -> dict[str, Pending]:
     with zipfile.ZipFile(path) as archive:
         return {info.filename: Later(read_zipped, (path, info.filename), info.file_size) for info in archive.infolist()}

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.convert.entry import Broken, FileBytes, Later, Ref
+from streambatch.convert.entry import Broken, FileBytes, Later, Pending
 from streambatch.errors import ExampleError, ShardError, need
-from streambatch.shards.files import Blob
+from streambatch.storage.files import Blob
 
 _ITEM_BYTES = {b"FM": 4, b"DM": 8, b"FV": 4, b"DV": 8}
 
@@ -57,7 +57,7 @@ def _load_matrix(stored: FileBytes, ranges: str) -> Any:
     return np.ascontiguousarray(matrix)
 
 
-def ark_value(path: str, offset: int, ranges: str = "") -> tuple[str, Ref, int]:
+def ark_value(path: str, offset: int, ranges: str = "") -> tuple[str, Pending, int]:
     """The value at an offset: whether it is "audio" or "features", a reference to it, and where it ends."""
     try:
         blob = FileBytes(path, offset).blob()
@@ -93,7 +93,7 @@ def ark_value(path: str, offset: int, ranges: str = "") -> tuple[str, Ref, int]:
     )
 
 
-def ark_entries(path: str) -> Iterator[tuple[str, int, str, Ref]]:
+def ark_entries(path: str) -> Iterator[tuple[str, int, str, Pending]]:
     """Key, offset, field and value of everything in an archive."""
     blob, at = FileBytes(path).blob(), 0
     while (head := blob.read(at, 1024)).strip():

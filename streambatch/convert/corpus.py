@@ -19,12 +19,12 @@ from streambatch.convert.jobs import run_jobs
 from streambatch.convert.recode import Recoding
 from streambatch.convert.spool import Spool, cluster
 from streambatch.convert.write import SHARD_BYTES, shard_name
+from streambatch.corpus.summary import Progress
 from streambatch.errors import ExampleError, OptionError, ShardError, one_of, whole
-from streambatch.index.catalog import Progress
-from streambatch.shards.locations import expand
-from streambatch.shards.memory import value_bytes
-from streambatch.shards.storage import Storage, digest
-from streambatch.shards.writers import WRITERS, Notes
+from streambatch.formats.locations import expand
+from streambatch.formats.memory import value_bytes
+from streambatch.formats.writers import WRITERS, Notes
+from streambatch.storage.settings import Storage, digest
 
 _SHARD_ENTRIES = 25_000  # A few shards' entries are in memory at a time.
 REPORT = "_skipped.txt"  # The underscore keeps Parquet readers from taking it for data.

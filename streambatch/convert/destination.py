@@ -10,16 +10,16 @@ from typing import Any, BinaryIO
 
 import filelock
 
+from streambatch.corpus.index import write_index
 from streambatch.errors import Error, OptionError
-from streambatch.index.shard_index import write_index
-from streambatch.shards.files import LocalFile, is_url, public_name
-from streambatch.shards.folders import FINISHED
-from streambatch.shards.locations import SHARD_NAME, UNFINISHED, file_name, find_companion, index_location
-from streambatch.shards.remote import retrying
-from streambatch.shards.storage import Storage, digest, replacing
-from streambatch.shards.tarnames import NameRule
-from streambatch.shards.transports import transport
-from streambatch.shards.versions import SHARD_VERSION
+from streambatch.formats.folders import FINISHED
+from streambatch.formats.locations import SHARD_NAME, UNFINISHED, file_name, find_companion, index_location
+from streambatch.formats.tar.names import NameRule
+from streambatch.formats.versions import SHARD_VERSION
+from streambatch.storage.files import LocalFile, is_url, public_name
+from streambatch.storage.remote import retrying
+from streambatch.storage.settings import Storage, digest, replacing
+from streambatch.storage.transports import transport
 
 
 def upload(path: Path, location: str, storage: Storage) -> None:

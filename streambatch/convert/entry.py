@@ -14,16 +14,16 @@ import numpy as np
 from streambatch.errors import ExampleError, ShardError
 from streambatch.fields.array import array_or_bytes
 from streambatch.fields.audio import Audio
-from streambatch.fields.base import Cell, guarded
+from streambatch.fields.base import Ref, guarded
 from streambatch.fields.headers import probe
-from streambatch.shards.checksums import NO_CHECKSUM, verify
-from streambatch.shards.files import Blob, File, LocalFile
-from streambatch.shards.waves import Wave
+from streambatch.formats.waves import Wave
+from streambatch.storage.checksums import NO_CHECKSUM, verify
+from streambatch.storage.files import Blob, File, LocalFile
 
 _OVERSHOOT = 0.5  # Seconds by which a segment may outlast its recording, as Kaldi allows.
 
 
-class Ref:
+class Pending:
     """A value that is not loaded yet."""
 
     def size(self) -> int:
@@ -52,7 +52,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Broken(Ref):
+class Broken(Pending):
     """A value that is already known to be bad, so that it is refused or skipped like any other."""
 
     why: str
@@ -65,7 +65,7 @@ class Broken(Ref):
 
 
 @dataclass(frozen=True)
-class FileBytes(Ref):
+class FileBytes(Pending):
     """A file, or a range of one. An `.npy` array loads as the array."""
 
     path: str
@@ -113,7 +113,7 @@ def _run(command: str, folder: str) -> bytes:
 
 
 @dataclass(frozen=True)
-class Command(Ref):
+class Command(Pending):
     """What a shell command prints. Made only when the user has allowed commands."""
 
     command: str
@@ -129,30 +129,30 @@ class Command(Ref):
         return self.command
 
 
-def audio_cell(blob: Blob) -> Cell:
+def audio_ref(blob: Blob) -> Ref:
     length, form, skip = guarded(probe, blob)
-    return Cell(blob, length, form, skip)
+    return Ref(blob, length, form, skip)
 
 
-def decode(cell: Cell, start: int, stop: int, *, rate: int | None = None, channels: Any = None) -> Wave:
+def decode(ref: Ref, start: int, stop: int, *, rate: int | None = None, channels: Any = None) -> Wave:
     """Samples [start, stop), counted at `rate`."""
     reader = Audio(rate=rate, channels=channels)
-    output = reader.output(cell.form)
-    reader.read(cell, start, out := np.empty((stop - start, *output.shape), np.float32))
+    output = reader.output(ref.form)
+    reader.read(ref, start, out := np.empty((stop - start, *output.shape), np.float32))
     return Wave(out, int(output.rate))
 
 
-def samples_at(cell: Cell, rate: int | None) -> int:
-    return Audio(rate=rate).cell_length(cell)
+def samples_at(ref: Ref, rate: int | None) -> int:
+    return Audio(rate=rate).ref_length(ref)
 
 
 @functools.lru_cache(16)
-def _opened(recording: Ref) -> Cell:
-    return audio_cell(recording.blob())
+def _opened(recording: Pending) -> Ref:
+    return audio_ref(recording.blob())
 
 
 @functools.lru_cache(1)
-def _decoded(recording: Ref, rate: int | None, channels: Any) -> Wave:
+def _decoded(recording: Pending, rate: int | None, channels: Any) -> Wave:
     return decode(_opened(recording), 0, samples_at(_opened(recording), rate), rate=rate, channels=channels)
 
 
@@ -162,18 +162,18 @@ def forget_recordings() -> None:
 
 
 @dataclass(frozen=True)
-class Cut(Ref):
+class Cut(Pending):
     """A part, some channels, or another rate of a recording. If that changes nothing, its bytes stay untouched."""
 
-    recording: Ref
+    recording: Pending
     start: float = 0
     end: float | None = None
     in_samples: bool = False  # Else `start` and `end` are seconds.
     channels: int | tuple[int, ...] | None = None
     rate: int | None = None
 
-    def _span(self, cell: Cell) -> tuple[int, int, int]:
-        rate, total = self.rate or cell.form.rate, samples_at(cell, self.rate)
+    def _span(self, ref: Ref) -> tuple[int, int, int]:
+        rate, total = self.rate or ref.form.rate, samples_at(ref, self.rate)
         scale = 1 if self.in_samples else rate
         start, stop = int(self.start * scale + 0.5), total if self.end is None else int(self.end * scale + 0.5)
         if not 0 <= start < min(stop, total) or stop > total + _OVERSHOOT * rate:
@@ -183,7 +183,7 @@ class Cut(Ref):
             )
         return start, min(stop, total), total
 
-    def _cell(self) -> Cell | None:
+    def _ref(self) -> Ref | None:
         """The recording, if looking at it is cheap."""
         try:
             return (
@@ -193,27 +193,27 @@ class Cut(Ref):
             return None
 
     def size(self) -> int:
-        if (cell := self._cell()) is None or self.end is None:
+        if (ref := self._ref()) is None or self.end is None:
             return self.recording.size()
-        part = (self.end - self.start) * (1 if self.in_samples else cell.form.rate) / cell.length
-        return int(min(max(part, 0), 1) * cell.length * cell.form.shape[0])  # FLAC takes about a byte for a sample.
+        part = (self.end - self.start) * (1 if self.in_samples else ref.form.rate) / ref.length
+        return int(min(max(part, 0), 1) * ref.length * ref.form.shape[0])  # FLAC takes about a byte for a sample.
 
     def cluster(self) -> str | None:
-        cell = self._cell()
-        return str(self.recording) if cell and not Audio().seeks(cell.form) else self.recording.cluster()
+        ref = self._ref()
+        return str(self.recording) if ref and not Audio().seeks(ref.form) else self.recording.cluster()
 
     def load(self) -> Any:
-        cell = _opened(self.recording)
-        start, stop, total = self._span(cell)
-        held = cell.form.shape[0]
+        ref = _opened(self.recording)
+        start, stop, total = self._span(ref)
+        held = ref.form.shape[0]
         if (
             stop - start == total
-            and self.rate in (None, cell.form.rate)
+            and self.rate in (None, ref.form.rate)
             and self.channels in (None, held, tuple(range(held)))
         ):
-            return cell.data.read()
-        if Audio().seeks(cell.form):
-            return decode(cell, start, stop, rate=self.rate, channels=self.channels)
+            return ref.data.read()
+        if Audio().seeks(ref.form):
+            return decode(ref, start, stop, rate=self.rate, channels=self.channels)
         whole = _decoded(self.recording, self.rate, self.channels)
         return Wave(whole.samples[start:stop], whole.rate)
 
@@ -222,7 +222,7 @@ class Cut(Ref):
 
 
 @dataclass(frozen=True)
-class Later(Ref):
+class Later(Pending):
     """What a module-level `function(*arguments)` returns."""
 
     function: Callable[..., Any]
@@ -298,7 +298,7 @@ class Context:
                     return found
         return None
 
-    def file(self, path: str, manifest: Path, offset: int = 0, count: int | None = None) -> Ref:
+    def file(self, path: str, manifest: Path, offset: int = 0, count: int | None = None) -> Pending:
         if found := self.find(path, manifest):
             return FileBytes(found, offset, count)
         tried = os.path.join(self.folders(manifest)[0], path)
@@ -313,7 +313,7 @@ class Context:
             else "its audio path is empty. Fill it in."
         )
 
-    def command(self, command: str, manifest: Path) -> Ref:
+    def command(self, command: str, manifest: Path) -> Pending:
         if not self.allow_commands:
             return Broken(
                 f"it would run the shell command {command!r}. If you trust this corpus, add --allow-commands."

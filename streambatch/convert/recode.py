@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from streambatch.convert.entry import Entry, Ref, audio_cell, decode, samples_at
+from streambatch.convert.entry import Entry, Pending, audio_ref, decode, samples_at
 from streambatch.errors import ExampleError, OptionError, one_of, positive, whole
 from streambatch.fields.supervisions import Segment, Supervisions, cropped
-from streambatch.shards.files import Blob
-from streambatch.shards.waves import Wave, encode_wave
+from streambatch.formats.waves import Wave, encode_wave
+from streambatch.storage.files import Blob
 
 CODECS = ("flac", "wav", "opus", "mp3", "ogg")
 
@@ -80,16 +80,16 @@ class Recoding:
 
     def examples(self, entry: Entry) -> list[tuple[str, dict[str, Any]]]:
         """What an entry becomes. Raises ExampleError if it is bad."""
-        values = {name: value.load() if isinstance(value, Ref) else value for name, value in entry.values.items()}
+        values = {name: value.load() if isinstance(value, Pending) else value for name, value in entry.values.items()}
         if not isinstance(given := values.get("audio"), bytes | Wave):
             return [(entry.key, values)]
         stored = encode_wave(given) if isinstance(given, Wave) else given
         try:
-            cell = audio_cell(Blob.of(stored))
+            cell = audio_ref(Blob.of(stored))
         except ExampleError as error:
             source = entry.values["audio"]
             raise ExampleError(
-                f"{source}: {error}" if isinstance(source, Ref) and str(source) != entry.where else str(error)
+                f"{source}: {error}" if isinstance(source, Pending) and str(source) != entry.where else str(error)
             ) from None
         rate, total = self.rate or int(cell.form.rate), samples_at(cell, self.rate)
         changes, channels = rate != cell.form.rate or (self.mono and cell.form.shape[0] > 1), 1 if self.mono else None

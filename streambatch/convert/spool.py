@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 
 import xxhash
 
-from streambatch.convert.entry import Entry, Ref
+from streambatch.convert.entry import Entry, Pending
 from streambatch.errors import Error, ShardError
-from streambatch.shards.memory import value_bytes
+from streambatch.formats.memory import value_bytes
 
 _HEADER_BYTES = 768  # A tar header and half a block of padding.
 
@@ -55,14 +55,14 @@ class Lookup:
 
 def entry_bytes(entry: Entry) -> int:
     sizes = [
-        value.size() + _HEADER_BYTES if isinstance(value, Ref) else value_bytes(value) - 48
+        value.size() + _HEADER_BYTES if isinstance(value, Pending) else value_bytes(value) - 48
         for value in entry.values.values()
     ]
     return sum(sizes) + _HEADER_BYTES
 
 
 def cluster(entry: Entry) -> str | None:
-    return next(filter(None, (value.cluster() for value in entry.values.values() if isinstance(value, Ref))), None)
+    return next(filter(None, (value.cluster() for value in entry.values.values() if isinstance(value, Pending))), None)
 
 
 class Spool:

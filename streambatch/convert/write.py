@@ -9,9 +9,9 @@ from typing import Any
 from streambatch.convert.destination import Destination
 from streambatch.convert.spool import Lookup
 from streambatch.errors import OptionError, one_of, positive, whole
-from streambatch.shards.memory import split_key, value_bytes
-from streambatch.shards.storage import Storage
-from streambatch.shards.writers import WRITERS, Notes
+from streambatch.formats.memory import split_key, value_bytes
+from streambatch.formats.writers import WRITERS, Notes
+from streambatch.storage.settings import Storage
 
 SHARD_BYTES = 200 << 20
 SHARD_EXAMPLES = 100_000

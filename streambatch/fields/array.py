@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.errors import ExampleError, OptionError
-from streambatch.fields.base import RAW, Cell, Form, SequenceField
+from streambatch.fields.base import RAW, Form, Ref, SequenceField
 from streambatch.fields.casting import cast, cast_into
-from streambatch.plan.integers import Ints
-from streambatch.shards.files import Blob
-from streambatch.shards.shard import Column
+from streambatch.formats.shard import Column
+from streambatch.storage.files import Blob
 
 _PLAIN_HEADER = re.compile(
     rb"\{'descr': '([<|][biufc]\d+)', 'fortran_order': False, 'shape': \((\d+(?:, \d+)*),?\), \} *\n"
@@ -134,11 +134,11 @@ class Array(SequenceField):
     def copies(self, form: Form) -> bool:
         return form.codec == RAW and not form.via and not self._has_own_decoder
 
-    def array(self, cell: Cell) -> Ints:
-        return cast(super().array(cell), self.dtype)
+    def array(self, ref: Ref) -> Ints:
+        return cast(super().array(ref), self.dtype)
 
-    def read(self, cell: Cell, start: int, out: Ints) -> None:
-        if cell.form.codec == RAW and not self._has_own_decoder:
-            cast_into(out, cell.frames(start, len(out)))
+    def read(self, ref: Ref, start: int, out: Ints) -> None:
+        if ref.form.codec == RAW and not self._has_own_decoder:
+            cast_into(out, ref.frames(start, len(out)))
         else:
-            super().read(cell, start, out)
+            super().read(ref, start, out)

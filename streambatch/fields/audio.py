@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import soxr
 
+from streambatch.arrays import Ints
 from streambatch.errors import ExampleError, OptionError, whole
 from streambatch.fields import codecs
-from streambatch.fields.base import Cell, Form, SequenceField, guarded
+from streambatch.fields.base import Form, Ref, SequenceField, guarded
 from streambatch.fields.headers import probe, streams
-from streambatch.plan.integers import Ints
+from streambatch.formats.shard import Column
 from streambatch.plan.rows import Axis
-from streambatch.shards.files import Blob
-from streambatch.shards.shard import Column
+from streambatch.storage.files import Blob
 
 _FILTER_REACH = 256  # Samples of the lower rate beyond which soxr's filter has no effect.
 
@@ -30,13 +30,13 @@ def resample(samples: Ints, old: float, new: float, out: Ints, skip: int = 0) ->
     out[: len(result)], out[len(result) :] = result, 0
 
 
-def decode_streams(cell: Cell, start: int, out: Ints) -> None:
+def decode_streams(ref: Ref, start: int, out: Ints) -> None:
     """Fills the contiguous `out` with the stored samples from `start`, through all the streams that hold them."""
-    if cell.form.codec != codecs.JOINED:
-        codecs.decode(cell, start, out)
+    if ref.form.codec != codecs.JOINED:
+        codecs.decode(ref, start, out)
         return
-    parts = streams(cell.data)
-    if sum(part.length for part in parts) != cell.length:
+    parts = streams(ref.data)
+    if sum(part.length for part in parts) != ref.length:
         raise ExampleError("its parts do not add up to the length in the index. Run `streambatch index --force`.")
     part_start = 0
     for part in parts:
@@ -116,40 +116,40 @@ class Audio(SequenceField):
             return max(self.channels) < held
         return held == wanted or 1 in (held, wanted)
 
-    def _decode(self, cell: Cell, start: int, out: Ints) -> None:
+    def _decode(self, ref: Ref, start: int, out: Ints) -> None:
         """Samples at the stored rate, in the chosen channels."""
-        held = math.prod(cell.form.shape)
+        held = math.prod(ref.form.shape)
         wanted = out.size // len(out)
         if held == wanted and not isinstance(self.channels, tuple) and out.flags.c_contiguous:
-            guarded(decode_streams, cell, start, out)
+            guarded(decode_streams, ref, start, out)
             return
         if not self._can_give(held, wanted):
             raise ExampleError(f"it has {held} channel(s), which cannot give channels={self.channels}. Choose others.")
         stored = np.empty((len(out), held), np.float32)
-        guarded(decode_streams, cell, start, stored)
+        guarded(decode_streams, ref, start, stored)
         if isinstance(self.channels, tuple):
             stored = stored[:, self.channels]
         elif wanted == 1:
             stored = sum(stored.T[1:], stored[:, 0])[:, None] / np.float32(held)  # Far faster than a mean along rows.
         out[...] = stored if out.ndim == 2 else stored[:, 0]
 
-    def read_samples(self, cell: Cell, start: int, out: Ints) -> None:
-        old = int(cell.form.rate)
+    def read_samples(self, ref: Ref, start: int, out: Ints) -> None:
+        old = int(ref.form.rate)
         new = int(self.rate or 0)
         if not len(out):
             return
         if not old or new in (0, old):
-            self._decode(cell, start, out)
+            self._decode(ref, start, out)
             return
         # Starting on a whole period of both rates, and early enough, gives the samples that the whole file would.
         common = math.gcd(old, new)
         reach = _FILTER_REACH * math.ceil(new / old)
         periods = max(start - reach, 0) // (new // common)
         first = periods * (old // common)
-        last = min((start + len(out) + reach) * old // new + 1, cell.length)
+        last = min((start + len(out) + reach) * old // new + 1, ref.length)
         stored = np.empty((last - first, *out.shape[1:]), np.float32)
-        self._decode(cell, first, stored)
+        self._decode(ref, first, stored)
         resample(stored, old, new, out, start - periods * (new // common))
 
-    def read(self, cell: Cell, start: int, out: Ints) -> None:
-        self.read_samples(cell, start, out)
+    def read(self, ref: Ref, start: int, out: Ints) -> None:
+        self.read_samples(ref, start, out)

@@ -12,13 +12,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.errors import Error, ExampleError, ShardError, StaleLengthError, one_of, positive, whole
-from streambatch.plan.integers import Ints
+from streambatch.formats.part import Part, pick
+from streambatch.formats.shard import Column
 from streambatch.plan.rows import Axis
-from streambatch.shards import bounds
-from streambatch.shards.files import Blob
-from streambatch.shards.part import Part, pick
-from streambatch.shards.shard import Column
+from streambatch.storage import bounds
+from streambatch.storage.files import Blob
 
 MISSING, BROKEN = -1, -2  # In place of a form's number.
 RAW = "raw"  # The codec of frames that lie as they are, so that any span is a byte range.
@@ -51,7 +51,7 @@ class Form:
 NO_FORM = Form()
 
 
-class Cell(NamedTuple):
+class Ref(NamedTuple):
     """One example's value of one field: a Blob, or a small value from the index. Raw frames start at `skip`."""
 
     data: Any
@@ -208,8 +208,8 @@ class Field:
         """Length, form and skip of a Blob or small value."""
         return 0, NO_FORM, 0
 
-    def load(self, cell: Cell) -> Any:
-        return guarded(self.decode, cell.all_frames() if cell.form.codec == RAW else cell.contents())
+    def load(self, ref: Ref) -> Any:
+        return guarded(self.decode, ref.all_frames() if ref.form.codec == RAW else ref.contents())
 
     @property
     def settles_entry(self) -> bool:
@@ -280,9 +280,9 @@ class SequenceField(Field):
         """The index's lengths in the units that the planner stores."""
         return length
 
-    def cell_length(self, cell: Cell) -> int:
+    def ref_length(self, ref: Ref) -> int:
         """What `lengths` gives for one value."""
-        return int(self.lengths(np.array([cell.length]), np.zeros(1, int), [cell.form])[0])
+        return int(self.lengths(np.array([ref.length]), np.zeros(1, int), [ref.form])[0])
 
     def axis(self, name: str, output: Form) -> Axis:
         elements = math.prod(output.shape)
@@ -309,12 +309,12 @@ class SequenceField(Field):
         """Whether the output is the stored frames, at most in another type."""
         return False
 
-    def array(self, cell: Cell) -> Ints:
+    def array(self, ref: Ref) -> Ints:
         """The whole sequence, checked against the index."""
-        array = np.asarray(self.load(cell))
-        if array.ndim >= 1 and len(array) == cell.length:
+        array = np.asarray(self.load(ref))
+        if array.ndim >= 1 and len(array) == ref.length:
             return array
-        found = f"it decodes to shape {array.shape}, but the index says {cell.length} frames."
+        found = f"it decodes to shape {array.shape}, but the index says {ref.length} frames."
         if not self.runs_own_code:
             raise ExampleError(f"{found} Write it again, or set on_error='skip'.")
         raise StaleLengthError(
@@ -322,13 +322,13 @@ class SequenceField(Field):
             "If that is random, make it repeatable, and make any `length` method agree with `decode`."
         )
 
-    def sample_output(self, cell: Cell) -> object:
+    def sample_output(self, ref: Ref) -> object:
         """What shows, beside the length, whether a user's code still does the same with a value."""
         return None
 
-    def read(self, cell: Cell, start: int, out: Ints) -> None:
+    def read(self, ref: Ref, start: int, out: Ints) -> None:
         """Fills `out`, which has time first, with the frames from `start`."""
-        array = self.array(cell)
+        array = self.array(ref)
         if array.shape[1:] != out.shape[1:]:
             raise ExampleError(
                 f"it has frames of shape {array.shape[1:]}, where {out.shape[1:]} is expected. "

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.errors import ExampleError
-from streambatch.plan.integers import Ints
 
 
 def holds_every(stored: np.dtype[Any], wanted: np.dtype[Any]) -> bool:

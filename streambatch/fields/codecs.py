@@ -9,14 +9,14 @@ import miniaudio
 import numpy as np
 import soundfile
 
+from streambatch.arrays import Ints
 from streambatch.errors import ExampleError
 from streambatch.fields import ffmpeg
-from streambatch.fields.base import RAW, Cell
+from streambatch.fields.base import RAW, Ref
 from streambatch.fields.containers import flac, mpeg, ogg
 from streambatch.fields.containers.common import section
-from streambatch.plan.integers import Ints
-from streambatch.shards import bounds
-from streambatch.shards.files import Blob
+from streambatch.storage import bounds
+from streambatch.storage.files import Blob
 
 ffi = miniaudio.ffi
 lib = miniaudio.lib
@@ -218,24 +218,24 @@ def _seeks_in_flac(blob: Blob) -> bool:
     return info.bits in SEEKING_FLAC_BITS
 
 
-def _raw(cell: Cell, start: int, out: Ints) -> None:
-    stored = cell.frames(start, len(out)).reshape(out.shape)
+def _raw(ref: Ref, start: int, out: Ints) -> None:
+    stored = ref.frames(start, len(out)).reshape(out.shape)
     if stored.dtype.kind == "f":
         out[...] = stored
         return
-    if cell.form.codec != RAW:
-        stored = stored << (32 - int(cell.form.codec.removeprefix(LOW_BITS)))
+    if ref.form.codec != RAW:
+        stored = stored << (32 - int(ref.form.codec.removeprefix(LOW_BITS)))
     full = 2.0 ** (8 * stored.itemsize - 1)
     np.multiply(stored, np.float32(1 / full), out=out, casting="unsafe")
     if stored.dtype.kind == "u":
         out -= 1
 
 
-def _raw_subtype(cell: Cell, start: int, out: Ints) -> None:
-    form = cell.form
+def _raw_subtype(ref: Ref, start: int, out: Ints) -> None:
+    form = ref.form
     frame_bytes = RAW_SUBTYPES[form.codec] * form.shape[0]
-    first = cell.skip + start * frame_bytes
-    samples = section(cell.data, first, first + len(out) * frame_bytes)
+    first = ref.skip + start * frame_bytes
+    samples = section(ref.data, first, first + len(out) * frame_bytes)
     layout = {"subtype": form.codec, "samplerate": int(form.rate), "channels": form.shape[0], "endian": "LITTLE"}
     with opened(samples, at_once=True, format="RAW", **layout) as audio:
         _read(audio, start, out)
@@ -254,24 +254,24 @@ def _whole(blob: Blob, codec: str, out: Ints) -> None:
                 _read(audio, 0, out)
 
 
-def decode(cell: Cell, start: int, out: Ints) -> None:
+def decode(ref: Ref, start: int, out: Ints) -> None:
     """Fills the contiguous float32 `out`, (samples,) or (samples, channels), with the samples from `start`."""
-    codec = cell.form.codec
+    codec = ref.form.codec
     if codec == RAW or codec.startswith(LOW_BITS):
-        _raw(cell, start, out)
+        _raw(ref, start, out)
         return
     out = out.reshape(len(out), -1)
     if codec in RAW_SUBTYPES:
-        _raw_subtype(cell, start, out)
+        _raw_subtype(ref, start, out)
         return
-    blob = section(cell.data, cell.skip) if cell.skip else cell.data
+    blob = section(ref.data, ref.skip) if ref.skip else ref.data
     if codec != FLAC and blob.read(0, len(ogg.MARK)) == ogg.MARK:
         blob = section(blob, 0, ogg.stream_end(blob))
-    if len(out) == cell.length:
+    if len(out) == ref.length:
         _whole(blob, codec, out)
     elif codec == SEEKS or (codec == FLAC and _seeks_in_flac(blob)):
         _span(blob, start, out)
     else:
-        whole = np.empty((cell.length, out.shape[1]), np.float32)
+        whole = np.empty((ref.length, out.shape[1]), np.float32)
         _whole(blob, codec, whole)
         out[...] = whole[start : start + len(out)]

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError, whole
 from streambatch.fields import mel
 from streambatch.fields.audio import Audio
-from streambatch.fields.base import Cell, Form
-from streambatch.plan.integers import Ints
+from streambatch.fields.base import Form, Ref
 from streambatch.plan.rows import Axis
 
 
@@ -62,10 +62,10 @@ class Fbank(Audio):
         signal[outside - low] = signal[mel.mirrored(outside, samples) - low]
         mel.kaldi_frames(torch.from_numpy(signal), rate, torch.from_numpy(out))
 
-    def read(self, cell: Cell, start: int, out: Ints) -> None:
-        samples = self.cell_length(cell)
-        rate = int(self.waveform(cell.form).rate)
-        self._extract(lambda first, into: self.read_samples(cell, first, into), samples, rate, start, out)
+    def read(self, ref: Ref, start: int, out: Ints) -> None:
+        samples = self.ref_length(ref)
+        rate = int(self.waveform(ref.form).rate)
+        self._extract(lambda first, into: self.read_samples(ref, first, into), samples, rate, start, out)
 
     def features(self, waveform: Ints, rate: int, width: int) -> Ints:
         hop, bias = self._hop(rate)

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from streambatch.arrays import Ints
 from streambatch.errors import ExampleError, need
-from streambatch.plan.integers import Ints
-from streambatch.shards import bounds
-from streambatch.shards.files import Blob
+from streambatch.storage import bounds
+from streambatch.storage.files import Blob
 
 # Naming the demuxers keeps a playlist in disguise from opening other files or URLs.
 _DEMUXERS = "mov,mp4,m4a,aac,matroska,webm,ogg,flac,wav,w64,caf,aiff"

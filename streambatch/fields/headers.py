@@ -1,6 +1,6 @@
 """Finds the format and true length of audio by its content, from the header where that can be trusted.
 
-A blob may hold several streams, one after another. Each is given as a Cell whose data ends where the stream does,
+A blob may hold several streams, one after another. Each is given as a Ref whose data ends where the stream does,
 and whose `skip` is where its decoder starts.
 """
 
@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 from streambatch.errors import ExampleError
 from streambatch.fields import codecs, ffmpeg
-from streambatch.fields.base import RAW, Cell, Form, refuse_oversize
+from streambatch.fields.base import RAW, Form, Ref, refuse_oversize
 from streambatch.fields.containers import flac, gaps, mpeg, ogg, sized, wav
 from streambatch.fields.containers.common import TAG_MARKS, lacks_end, section
-from streambatch.shards.files import Blob
+from streambatch.storage.files import Blob
 
 _HEAD_BYTES = 256
 _SMALL_BYTES = 1 << 20  # Read at once, as a library's many small reads would cost more.
@@ -41,24 +41,24 @@ def _form(codec: str, channels: int, rate: int, dtype: str = _FLOAT) -> Form:
     return Form(codec, dtype, (channels,), rate)
 
 
-def _placed(cell: Cell, blob: Blob, start: int) -> Cell:
+def _placed(ref: Ref, blob: Blob, start: int) -> Ref:
     """A stream that was measured in the part of `blob` from `start`, as one of `blob` itself."""
-    return Cell(section(blob, 0, start + cell.data.size), cell.length, cell.form, start + cell.skip)
+    return Ref(section(blob, 0, start + ref.data.size), ref.length, ref.form, start + ref.skip)
 
 
-def _each(blob: Blob, starts: list[int], measure: Callable[[Blob], Cell]) -> list[Cell]:
+def _each(blob: Blob, starts: list[int], measure: Callable[[Blob], Ref]) -> list[Ref]:
     ends = [*starts[1:], blob.size]
     return [_placed(measure(section(blob, start, end)), blob, start) for start, end in zip(starts, ends, strict=True)]
 
 
-def _ffmpeg(blob: Blob) -> Cell:
+def _ffmpeg(blob: Blob) -> Ref:
     found = ffmpeg.measure(blob)
     if not found.length:
         raise _no_samples()
-    return Cell(blob, found.length, _form(codecs.FFMPEG, found.channels, found.rate))
+    return Ref(blob, found.length, _form(codecs.FFMPEG, found.channels, found.rate))
 
 
-def _libsndfile(blob: Blob) -> Cell:
+def _libsndfile(blob: Blob) -> Ref:
     with codecs.opened(blob, at_once=blob.size < _SMALL_BYTES) as audio:
         length = audio.frames
         codec = codecs.SEEKS if audio.subtype.startswith(_SEEKING_SUBTYPES) else codecs.WHOLE
@@ -68,10 +68,10 @@ def _libsndfile(blob: Blob) -> Cell:
             samples_note = audio.extra_info.partition("SSND")[2][:40]
             if "(should be" in samples_note and not sized.is_piped_aiff(blob):
                 raise lacks_end()
-        return Cell(blob, length, _form(codec, audio.channels, audio.samplerate))
+        return Ref(blob, length, _form(codec, audio.channels, audio.samplerate))
 
 
-def _library(blob: Blob) -> Cell:
+def _library(blob: Blob) -> Ref:
     """One stream that libsndfile measures, or else FFmpeg."""
     head = blob.read(0, _HEAD_BYTES)
     if ffmpeg.is_needed(head):
@@ -84,47 +84,47 @@ def _library(blob: Blob) -> Cell:
     return _ffmpeg(blob)
 
 
-def _mpeg(blob: Blob) -> list[Cell]:
+def _mpeg(blob: Blob) -> list[Ref]:
     data = blob.read()
     held = Blob.of(data)
     cells = []
     for stream in mpeg.streams(data):
         frames = section(held, stream.start, stream.end)
         if stream.length is None:
-            cell = _library(frames)
+            ref = _library(frames)
         else:
-            cell = Cell(frames, stream.length, _form(codecs.WHOLE, stream.kind.channels, stream.kind.rate))
-        cells.append(_placed(cell, blob, stream.start))
+            ref = Ref(frames, stream.length, _form(codecs.WHOLE, stream.kind.channels, stream.kind.rate))
+        cells.append(_placed(ref, blob, stream.start))
     return cells or [_library(blob)]
 
 
-def _ogg_stream(blob: Blob) -> Cell:
+def _ogg_stream(blob: Blob) -> Ref:
     return _library(section(blob, 0, ogg.stream_end(blob)))
 
 
-def _ogg(blob: Blob) -> list[Cell]:
+def _ogg(blob: Blob) -> list[Ref]:
     if blob.size < _SMALL_BYTES:
         blob = Blob.of(blob.view())
     starts = ogg.stream_starts(blob)
     return _each(blob, starts, _ogg_stream) if len(starts) > 1 else [_ogg_stream(blob)]
 
 
-def _flac_stream(blob: Blob, info: flac.StreamInfo) -> Cell:
+def _flac_stream(blob: Blob, info: flac.StreamInfo) -> Ref:
     if info.length > blob.size * _BEST_FLAC_PACKING:
         raise ExampleError(
             f"its header declares {info.length:,} samples in {blob.size:,} bytes, so it is damaged. Encode it again."
         )
     if info.length and info.bits in codecs.SEEKING_FLAC_BITS:
-        return Cell(blob, info.length, _form(codecs.FLAC, info.channels, info.rate))
+        return Ref(blob, info.length, _form(codecs.FLAC, info.channels, info.rate))
     form = _form(codecs.WHOLE_FLAC, info.channels, info.rate)
-    return Cell(blob, info.length or codecs.count_flac(blob, info), form)
+    return Ref(blob, info.length or codecs.count_flac(blob, info), form)
 
 
-def _flac_part(blob: Blob) -> Cell:
+def _flac_part(blob: Blob) -> Ref:
     return _flac_stream(blob, flac.stream_info(blob.read(0, flac.HEAD_BYTES)))
 
 
-def _flac(blob: Blob, head: bytes) -> list[Cell]:
+def _flac(blob: Blob, head: bytes) -> list[Ref]:
     info = flac.stream_info(head)
     may_be_joined = not info.length or flac.is_oversize(blob, info)
     # A look at the end would double the cost of indexing short files. Decoding catches what is missed in them.
@@ -133,7 +133,7 @@ def _flac(blob: Blob, head: bytes) -> list[Cell]:
     return [_flac_stream(blob, info)]
 
 
-def _padded_wav(blob: Blob, found: wav.Layout) -> Cell | None:
+def _padded_wav(blob: Blob, found: wav.Layout) -> Ref | None:
     side = wav.padded_side(section(blob, found.start, found.start + found.size), found.bits)
     if side is None and found.bits == 16:  # Packed samples under a wrong frame size, which other readers ignore too.
         return None
@@ -143,10 +143,10 @@ def _padded_wav(blob: Blob, found: wav.Layout) -> Cell | None:
             "Write it again, as plain PCM or float WAV."
         )
     codec = RAW if side == "high" else f"{codecs.LOW_BITS}{found.bits}"
-    return Cell(blob, found.size // found.frame_bytes, _form(codec, found.channels, found.rate, "<i4"), found.start)
+    return Ref(blob, found.size // found.frame_bytes, _form(codec, found.channels, found.rate, "<i4"), found.start)
 
 
-def _wav(blob: Blob, head: bytes) -> list[Cell]:
+def _wav(blob: Blob, head: bytes) -> list[Ref]:
     found = wav.layout(blob, head)
     if not found:
         return [_library(blob)]
@@ -157,17 +157,17 @@ def _wav(blob: Blob, head: bytes) -> list[Cell]:
             return [padded]
         if plain := _WAV_FORMS.get((found.encoding, found.bits)):
             form = _form(plain[0], found.channels, found.rate, plain[1])
-            return [Cell(blob, found.size // (found.channels * found.bits // 8), form, found.start)]
+            return [Ref(blob, found.size // (found.channels * found.bits // 8), form, found.start)]
     if found.encoding in wav.MPEG:
         samples = section(blob, found.start, found.start + found.size)
         start = found.start + gaps.first_frame(samples)
-        return [_placed(cell, blob, start) for cell in _mpeg(section(blob, start, found.start + found.size))]
+        return [_placed(ref, blob, start) for ref in _mpeg(section(blob, start, found.start + found.size))]
     if found.size >= wav.WRAP and head.startswith(b"RIF"):
         raise ExampleError(f"its {found.size:,} bytes are too many for WAV's 32-bit sizes. Write it as RF64 or FLAC.")
     return [_library(blob)]
 
 
-def _first_file(blob: Blob, head: bytes) -> list[Cell]:
+def _first_file(blob: Blob, head: bytes) -> list[Ref]:
     """The streams of the file that the blob starts with, and of those of its kind that only a search can find."""
     if head.startswith(flac.MARK):
         return _flac(blob, head)
@@ -180,12 +180,12 @@ def _first_file(blob: Blob, head: bytes) -> list[Cell]:
     return [_library(section(blob, 0, sized.file_end(blob, head)))]
 
 
-def _file_at(blob: Blob, start: int) -> list[Cell]:
+def _file_at(blob: Blob, start: int) -> list[Ref]:
     rest = section(blob, start)
-    return [_placed(cell, blob, start) for cell in _first_file(rest, rest.read(0, _HEAD_BYTES))]
+    return [_placed(ref, blob, start) for ref in _first_file(rest, rest.read(0, _HEAD_BYTES))]
 
 
-def streams(blob: Blob) -> list[Cell]:
+def streams(blob: Blob) -> list[Ref]:
     """Every stream in the blob, in order."""
     head = blob.read(0, _HEAD_BYTES)
     try:
@@ -201,13 +201,13 @@ def _no_samples() -> ExampleError:
     return ExampleError("the audio has no samples. Remove it, or skip unreadable examples.")
 
 
-def _joined(blob: Blob, cells: list[Cell]) -> Cell:
+def _joined(blob: Blob, cells: list[Ref]) -> Ref:
     first = (cells[0].form.shape[0], int(cells[0].form.rate))
-    for cell in cells:
-        found = (cell.form.shape[0], int(cell.form.rate))
+    for ref in cells:
+        found = (ref.form.shape[0], int(ref.form.rate))
         if found != first:
             raise ffmpeg.changes_midway(first, found)
-    return Cell(blob, sum(cell.length for cell in cells), _form(codecs.JOINED, *first))
+    return Ref(blob, sum(ref.length for ref in cells), _form(codecs.JOINED, *first))
 
 
 def probe(blob: Blob) -> tuple[int, Form, int]:

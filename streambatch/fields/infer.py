@@ -11,8 +11,8 @@ from streambatch.fields.base import Field, SequenceField
 from streambatch.fields.supervisions import Supervisions
 from streambatch.fields.values import Bytes, Text, Value
 from streambatch.fields.visual import Image, Video
-from streambatch.shards.part import Part
-from streambatch.shards.shard import SMALL_KINDS, output_name, resolve
+from streambatch.formats.part import Part
+from streambatch.formats.shard import SMALL_KINDS, output_name, resolve
 
 RESERVED = ("keys", "starts", "repeated", "pieces", "rows", "cu_seqlens")
 
@@ -81,6 +81,14 @@ def infer_fields(bases: Sequence[Part]) -> dict[str, Field]:
 def is_batch_entry(name: str, fields: Mapping[str, Field]) -> bool:
     """Whether a batch with these fields uses the name itself."""
     return name in RESERVED or (name.endswith("_lens") and isinstance(fields.get(name[:-5]), SequenceField))
+
+
+def sequence_names(batch: Mapping[str, Any]) -> list[str]:
+    """The fields that have lengths, the lead first."""
+    names = [name for name in batch if f"{name}_lens" in batch]
+    if not names:
+        raise OptionError(f"This needs a sequence field, but the batch has only {list(batch)}.")
+    return names
 
 
 def check_fields(fields: Any) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError
-from streambatch.plan.integers import Ints
 
 LOG_EPSILON = math.log(1e-10)
 WHISPER_RATE, WHISPER_HOP = 16_000, 160

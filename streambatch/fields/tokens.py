@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError
-from streambatch.fields.base import Cell, Form, SequenceField
+from streambatch.fields.base import Form, Ref, SequenceField
 from streambatch.fields.casting import cast
 from streambatch.fields.values import as_text
-from streambatch.plan.integers import Ints
+from streambatch.formats.shard import Column
 from streambatch.plan.rows import Axis
-from streambatch.shards.shard import Column
 
 
 class Tokens(SequenceField):
@@ -38,8 +38,8 @@ class Tokens(SequenceField):
     def runs_own_code(self) -> bool:
         return True
 
-    def sample_output(self, cell: Cell) -> object:
-        return self.load(cell).tolist()
+    def sample_output(self, ref: Ref) -> object:
+        return self.load(ref).tolist()
 
     @property
     def thread_safe(self) -> bool:

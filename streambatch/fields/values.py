@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from streambatch.arrays import Ints
 from streambatch.errors import ExampleError
 from streambatch.fields.array import array_or_bytes, is_npy, npy_header, parse_dtype
 from streambatch.fields.base import RAW, Field, Form, part_forms, part_values
 from streambatch.fields.entries import NO_NUMBER, OTHER, form_of, stack_values
-from streambatch.plan.integers import Ints
-from streambatch.shards.columns import bytes_of
-from streambatch.shards.files import Blob
-from streambatch.shards.part import Part
-from streambatch.shards.shard import SMALL_KINDS, Column, parse_text
+from streambatch.formats.parquet.columns import bytes_of
+from streambatch.formats.part import Part
+from streambatch.formats.shard import SMALL_KINDS, Column, parse_text
+from streambatch.storage.files import Blob
 
 _NUMBER = re.compile(r"\s*[-+]?[0-9]{1,18}\s*")
 

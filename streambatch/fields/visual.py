@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.errors import ExampleError, need, whole
 from streambatch.fields.base import Field, Form, SequenceField, part_forms
 from streambatch.fields.entries import stack_values
-from streambatch.plan.integers import Ints
-from streambatch.shards import bounds
-from streambatch.shards.files import Blob
-from streambatch.shards.part import Part
+from streambatch.formats.part import Part
+from streambatch.storage import bounds
+from streambatch.storage.files import Blob
 
 
 def _size(size: tuple[int, int] | None) -> tuple[int, int] | None:

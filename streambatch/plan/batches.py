@@ -1,4 +1,4 @@
-"""The window planner: rows in, batches out. Indexed datasets and streams both go through it."""
+"""The window planner: rows in, batches out. ShardIndex datasets and streams both go through it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,19 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError
 from streambatch.plan.cut import Cutter, split
-from streambatch.plan.integers import (
-    Ints,
-    draw,
-    edges_of,
-    even_draw,
-    ranks,
-    run_edges,
-    seed_of,
-    spread,
-    stable_order,
-)
+from streambatch.plan.integers import draw, edges_of, even_draw, ranks, run_edges, seed_of, spread, stable_order
 from streambatch.plan.mixing import even_order
 from streambatch.plan.order import Profile, order_rows
 from streambatch.plan.packing import Packer

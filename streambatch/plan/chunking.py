@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError, fraction, one_of, whole
-from streambatch.plan.integers import Ints, spread
+from streambatch.plan.integers import spread
 from streambatch.plan.limits import PerField
 from streambatch.plan.rows import Axis, by_axis
 

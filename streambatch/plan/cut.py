@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from streambatch.plan.integers import Ints
+from streambatch.arrays import Ints
 from streambatch.plan.limits import UNLIMITED, Limit
 from streambatch.plan.rows import Axis
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.plan.batches import Batches
-from streambatch.plan.integers import Ints, draw, edges_of, even_draw, ranks, seed_of, stable_order
+from streambatch.plan.integers import draw, edges_of, even_draw, ranks, seed_of, stable_order
 
 _STRATA = 16
 

@@ -2,12 +2,10 @@
 
 import hashlib
 import json
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Ints = NDArray[Any]
+from streambatch.arrays import Ints
 
 GOLDEN = 0x9E3779B97F4A7C15  # 2**64 / phi: its multiples cover the range more evenly than any other step's.
 

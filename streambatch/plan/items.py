@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError
-from streambatch.plan.integers import Ints, below, draw, edges_of, seed_of, spread
+from streambatch.plan.integers import below, draw, edges_of, seed_of, spread
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import NORMAL_SPEED, Rows, Table, stretched
 

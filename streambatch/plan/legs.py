@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError
 from streambatch.plan.batches import Batches, Job
 from streambatch.plan.deal import Deal
-from streambatch.plan.integers import Ints, edges_of, seed_of
+from streambatch.plan.integers import edges_of, seed_of
 from streambatch.plan.planner import BATCHES, OVERSIZE, PIECES, RANDOM_DROP, Draw, Planner
 from streambatch.plan.rows import Rows
 from streambatch.plan.windows import Windows

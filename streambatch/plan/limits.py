@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError, positive, whole
-from streambatch.plan.integers import Ints
 from streambatch.plan.rows import Axis, by_axis
 
 UNLIMITED = 2**31 - 1

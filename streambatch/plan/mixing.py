@@ -5,7 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from streambatch.plan.integers import Ints, below
+from streambatch.arrays import Ints
+from streambatch.plan.integers import below
 from streambatch.plan.items import Items, amounts
 from streambatch.plan.rows import Rows
 from streambatch.plan.windows import Laps

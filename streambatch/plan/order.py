@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.plan.cut import Cutter
-from streambatch.plan.integers import Ints, draw, run_edges, seed_of, spread, stable_order
+from streambatch.plan.integers import draw, run_edges, seed_of, spread, stable_order
 from streambatch.plan.limits import UNLIMITED, Cuts
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Rows

@@ -5,9 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError, whole
 from streambatch.plan.cut import greedy
-from streambatch.plan.integers import Ints, edges_of, run_edges, spread, stable_order
+from streambatch.plan.integers import edges_of, run_edges, spread, stable_order
 from streambatch.plan.limits import UNLIMITED, Cuts, Duration, Frames, Limit, PerField
 from streambatch.plan.rows import Axis, Rows, by_axis
 

@@ -7,9 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError
 from streambatch.plan.batches import Batcher
-from streambatch.plan.integers import Ints, below, seed_of
+from streambatch.plan.integers import below, seed_of
 from streambatch.plan.items import SLICE, Items, block_target, slices
 from streambatch.plan.limits import Cuts, save_limit
 from streambatch.plan.mixing import Mix

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError, choices
-from streambatch.plan.integers import Ints, draw, seed_of
+from streambatch.plan.integers import draw, seed_of
 
 NORMAL_SPEED = 1000  # Speed factors are held in thousandths, so lengths stay exact integers.
 

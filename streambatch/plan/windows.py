@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streambatch.plan.integers import Ints, edges_of, permutation, seed_of, spread, stable_order
+from streambatch.arrays import Ints
+from streambatch.plan.integers import edges_of, permutation, seed_of, spread, stable_order
 from streambatch.plan.items import Items
 from streambatch.plan.rows import Rows
 

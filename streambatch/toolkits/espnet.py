@@ -7,10 +7,11 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError, one_of, whole
+from streambatch.formats.part import arrow, numbers
 from streambatch.plan.cut import follow
-from streambatch.plan.integers import Ints, edges_of, run_edges, stable_order
-from streambatch.shards.part import arrow, numbers
+from streambatch.plan.integers import edges_of, run_edges, stable_order
 from streambatch.toolkits.shapefiles import Shapes, keyed_columns, open_listed, places, refuse_repeats
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from streambatch.collate.arrays import as_arrays, pad_like
-from streambatch.collate.batch import Batch, sequence_names
 from streambatch.errors import OptionError
+from streambatch.fields.infer import sequence_names
+from streambatch.read.batch import Batch
 
 log = logging.getLogger("streambatch")
 

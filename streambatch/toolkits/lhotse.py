@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from streambatch.arrays import Ints
 from streambatch.collate.arrays import IGNORE_INDEX
-from streambatch.collate.batch import Batch, sequence_names
 from streambatch.errors import ExampleError, OptionError, choices
+from streambatch.fields.infer import sequence_names
 from streambatch.fields.supervisions import Segment
-from streambatch.plan.integers import Ints
+from streambatch.read.batch import Batch
 
 _OVERRUN = 0.002  # Seconds by which a supervision may outlast its cut.
 

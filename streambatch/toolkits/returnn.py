@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from streambatch.collate.batch import Batch
+from streambatch.read.batch import Batch
 
 
 def collate_batch(batch: Mapping[str, Any]) -> Batch:

@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from streambatch.arrays import Ints
 from streambatch.errors import OptionError, ShardError
-from streambatch.plan.integers import Ints
-from streambatch.shards.files import File
-from streambatch.shards.locations import find_file
-from streambatch.shards.part import numbers
-from streambatch.shards.storage import Storage
-from streambatch.shards.textfiles import keyed_lines
+from streambatch.formats.locations import find_file
+from streambatch.formats.part import numbers
+from streambatch.formats.textfiles import keyed_lines
+from streambatch.storage.files import File
+from streambatch.storage.settings import Storage
 
 
 def open_listed(path: str | os.PathLike[str]) -> File:

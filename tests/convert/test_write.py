@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import streambatch as sb
 from streambatch.convert.corpus import convert
-from streambatch.shards.writers import _header
+from streambatch.formats.writers import _header
 from tests.corpora import encoded, signal
 
 EXAMPLE = {

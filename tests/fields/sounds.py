@@ -8,9 +8,9 @@ import numpy as np
 import soundfile
 
 import streambatch as sb
-from streambatch.fields.base import Cell
+from streambatch.fields.base import Ref
 from streambatch.fields.headers import probe
-from streambatch.shards.files import Blob
+from streambatch.storage.files import Blob
 
 ID3 = b"ID3\3\0\0\0\0\1\0" + bytes(128)
 ID3_WITH_FOOTER = b"ID3\4\0\x10\0\0\0\x10" + bytes(16) + b"3DI\4\0\x10\0\0\0\x10"
@@ -117,12 +117,12 @@ def ffmpeg_reads(data):
 
 def indexed(data):
     blob = data if isinstance(data, Blob) else Blob.of(data)
-    return Cell(blob, *probe(blob))
+    return Ref(blob, *probe(blob))
 
 
-def read(cell, start=0, count=None, rate=None):
+def read(ref, start=0, count=None, rate=None):
     field = sb.Audio(rate=rate)
-    count = field.cell_length(cell) - start if count is None else count
-    out = np.full((count, *cell.form.shape), np.nan, np.float32)
-    field.read(cell, start, out)
+    count = field.ref_length(ref) - start if count is None else count
+    out = np.full((count, *ref.form.shape), np.nan, np.float32)
+    field.read(ref, start, out)
     return out

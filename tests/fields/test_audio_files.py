@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import streambatch as sb
 from streambatch.fields.base import Form
-from streambatch.shards.files import Blob
+from streambatch.storage.files import Blob
 from tests.corpora import pack
 from tests.fields.sounds import (
     APE,
@@ -77,13 +77,13 @@ FEW = settings(max_examples=max(settings().max_examples // 15, 1))
 
 def check(data, wanted, draw, tolerance=0):
     """The whole is what is wanted, and a crop is its slice."""
-    cell = indexed(data)
-    whole = read(cell)
+    ref = indexed(data)
+    whole = read(ref)
     assert whole.shape == wanted.shape
     assert_allclose(whole, wanted, atol=tolerance, rtol=0)
     start = draw(st.integers(0, len(whole) - 1))
     count = draw(st.integers(1, len(whole) - start))
-    assert_array_equal(read(cell, start, count), whole[start : start + count])
+    assert_array_equal(read(ref, start, count), whole[start : start + count])
 
 
 @pytest.mark.parametrize(("format", "subtype", "endian"), SOUNDFILE_KINDS)
@@ -169,9 +169,9 @@ def test_large_chained_ogg_is_noticed_even_with_one_serial_number(shares):
 def test_flac_of_any_depth_is_read_whole_and_cropped(bits, channels):
     integers = np.random.default_rng(bits).integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (700, channels))
     wanted = (integers / 2 ** (bits - 1)).astype(np.float32)
-    cell = indexed(flac_of_depth(integers, bits))
-    released = cell._replace(form=Form("flac", "<f4", (channels,), 16_000))
-    for known in (cell, released):
+    ref = indexed(flac_of_depth(integers, bits))
+    released = ref._replace(form=Form("flac", "<f4", (channels,), 16_000))
+    for known in (ref, released):
         assert_array_equal(read(known), wanted)
         assert_array_equal(read(known, 400, 100), wanted[400:500])
 
@@ -181,9 +181,9 @@ def test_flac_of_any_depth_is_read_whole_and_cropped(bits, channels):
 def test_wav_samples_padded_to_four_bytes_keep_their_level(bits, padding):
     integers = (sound(3000, 2) * 2 ** (bits - 1)).astype(np.int64)
     words = {"below": integers << 32 - bits, "zeros above": integers % 2**bits, "sign above": integers}[padding]
-    cell = indexed(wav_header(4 * words.size, bits, 8, 2) + words.astype("<i4").tobytes())
-    assert_array_equal(read(cell), integers / 2 ** (bits - 1))
-    assert_array_equal(read(cell, 1000, 9), integers[1000:1009] / 2 ** (bits - 1))
+    ref = indexed(wav_header(4 * words.size, bits, 8, 2) + words.astype("<i4").tobytes())
+    assert_array_equal(read(ref), integers / 2 ** (bits - 1))
+    assert_array_equal(read(ref, 1000, 9), integers[1000:1009] / 2 ** (bits - 1))
 
 
 def test_wav_whose_spare_bits_are_not_padding_is_refused():
@@ -225,9 +225,9 @@ def rf64_header(size, bits):
     ids=["wrapped", "no size", "SoX's placeholder", "FFmpeg's placeholder", "RF64"],
 )
 def test_wav_over_4_gb_is_read_to_its_end(head):
-    cell = indexed(huge(head, 5 << 30))
-    assert cell.length == (5 << 30) // 4
-    assert not read(cell, cell.length - 100).any()
+    ref = indexed(huge(head, 5 << 30))
+    assert ref.length == (5 << 30) // 4
+    assert not read(ref, ref.length - 100).any()
 
 
 @pytest.mark.parametrize(
@@ -273,19 +273,19 @@ def test_shorten_is_refused_with_the_tool_that_reads_it():
 
 @pytest.mark.parametrize(("bit_rate", "tolerance"), [(12_000, 1e-2), (96_000, 1e-6)])
 def test_opus_crops_are_near_their_slices_and_early_ones_exact(bit_rate, tolerance):
-    cell = indexed(by_ffmpeg(sound(20 * 16_000), "ogg", "libopus", bit_rate=bit_rate))
-    whole = read(cell)
-    assert_array_equal(read(cell, 15_000, 4000), whole[15_000:19_000])
+    ref = indexed(by_ffmpeg(sound(20 * 16_000), "ogg", "libopus", bit_rate=bit_rate))
+    whole = read(ref)
+    assert_array_equal(read(ref, 15_000, 4000), whole[15_000:19_000])
     for start in (100_001, 250_000, 300_123):
-        assert_allclose(read(cell, start, 4000), whole[start : start + 4000], atol=tolerance, rtol=0)
+        assert_allclose(read(ref, start, 4000), whole[start : start + 4000], atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("format", ["WAV", "FLAC", "MP3", "OGG"])
 @FEW
 @given(parts=st.integers(1, 2), rate=st.sampled_from([8000, 22_050, 48_000]), start=st.integers(0, 4000))
 def test_resampled_crops_are_slices_of_the_resampled_whole(format, parts, rate, start):
-    cell = indexed(by_soundfile(sound(12_000), format) * parts)
-    assert_allclose(read(cell, start, 1500, rate), read(cell, rate=rate)[start : start + 1500], atol=1e-5)
+    ref = indexed(by_soundfile(sound(12_000), format) * parts)
+    assert_allclose(read(ref, start, 1500, rate), read(ref, rate=rate)[start : start + 1500], atol=1e-5)
 
 
 @pytest.mark.parametrize("lengths", [(9000, 9000), (60_000, 5000), (5000, 60_000)])

@@ -8,8 +8,8 @@ import pytest
 
 import streambatch as sb
 from streambatch.cli.main import main
-from streambatch.index import beside
-from streambatch.shards.part import unpack
+from streambatch.corpus import beside
+from streambatch.formats.part import unpack
 from tests.corpora import seen
 from tests.release.cases import CASES, fresh_hashes, resumed_hashes, saved_state
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from streambatch.convert.entry import Context, Entry, each, local, name_of, stem
 from streambatch.errors import ShardError
-from streambatch.shards.textfiles import aligned_lines, lines
+from streambatch.formats.textfiles import aligned_lines, lines
 
 RANK = 40
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from streambatch.convert.entry import Context, Entry, FileBytes, each, local, stem
 from streambatch.errors import ShardError
-from streambatch.shards.shard import sniff, suffix_kind
-from streambatch.shards.textfiles import keyed_lines, lines
+from streambatch.formats.shard import sniff, suffix_kind
+from streambatch.formats.textfiles import keyed_lines, lines
 
 RANK = 90
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from streambatch.convert.arks import ark_entries, ark_value
 from streambatch.convert.decoders import piped
-from streambatch.convert.entry import Broken, Context, Cut, Entry, FileBytes, Ref, each, local, name_of, named_in
+from streambatch.convert.entry import Broken, Context, Cut, Entry, FileBytes, Pending, each, local, name_of, named_in
 from streambatch.convert.spool import Lookup
 from streambatch.errors import ShardError
-from streambatch.shards.textfiles import keyed_lines, lines
+from streambatch.formats.textfiles import keyed_lines, lines
 
 RANK = 20
 
@@ -30,7 +30,7 @@ def detect(paths: Sequence[Path]) -> bool:
     return name_of(paths[0]).endswith((".scp", ".ark"))
 
 
-def _value(text: str, scp: Path, context: Context) -> tuple[str, Ref]:
+def _value(text: str, scp: Path, context: Context) -> tuple[str, Pending]:
     """What the rest of an .scp line stands for."""
     if text.endswith("|"):
         return "audio", piped(text[:-1].strip(), scp, context)
@@ -41,7 +41,7 @@ def _value(text: str, scp: Path, context: Context) -> tuple[str, Ref]:
     return "features" if text.endswith(".npy") or "feats" in scp.name else "audio", found
 
 
-def _segment(text: str, recordings: Lookup, scp: Path, context: Context) -> Ref:
+def _segment(text: str, recordings: Lookup, scp: Path, context: Context) -> Pending:
     try:
         name, *times = text.split()
         start, end, channel = float(times[0]), float(times[1]), tuple(map(int, times[2:]))

@@ -11,12 +11,12 @@ import numpy as np
 
 from streambatch.convert.archives import tar_members
 from streambatch.convert.decoders import piped
-from streambatch.convert.entry import Broken, Context, Cut, Entry, FileBytes, Later, Ref, local, name_of, named_in
+from streambatch.convert.entry import Broken, Context, Cut, Entry, FileBytes, Later, Pending, local, name_of, named_in
 from streambatch.convert.spool import Lookup
 from streambatch.errors import OptionError, ShardError, need
-from streambatch.shards.memory import plain_value
-from streambatch.shards.textfiles import json_rows
-from streambatch.shards.waves import Wave
+from streambatch.formats.memory import plain_value
+from streambatch.formats.textfiles import json_rows
+from streambatch.formats.waves import Wave
 
 RANK = 30
 
@@ -54,7 +54,7 @@ def detect(paths: Sequence[Path]) -> bool:
     return bool(_manifests(paths[:1]))
 
 
-def _unsafe(manifest: Any, path: Path, context: Context) -> Ref | None:
+def _unsafe(manifest: Any, path: Path, context: Context) -> Pending | None:
     """Makes the paths in a manifest absolute. Gives a Broken if one is missing, or if Lhotse would run or fetch it."""
     if isinstance(manifest, dict):
         name = (
@@ -89,7 +89,7 @@ def _through_lhotse(text: str, what: str) -> Any:
     return np.asarray(cut.load_features() if what == "features" else cut.load_custom(what))
 
 
-def _lilcom(stored: Ref) -> Any:
+def _lilcom(stored: Pending) -> Any:
     return need("lilcom", "lhotse").decompress(stored.load()).astype(np.float32)
 
 
@@ -126,7 +126,7 @@ def _is_stored(value: Any) -> bool:
     return isinstance(value, dict) and bool({"storage_type", "sources", "array"} & value.keys())
 
 
-def _audio(cut: Manifest, seconds: float, path: Path, context: Context) -> Ref:
+def _audio(cut: Manifest, seconds: float, path: Path, context: Context) -> Pending:
     recording, sources = cut.get("recording") or {}, (cut.get("recording") or {}).get("sources", ())
     if len(sources) == 1 and sources[0]["type"] in ("file", "command") and not recording.get("transforms"):
         source = sources[0]
@@ -145,7 +145,7 @@ def _audio(cut: Manifest, seconds: float, path: Path, context: Context) -> Ref:
     return _later(cut, "audio", int(seconds * 20_000), path, context)
 
 
-def _later(cut: Manifest, what: str, size: int, path: Path, context: Context) -> Ref:
+def _later(cut: Manifest, what: str, size: int, path: Path, context: Context) -> Pending:
     def needed(manifest: Any) -> Any:  # Audio that is gone must not block features, nor the other way round.
         if isinstance(manifest, list):
             return [needed(inner) for inner in manifest]

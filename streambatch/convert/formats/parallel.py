@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from streambatch.convert.entry import Context, Entry, local, name_of
-from streambatch.shards.textfiles import aligned_lines
+from streambatch.formats.textfiles import aligned_lines
 
 RANK = 95
 

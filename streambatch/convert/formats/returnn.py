@@ -13,7 +13,7 @@ import numpy as np
 from streambatch.convert.archives import zip_members
 from streambatch.convert.entry import Broken, Context, Entry, Later, each, local, stem
 from streambatch.errors import ExampleError, ShardError, need
-from streambatch.shards.shard import parse_text, suffix_kind
+from streambatch.formats.shard import parse_text, suffix_kind
 
 RANK = 15
 

@@ -7,21 +7,21 @@ from typing import Any
 
 import pyarrow as pa
 
-from streambatch.convert.entry import Broken, Context, Entry, FileBytes, Later, Ref, named_in
+from streambatch.convert.entry import Broken, Context, Entry, FileBytes, Later, Pending, named_in
+from streambatch.corpus.index import ShardIndex, open_index
+from streambatch.corpus.naming import naming_of
 from streambatch.errors import ExampleError
 from streambatch.fields.array import array_or_bytes
-from streambatch.index.naming import naming_of
-from streambatch.index.shard_index import Indexed, open_index
-from streambatch.shards.checksums import verify
-from streambatch.shards.files import Blob, LocalFile
-from streambatch.shards.inflate import UnpackedFile, gunzip
-from streambatch.shards.locations import SHARD_NAME, find_shards
-from streambatch.shards.parquet import ParquetShard
-from streambatch.shards.parquetstream import parquet_examples
-from streambatch.shards.records import Record
-from streambatch.shards.shard import SMALL_KINDS, Column, Stored, output_name
-from streambatch.shards.storage import Storage
-from streambatch.shards.writers import column_values
+from streambatch.formats.locations import SHARD_NAME, find_shards
+from streambatch.formats.parquet.shard import ParquetShard
+from streambatch.formats.parquet.stream import parquet_examples
+from streambatch.formats.records import Record
+from streambatch.formats.shard import SMALL_KINDS, Column, Stored, output_name
+from streambatch.formats.writers import column_values
+from streambatch.storage.checksums import verify
+from streambatch.storage.files import Blob, LocalFile
+from streambatch.storage.inflate import UnpackedFile, gunzip
+from streambatch.storage.settings import Storage
 
 RANK = 50
 
@@ -55,7 +55,7 @@ def _cell(path: str, version: str, root: Path | None, group: int, row: int, name
     return value
 
 
-def _payload(indexed: Indexed, column: Column, root: Path | None) -> Iterator[Ref | None]:
+def _payload(indexed: ShardIndex, column: Column, root: Path | None) -> Iterator[Pending | None]:
     shard, about, file = indexed.shard, indexed.base.meta, indexed.shard.file
     if isinstance(shard, ParquetShard):
         for group, rows, size in shard.group_sizes(column.names[0]):
@@ -78,13 +78,13 @@ def _payload(indexed: Indexed, column: Column, root: Path | None) -> Iterator[Re
             yield None if found is None else Broken(str(found))
 
 
-def _small_values(indexed: Indexed, name: str, kind: str) -> list[Any]:
+def _small_values(indexed: ShardIndex, name: str, kind: str) -> list[Any]:
     values = indexed.shard.values(indexed.base, Column((name,), kind))
     values = values.to_pylist() if isinstance(values, pa.Array) else values
     return [Broken(str(value)) if isinstance(value, ExampleError) else value for value in values]
 
 
-def _textual(indexed: Indexed) -> set[str]:
+def _textual(indexed: ShardIndex) -> set[str]:
     """The members that usually hold numbers, but here hold text such as `007`."""
     numeric = [name for name, kind in indexed.base.meta["stored"].items() if kind == "number"]
     return {name for name in numeric if str in map(type, _small_values(indexed, name, "number"))}

@@ -15,11 +15,23 @@ from pathlib import Path
 from typing import Any
 
 from streambatch.convert.archives import tar_members
-from streambatch.convert.entry import Broken, Context, Cut, Entry, FileBytes, Ref, each, local, name_of, named_in, stem
+from streambatch.convert.entry import (
+    Broken,
+    Context,
+    Cut,
+    Entry,
+    FileBytes,
+    Pending,
+    each,
+    local,
+    name_of,
+    named_in,
+    stem,
+)
 from streambatch.errors import ShardError
-from streambatch.shards.memory import plain_value
-from streambatch.shards.shard import suffix_kind
-from streambatch.shards.textfiles import cell_rows, column_name, find_header, json_rows, lines, table_rows
+from streambatch.formats.memory import plain_value
+from streambatch.formats.shard import suffix_kind
+from streambatch.formats.textfiles import cell_rows, column_name, find_header, json_rows, lines, table_rows
 
 RANK = 60
 
@@ -160,7 +172,7 @@ def _span(row: Mapping[str, Any]) -> tuple[float, float | None, bool] | None:
     return start, start + duration if duration else end if end is None or end > 0 else None, False
 
 
-def _tarred(name: str, shard: object, path: Path, context: Context) -> Ref:
+def _tarred(name: str, shard: object, path: Path, context: Context) -> Pending:
     """NeMo keeps the audio in audio_<shard>.tar, and calls the parts of one recording name-sub1.wav and so on."""
     if (tar := context.find(f"audio_{shard}.tar", path)) is None:
         return context.file(f"audio_{shard}.tar", path)
@@ -172,7 +184,7 @@ def _tarred(name: str, shard: object, path: Path, context: Context) -> Ref:
     )
 
 
-def _recording(name: str, row: Mapping[str, Any], path: Path, context: Context) -> tuple[str, Ref]:
+def _recording(name: str, row: Mapping[str, Any], path: Path, context: Context) -> tuple[str, Pending]:
     name = re.sub(r"^(\$\{?\w+\}?|\{\w+\})[/\\]", "", name)  # SpeechBrain's $data_folder and {data_root}.
     if ranged := re.fullmatch(r"(.+):(\d+):(\d+)", name):  # fairseq: bytes of a zip, or samples of a recording.
         name, start, count = ranged[1], int(ranged[2]), int(ranged[3])

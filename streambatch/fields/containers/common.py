@@ -4,7 +4,7 @@ import re
 import struct
 
 from streambatch.errors import ExampleError
-from streambatch.shards.files import Blob
+from streambatch.storage.files import Blob
 
 MOST_CHUNKS = 1000  # Before the samples of one file.
 TAG_MARKS = (b"ID3", b"APETAGEX", b"TAG")

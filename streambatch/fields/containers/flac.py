@@ -4,7 +4,7 @@ import struct
 from typing import NamedTuple
 
 from streambatch.fields.containers.common import MOST_CHUNKS, find_file
-from streambatch.shards.files import Blob
+from streambatch.storage.files import Blob
 
 MARK = b"fLaC"
 HEAD_BYTES = 42  # The mark and STREAMINFO.

@@ -2,7 +2,7 @@
 
 from streambatch.fields.containers import mpeg
 from streambatch.fields.containers.common import TAG_MARKS, after_tags, next_file, section, starts_file
-from streambatch.shards.files import Blob
+from streambatch.storage.files import Blob
 
 _LONGEST_PADDING = 1 << 16
 

@@ -5,7 +5,7 @@ import struct
 from typing import NamedTuple
 
 from streambatch.fields.containers.common import TAG_MARKS, after_tags, before_tags, starts_file
-from streambatch.shards.files import Blob
+from streambatch.storage.files import Blob
 
 _MPEG_1 = 3
 _RATES = {_MPEG_1: (44_100, 48_000, 32_000), 2: (22_050, 24_000, 16_000), 0: (11_025, 12_000, 8000)}

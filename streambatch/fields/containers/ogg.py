@@ -3,7 +3,7 @@
 import struct
 
 from streambatch.fields.containers.common import find, lacks_end, section
-from streambatch.shards.files import Blob
+from streambatch.storage.files import Blob
 
 MARK = b"OggS"
 

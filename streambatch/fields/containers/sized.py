@@ -10,7 +10,7 @@ from collections.abc import Callable
 from streambatch.errors import ExampleError
 from streambatch.fields.containers.common import MOST_CHUNKS, cut, find_file, next_file, open_end
 from streambatch.fields.containers.gaps import next_audio
-from streambatch.shards.files import Blob
+from streambatch.storage.files import Blob
 
 MATROSKA = b"\x1aE\xdf\xa3"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from streambatch.errors import ExampleError
 from streambatch.fields.containers.common import MOST_CHUNKS, TAG_MARKS, cut, open_end
-from streambatch.shards.files import Blob
+from streambatch.storage.files import Blob
 
 MARKS = (b"RIFF", b"RIFX", b"RF64", b"BW64")
 PCM = 1

@@ -1,0 +1,1 @@
+"""Indexes of shards, and the numbered examples that joins and filters leave."""

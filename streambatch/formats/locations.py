@@ -1,0 +1,226 @@
+"""Turns paths, folders, globs, braces and URLs into a list of files."""
+
+import glob
+import itertools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from braceexpand import braceexpand
+
+from streambatch.errors import OptionError, ShardError
+from streambatch.formats.folders import (
+    FINISHED,
+    in_subfolders,
+    refuse_other_than_written,
+    refuse_splits,
+    without_leftovers,
+)
+from streambatch.storage import bounds
+from streambatch.storage.files import File, LocalFile, is_url, public_name
+from streambatch.storage.remote import RemoteFile, retrying
+from streambatch.storage.settings import Storage
+from streambatch.storage.transports import CONNECTIONS, transport
+
+Location = str | os.PathLike[str]
+
+UNFINISHED = ".streambatch-unfinished"  # Lies in a folder for as long as shards are being written to it.
+SAMPLED_SHARDS = 4  # From which the names in a corpus are learnt.
+INDEX_SUFFIX = ".sbindex"
+SHARD_NAME = re.compile(r"[^.].*\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst|parquet|parq|pq)$", re.IGNORECASE)
+
+
+def file_name(location: str) -> str:
+    return public_name(location).rpartition("/")[2]
+
+
+def sibling(location: str, name: str) -> str:
+    path, mark, query = location.partition("?") if is_url(location) else (location, "", "")
+    return f"{path.rpartition('/')[0]}/{name}{mark}{query}"
+
+
+def index_location(location: str) -> str:
+    """Hidden, so that globs and other libraries see only shards in the folder."""
+    return sibling(location, f".{file_name(location)}{INDEX_SUFFIX}")
+
+
+def find_file(location: str, storage: Storage) -> File | None:
+    try:
+        return RemoteFile.at(location, storage) if is_url(location) else LocalFile.at(location)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ShardError(f"Cannot open {location}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def find_companion(location: str, storage: Storage) -> File | None:
+    """A file that may lie beside a shard. Stores answer 403 for what is missing, and a signed URL has no neighbours."""
+    try:
+        return None if is_url(location) and "?" in location else find_file(location, storage)
+    except ShardError as error:
+        if "PermissionError" in str(error):
+            return None
+        raise
+
+
+def _natural(location: str) -> list[tuple[str, int]]:
+    return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d*)", location)]
+
+
+def expand(pattern: str) -> list[str]:
+    """A pattern with its braces spelt out. A file whose name merely holds braces is left alone."""
+    if "{" not in pattern or os.path.exists(pattern):
+        return [pattern]
+    span = max((abs(int(b) - int(a)) for a, b in re.findall(r"\{(\d+)\.\.(\d+)", pattern)), default=0)
+    try:
+        names = (
+            []
+            if span > bounds.SHARDS
+            else list(itertools.islice(braceexpand(pattern, escape=False), bounds.SHARDS + 1))
+        )
+    except ValueError:
+        raise OptionError(f"The braces in {public_name(pattern)!r} do not pair up.") from None
+    if not 0 < len(names) <= bounds.SHARDS:
+        raise OptionError(f"{public_name(pattern)!r} names over {bounds.SHARDS:,} shards. Check the numbers in it.")
+    return names
+
+
+def _listed(pattern: str, storage: Storage) -> dict[str, File]:
+    link = transport(pattern, storage)
+    try:
+        found = retrying(pattern, link, lambda: link.glob(pattern))
+    except FileNotFoundError:
+        return {}
+    return {name: RemoteFile(name, *stat, storage) for name, stat in found.items()}
+
+
+def _local_files(names: Iterable[str], storage: Storage) -> list[File]:
+    return [find_file(name, storage) or _missing(name) for name in names if not os.path.isdir(name)]
+
+
+def _in_folder(folder: str, storage: Storage) -> list[File]:
+    """Subfolders count only if the folder itself holds no shard, so that train/ never takes in train/old/."""
+    for depth in ("*", "**"):
+        if is_url(folder):
+            listed = _listed(f"{folder.rstrip('/')}/{depth}", storage)
+            files = [listed[name] for name in without_leftovers(folder, _shards_among(listed, named=False))]
+        else:
+            names = _shards_among(glob.glob(f"{glob.escape(folder)}/{depth}", recursive=True), named=False)
+            files = _local_files(without_leftovers(folder, names), storage)
+        if files:
+            return files
+    return []
+
+
+def _records_below(folder: str, storage: Storage) -> list[str]:
+    """The records of written subfolders. One that has lost all its shards still has its record."""
+    if is_url(folder):
+        return list(_listed(f"{folder.rstrip('/')}/**/{FINISHED}", storage))
+    return glob.glob(f"{glob.escape(folder)}/**/{FINISHED}", recursive=True)
+
+
+def _whole_folder(folder: str, storage: Storage, *, one_split: bool) -> list[File]:
+    if not is_url(folder):
+        refuse_unfinished(f"{folder}/", storage)
+    files = _in_folder(folder, storage)
+    if one_split:
+        refuse_splits(folder, files)
+    by_record: dict[str, list[File]] = defaultdict(list)
+    for file in files:
+        by_record[sibling(file.location, FINISHED)].append(file)
+    if in_subfolders(folder, files):
+        for location in _records_below(folder, storage):
+            by_record.setdefault(location, [])
+    records = {record: held for location, held in by_record.items() if (record := find_companion(location, storage))}
+    if records:
+        refuse_other_than_written(folder, files, records, storage)
+    return files
+
+
+def _matches(pattern: str, storage: Storage, *, one_split: bool) -> list[File]:
+    """The files of one path, folder or glob."""
+    if not is_url(pattern):
+        path = os.path.abspath(os.path.expanduser(pattern.removeprefix("file://")))
+        if os.path.isdir(path):
+            return _whole_folder(path, storage, one_split=one_split)
+        names = [path] if os.path.exists(path) else _shards_among(glob.glob(path, recursive=True), named=True)
+        return _local_files(names, storage)
+    web = pattern.lower().startswith("http")
+    if not web and glob.has_magic(pattern):
+        listed = _listed(pattern, storage)
+        return [listed[name] for name in _shards_among(listed, named=True)]
+    if file := find_file(pattern, storage):
+        return [file]
+    if web and "*" not in pattern:
+        return []
+    return _whole_folder(pattern, storage, one_split=one_split)
+
+
+def _shards_among(names: Iterable[str], *, named: bool) -> list[str]:
+    """The shards among these files. If a glob `named` them and none looks like a shard, all of them."""
+    visible = sorted((name for name in names if not file_name(name).startswith(".")), key=_natural)
+    shards = [name for name in visible if SHARD_NAME.match(file_name(name))]
+    return visible if named and not shards else shards
+
+
+def _missing(pattern: str) -> File:
+    where = "" if is_url(pattern) or os.path.isabs(pattern) else f" from {os.getcwd()}"
+    raise ShardError(
+        f"No shards match {public_name(pattern)!r}{where}. Give .tar or .parquet files, a folder of them, a glob "
+        "or a brace pattern. To make shards from a corpus, run `streambatch convert`."
+    )
+
+
+def refuse_unfinished(location: str, storage: Storage) -> None:
+    marker = find_companion(sibling(location, UNFINISHED), storage)
+    if marker and marker.size < 512:  # Some servers answer every path with a page.
+        raise ShardError(
+            f"{public_name(location).rpartition('/')[0]} is unfinished: writing it was interrupted or still runs. "
+            "Run the same conversion again to complete it."
+        )
+
+
+def _patterns(shards: object) -> Iterator[str]:
+    if isinstance(shards, str | os.PathLike):
+        yield from expand(os.fspath(shards).removeprefix("file://"))
+    elif isinstance(shards, Iterable) and not isinstance(shards, bytes | dict):
+        # The order of a set differs between processes, and ranks must agree.
+        for item in sorted(shards, key=str) if isinstance(shards, Set) else shards:
+            yield from _patterns(item)
+    else:
+        raise OptionError(f"A shard is a path or URL, not {type(shards).__name__}. Pass paths, or Sources only.")
+
+
+def find_shards(shards: object, storage: Storage, *, one_split: bool = True) -> list[File]:
+    """The files that `shards` names, in a fixed order. Every pattern must match, and no file may come twice.
+
+    Unless `one_split`, a folder may hold several splits, which is harmless where their examples are not mixed.
+    """
+    patterns = list(_patterns(shards))
+    if not patterns:
+        raise ShardError("No shards were given: the list is empty. Check the glob that made it.")
+    if command := next((pattern for pattern in patterns if pattern.startswith("pipe:")), None):
+        raise OptionError(
+            f"{command[:12]!r}... is a shell command, which streambatch never runs. Give the URL itself, or start "
+            "the command yourself and pass its stdout as a stream."
+        )
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        run = pool.map if any(map(is_url, patterns)) else map
+        matches = list(
+            run(lambda pattern: _matches(pattern, storage, one_split=one_split) or [_missing(pattern)], patterns)
+        )
+    files: dict[str, File] = {}
+    for file in itertools.chain.from_iterable(matches):
+        if files.setdefault(file.location, file) is not file:
+            raise OptionError(f"{file.name} is listed twice, which would repeat its examples. Use sb.Source weights.")
+    for location in {sibling(location, ""): location for location in files}.values():
+        refuse_unfinished(location, storage)
+    return list(files.values())
+
+
+def spread_over(files: Sequence[File], count: int) -> list[int]:
+    """The numbers of up to `count` files, from the first to the last."""
+    return np.unique(np.linspace(0, len(files) - 1, count).astype(int)).tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,75 @@
+"""Finds where each value of a Parquet column of bytes lies in the shard's stream."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import xxhash
+
+from streambatch.errors import ExampleError
+from streambatch.formats.parquet import columns
+from streambatch.formats.parquet.extents import BYTES, FILES, ExtentList, held_files
+from streambatch.formats.parquet.file import ParquetFile
+from streambatch.formats.part import present
+from streambatch.formats.shard import Stored
+from streambatch.storage.checksums import NO_CHECKSUM, checksum_of
+from streambatch.storage.files import Blob
+
+
+class _Place(NamedTuple):
+    offset: int
+    needs_checksum: bool
+
+
+def _paged_values(parquet: ParquetFile, name: str, group: int, extents: ExtentList) -> dict[int, _Place]:
+    """The values in plain pages, by hash. One is trusted to lie there only if pyarrow decodes the very same bytes."""
+    places = {}
+    for page in parquet.pages(group, name, "BYTE_ARRAY"):
+        if not page.plain:
+            continue
+        start = page.offset
+        if page.codec:
+            start = extents.end
+            extents.add_page(page)
+        for at, value in page.byte_values(parquet.file):
+            places[xxhash.xxh3_128_intdigest(value)] = _Place(start + at, page.needs_checksums)
+    return places
+
+
+def locate_bytes(parquet: ParquetFile, name: str, group: int, extents: ExtentList) -> Iterator[Stored | None]:
+    places = _paged_values(parquet, name, group, extents)
+    start = extents.end
+    passed = 0
+    decoded = 0  # How much of the column pyarrow must decode for the values that lie in no plain page.
+    for array in parquet.arrays(name, [group]):
+        data, edges = columns.bytes_of(array)
+        for there, (low, high) in zip(present(array).tolist(), pairwise(edges.tolist()), strict=True):
+            if not there:
+                yield None
+                continue
+            value = data[low:high]
+            place = places.get(xxhash.xxh3_128_intdigest(value)) if places else None
+            if place is None:
+                decoded = max(passed + high, 1)
+                yield Stored(Blob.of(value), start + passed + low)
+            else:
+                checksum = checksum_of(value) if place.needs_checksum else NO_CHECKSUM
+                yield Stored(Blob.of(value), place.offset, checksum=checksum)
+        passed += len(data)
+    extents.add_column(decoded, BYTES, name, group)
+
+
+def locate_files(
+    parquet: ParquetFile, name: str, group: int, extents: ExtentList
+) -> Iterator[Stored | ExampleError | None]:
+    """For audio structs whose rows are not all stored alike. A row with only a path gives None."""
+    start = extents.end
+    size = 0
+    for array in parquet.arrays(name, [group]):
+        for value in held_files(array):
+            if isinstance(value, bytes):
+                yield Stored(Blob.of(value), start + size)
+                size += len(value)
+            else:
+                yield value if isinstance(value, ExampleError) else None
+    extents.add_column(size, FILES, name, group)

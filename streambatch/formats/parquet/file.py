@@ -1,0 +1,188 @@
+"""Reads a Parquet file through pyarrow: its footer, and its columns in bounded pieces."""
+
+import contextlib
+import io
+from collections.abc import Generator, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streambatch.errors import Error, ShardError
+from streambatch.formats.parquet import columns
+from streambatch.formats.parquet.pages import CODECS, Page, check_sizes, pages
+from streambatch.storage.files import Blob, BlobIO, File
+
+READ_BYTES = 16 << 20
+PAGED_ROW_BYTES = 2048  # Below this, pyarrow decodes a row group faster than Python could walk its pages.
+
+_MOST_BATCH_ROWS = 65536
+_LOCAL_BUFFER, _REMOTE_BUFFER = 1 << 20, 8 << 20
+
+
+class _Footer(NamedTuple):
+    metadata: Any
+    schema: pa.Schema
+
+
+def _start(chunk: Any) -> int:
+    start: int = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    return start
+
+
+class ParquetFile:
+    """Columns are named as users name them, with dots before struct members."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Turns what a damaged file makes pyarrow raise into a ShardError."""
+        try:
+            yield
+        except Error:
+            raise
+        except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
+            self.file.check()
+            raise ShardError(f"{self.file.name} is cut or damaged: {error}. Fetch or write the shard again.") from error
+
+    def _open(self, metadata: Any = None) -> pq.ParquetFile:
+        source: Any = io.BufferedReader(BlobIO(self.file.blob())) if self.file.remote else self.file.location
+        return pq.ParquetFile(
+            source,
+            metadata=metadata,
+            pre_buffer=False,
+            buffer_size=_REMOTE_BUFFER if self.file.remote else _LOCAL_BUFFER,
+            page_checksum_verification=True,
+        )
+
+    @cached_property
+    def _footer(self) -> _Footer:
+        with self.reading(), self._open() as opened:
+            return _Footer(opened.metadata, opened.schema_arrow)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._footer.schema
+
+    @cached_property
+    def groups(self) -> dict[int, int]:
+        """The rows of each row group that has any. The footer's own total is not used: some writers leave it 0."""
+        metadata = self._footer.metadata
+        found = {}
+        with self.reading():
+            for group in range(metadata.num_row_groups):
+                about = metadata.row_group(group)
+                most = about.column(0).num_values if about.num_columns else 0
+                if not 0 <= about.num_rows <= most:
+                    raise ValueError(f"row group {group} declares {about.num_rows} rows and {most} values")
+                if about.num_rows:
+                    found[group] = about.num_rows
+        return found
+
+    def _chunks(self, group: int) -> list[Any]:
+        about = self._footer.metadata.row_group(group)
+        return [about.column(at) for at in range(about.num_columns)]
+
+    def _chunks_of(self, group: int, names: Sequence[str] | None) -> list[Any]:
+        prefixes = tuple(f"{name}." for name in names) if names else ""
+        return [chunk for chunk in self._chunks(group) if f"{chunk.path_in_schema}.".startswith(prefixes)]
+
+    def size(self, group: int, names: Sequence[str] | None) -> int:
+        """About the decompressed bytes of some columns of a row group, or of all."""
+        with self.reading():
+            return sum(chunk.total_uncompressed_size for chunk in self._chunks_of(group, names))
+
+    def _check_pages(self, group: int, names: Sequence[str] | None) -> None:
+        if self.file.remote:  # It would take a request for each page.
+            return
+        for chunk in self._chunks_of(group, names):
+            start = _start(chunk)
+            if not 0 <= start <= self.file.size:
+                raise ValueError(f"a column of row group {group} lies outside the file")
+            rest = Blob(self.file, start, self.file.size - start)
+            check_sizes(rest, chunk.num_values, chunk.total_uncompressed_size)
+
+    def batches(
+        self,
+        names: Sequence[str] | None,
+        groups: Sequence[int] | None = None,
+        size: int = READ_BYTES,
+        *,
+        indexed: bool = False,
+    ) -> Generator[pa.RecordBatch]:
+        """Some columns, about `size` bytes at a time. The page headers of `indexed` ones have been checked before."""
+        with self.reading(), self._open(self._footer.metadata) as opened:
+            for group in self.groups if groups is None else groups:
+                count = self._footer.metadata.row_group(group).num_rows
+                rows = size * count // max(self.size(group, names), 1)
+                rows = min(max(rows, 1), _MOST_BATCH_ROWS)
+                if not indexed:
+                    self._check_pages(group, names)
+                read = 0
+                for batch in opened.iter_batches(rows, row_groups=[group], columns=names, use_threads=False):
+                    read += len(batch)
+                    if read > count or (names and not batch.num_columns):  # pyarrow lets both pass.
+                        raise ValueError(f"row group {group} does not match the footer")
+                    yield batch
+                if read < count:
+                    raise ValueError(f"row group {group} gives {read} of its {count} rows")
+
+    def arrays(
+        self, name: str, groups: Sequence[int] | None = None, size: int = READ_BYTES, *, indexed: bool = False
+    ) -> Generator[pa.Array]:
+        with contextlib.closing(self.batches([name], groups, size, indexed=indexed)) as batches:
+            for batch in batches:
+                yield columns.select(batch, name)
+
+    def first_rows(self, name: str, count: int) -> pa.Array:
+        """Up to `count` rows from the start of a column. The file must have rows."""
+        with self.reading(), self._open(self._footer.metadata) as opened:
+            self._check_pages(min(self.groups), [name])
+            for batch in opened.iter_batches(count, [min(self.groups)], [name], use_threads=False):
+                return columns.select(batch, name)
+            raise ValueError("its first row group gives no rows")
+
+    def whole(self, name: str) -> pa.Array:
+        with self.reading():
+            arrays = [columns.plain(array) for array in self.arrays(name)]
+            whole = pa.concat_arrays(arrays) if arrays else pa.nulls(0)
+            whole.validate(full=True)
+        return whole
+
+    def _leaf(self, group: int, name: str) -> tuple[Any, Any] | None:
+        """The chunk of a column that has just one, and its place in the schema."""
+        chunks = self._chunks(group)
+        places = [at for at, chunk in enumerate(chunks) if f"{chunk.path_in_schema}.".startswith(f"{name}.")]
+        if len(places) != 1:
+            return None
+        return chunks[places[0]], self._footer.metadata.schema.column(places[0])
+
+    def may_have_nulls(self, group: int, name: str) -> bool:
+        """False if the footer's statistics rule them out."""
+        leaf = self._leaf(group, name)
+        if leaf is None:
+            return True
+        chunk, _ = leaf
+        statistics = chunk.statistics
+        return statistics is None or not statistics.has_null_count or statistics.null_count > 0
+
+    def pages(self, group: int, name: str, physical: str) -> list[Page]:
+        """The pages of a column in a row group, if it has this Parquet type, and reading them directly pays."""
+        leaf = self._leaf(group, name)
+        if leaf is None:
+            return []
+        chunk, described = leaf
+        small = chunk.total_uncompressed_size < self.groups[group] * PAGED_ROW_BYTES
+        if small or chunk.compression not in CODECS or described.physical_type != physical:
+            return []
+        start = _start(chunk)
+        if not 0 <= start <= self.file.size - chunk.total_compressed_size:
+            return []
+        level_runs = (described.max_definition_level > 0) + (described.max_repetition_level > 0)
+        found = pages(Blob(self.file, start, chunk.total_compressed_size), CODECS[chunk.compression], level_runs)
+        if any(page.raw > chunk.total_uncompressed_size for page in found):  # It would be allocated on trust.
+            return []
+        return found

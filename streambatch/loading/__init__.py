@@ -1,0 +1,1 @@
+"""The dataset, the loader and their options."""

@@ -1,0 +1,86 @@
+"""Names the data and all else that a resumed run must keep.
+
+It is built from named, resolved values, so two spellings of one setting agree. An option at its default is left out,
+so a new one does not refuse old states.
+"""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from streambatch.corpus.corpus import SourceMarks
+from streambatch.plan.chunking import Grid
+from streambatch.plan.integers import seed_of
+from streambatch.plan.recipe import Budget, Recipe
+from streambatch.plan.rows import Axis
+
+_GROWTH_PROBE = np.array([1, 7, 100, 1234, 99_999])
+
+
+def _normal(value: Any) -> Any:
+    """JSON data in which equal numbers and equal dicts are spelt alike."""
+    if isinstance(value, Mapping):
+        return {name: _normal(value[name]) for name in sorted(value)}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_normal(inner) for inner in value]
+    if isinstance(value, np.generic):
+        value = value.item()
+    is_whole = isinstance(value, bool) or (isinstance(value, float) and value.is_integer())
+    return int(value) if is_whole else value
+
+
+def _mark(value: Any) -> str:
+    return f"{seed_of(_normal(value)):016x}"
+
+
+def _chosen(options: Any, *resolved_apart: str) -> dict[str, Any]:
+    """The options of a dataclass that are not at their defaults."""
+    fields = (field for field in dataclasses.fields(options) if field.name not in resolved_apart)
+    values = ((field, getattr(options, field.name)) for field in fields)
+    return {field.name: value for field, value in values if value != field.default}
+
+
+def grown_lengths(axis: Axis) -> list[Any]:
+    """What its transforms make of some lengths."""
+    return [np.asarray(grow(_GROWTH_PROBE)).tolist() for grow in axis.growth]
+
+
+def _field(axis: Axis) -> dict[str, Any]:
+    return {**_chosen(axis, "growth"), "growth": grown_lengths(axis)}
+
+
+def _chunking(grid: Grid) -> dict[str, Any]:
+    return {
+        **_chosen(grid.spec, "size", "step", "min_size", "context"),
+        "fields": grid.chunked,
+        "crops": grid.crops,
+        "size": grid.size,
+        "step": grid.step,
+        "min_size": grid.min_size,
+        "left": grid.left,
+        "right": grid.right,
+    }
+
+
+def fingerprint(sources: Sequence[SourceMarks], recipe: Recipe) -> dict[str, str]:
+    """A hash for each thing that must stay, under the name that a message calls it by."""
+    values = _chosen(recipe, "axes", "grid", "packing")
+    values["examples"] = [source._asdict() for source in sources]
+    values["fields"] = [_field(axis) for axis in recipe.axes]
+    if recipe.grid:
+        values["chunking"] = _chunking(recipe.grid)
+    if recipe.packing:
+        values["packing"] = _chosen(recipe.packing)
+        if isinstance(recipe.packing.row_frames, numbers.Real):
+            values["packing"]["row_frames"] = {recipe.axes[0].name: recipe.packing.row_frames}
+    if not any(source.weight for source in sources):
+        values.pop("weight_by", None)
+    return {name: _mark(values[name]) for name in sorted(values)}
+
+
+def settings_mark(data: object, limits: Sequence[object], budget: Budget, epoch_steps: int | None) -> str:
+    """Differs between datasets whose workers would serve other batches."""
+    return _mark({"data": data, "limits": limits, "budget": _chosen(budget, "limits"), "epoch_steps": epoch_steps})

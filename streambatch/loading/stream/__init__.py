@@ -1,0 +1,1 @@
+"""Examples that come one after another, with no index."""

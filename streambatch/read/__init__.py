@@ -1,0 +1,1 @@
+"""From planned batches to filled ones."""

@@ -1,0 +1,39 @@
+"""A batch while it is being made."""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from streambatch.arrays import Ints
+from streambatch.plan.batches import Job
+
+
+@dataclass
+class Draft:
+    """Every list and array has one item for each of its rows."""
+
+    job: Job
+    rows: Ints  # Their numbers in the share.
+    keys: list[str]
+    lens: dict[str, Ints]
+    values: dict[str, list[Any]] = field(default_factory=dict)  # The fields that have no time axis.
+    arrays: dict[str, list[Any]] = field(default_factory=dict)  # The sequences that cannot go straight into the batch.
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def without(self, failed: Container[int]) -> "Draft":
+        if not failed:
+            return self
+        keep = [at for at, row in enumerate(self.rows.tolist()) if row not in failed]
+        places = np.array(keep, np.int64)
+        return Draft(
+            self.job[places],
+            self.rows[places],
+            [self.keys[at] for at in keep],
+            {name: column[places] for name, column in self.lens.items()},
+            {name: [column[at] for at in keep] for name, column in self.values.items()},
+            {name: [column[at] for at in keep] for name, column in self.arrays.items()},
+        )

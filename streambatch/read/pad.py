@@ -1,0 +1,124 @@
+"""The one padder: where each piece goes in a batch, and the padding around it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streambatch.arrays import Ints
+from streambatch.errors import ExampleError, OptionError, one_of
+from streambatch.fields.casting import cast, cast_into
+from streambatch.plan.rows import Axis
+
+_FILL_BYTES = 4096  # Filling this much costs as much as one more slice does.
+
+
+class Layout(NamedTuple):
+    """Piece i has `lens[i]` frames, and lies in `row[i]` from `offset[i]`. Pieces are in the order of their places."""
+
+    row: Ints
+    offset: Ints
+    lens: Ints
+    rows: int
+    width: int
+    plain: bool = False  # Whether each piece starts a row of its own.
+
+    @staticmethod
+    def padded(lens: Ints, axis: Axis, side: str = "right") -> "Layout":
+        """One piece to a row. With padding on "both" sides, an odd frame goes on the left."""
+        width = int(axis.padded(lens.max(initial=0)))
+        offset = (
+            np.zeros(len(lens), np.int64)
+            if side == "right"
+            else width - lens
+            if side == "left"
+            else (width - lens + 1) // 2
+        )
+        return Layout(np.arange(len(lens)), offset, lens, len(lens), width, side == "right")
+
+    @staticmethod
+    def packed(lens: Ints, axis: Axis, row: Ints, offset: Ints) -> "Layout":
+        return Layout(row, offset, lens, int(row[-1]) + 1, int(axis.padded((offset + lens).max())))
+
+    @property
+    def starts(self) -> Ints:
+        """Each piece's first frame, counted through all rows."""
+        return np.asarray(self.row * self.width + self.offset)
+
+    def views(self, out: Ints) -> list[Ints]:
+        places = zip(self.row.tolist(), self.offset.tolist(), self.lens.tolist(), strict=True)
+        return [out[row, offset : offset + length] for row, offset, length in places]
+
+    def blank(self, out: Ints, value: Any) -> None:
+        """Writes `value` wherever no piece lies in `out`, which is (rows, width, ...). May overwrite the rest."""
+        if self.plain and self.lens.min() == self.width:
+            return
+        starts = self.starts
+        low, high = np.concatenate([[0], starts + self.lens]), np.concatenate([starts, [self.rows * self.width]])
+        holes = np.flatnonzero(high > low)
+        if len(holes) * _FILL_BYTES > out.nbytes or not out.flags.c_contiguous:
+            out[...] = value
+        elif len(holes) and out.size:
+            frames = out.reshape(self.rows * self.width, -1)
+            for first, last in zip(low[holes].tolist(), high[holes].tolist(), strict=True):
+                frames[first:last] = value
+
+    def write(self, arrays: Sequence[Ints], out: Ints, value: Any) -> None:
+        self.blank(out, value)
+        for row, offset, array in zip(self.row.tolist(), self.offset.tolist(), arrays, strict=True):
+            if length := len(array):
+                cast_into(out[row, offset : offset + length], array)
+
+
+def check_pad_value(value: Any, dtype: np.dtype[Any], name: str) -> None:
+    """A pad value never changes the type of a batch, and never wraps around."""
+    try:
+        if value:
+            cast(np.array([value], np.float64 if dtype.kind in "fc" else None), dtype)
+    except (ExampleError, OverflowError):
+        raise OptionError(
+            f"The pad value {value} does not fit {name}, which is {dtype}. Change the value or the dtype."
+        ) from None
+
+
+def common_form(arrays: Sequence[Ints], name: str, dtype: Any = None) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """The type and frame shape that all `arrays` with frames share."""
+    if not len(arrays):
+        raise OptionError(f"There are no {name} to collate. Pass at least one.")
+    forms = {(dtype or array.dtype, array.shape[1:]) for array in arrays if len(array)}
+    if len(forms) > 1:
+        found = " and ".join(sorted(f"{np.dtype(kind)} frames of shape {shape}" for kind, shape in forms)[:2])
+        raise OptionError(f"Cannot collate {name}: some have {found}. Only their lengths may differ.")
+    kind, shape = forms.pop() if forms else (dtype or arrays[0].dtype, arrays[0].shape[1:])
+    if np.dtype(kind).kind not in "biufc":
+        raise OptionError(f"Cannot collate {name}: they hold {kind}, not numbers.")
+    return np.dtype(kind), shape
+
+
+def batch_shape(layout: Layout, frame: tuple[int, ...], time_axis: int) -> tuple[int, ...]:
+    return (layout.rows, *frame[:time_axis], layout.width, *frame[time_axis:])
+
+
+def pad(
+    arrays: Sequence[Ints],
+    value: Any,
+    side: str = "right",
+    *,
+    dtype: Any = None,
+    time_axis: int = 0,
+    pad_to: int = 0,
+    pad_multiple: int = 1,
+) -> tuple[Ints, Ints]:
+    """A new padded batch, with time where the arrays have it, and the lengths."""
+    one_of("The padding side", side, ("right", "left", "both"))
+    if any(array.ndim <= time_axis for array in arrays):
+        raise OptionError(f"Cannot pad along axis {time_axis}: an array has too few axes.")
+    arrays = [np.moveaxis(array, time_axis, 0) for array in arrays] if time_axis else arrays
+    kind, frame = common_form(arrays, "arrays", dtype)
+    check_pad_value(value, kind, "the arrays")
+    layout = Layout.padded(
+        np.array([len(array) for array in arrays]), Axis("", pad_to=pad_to, pad_multiple=pad_multiple), side
+    )
+    out = np.empty(batch_shape(layout, frame, time_axis), kind)
+    layout.write(arrays, np.moveaxis(out, time_axis + 1, 1) if time_axis else out, value)
+    return out, layout.lens

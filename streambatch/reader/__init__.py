@@ -1,1 +1,0 @@
-"""A worker's loop: from planned batches to filled ones."""

@@ -1,1 +1,0 @@
-"""Where shards are, and the bytes in them: locations, byte ranges, tar and Parquet."""

@@ -1,0 +1,1 @@
+"""Bytes only: local and remote files, retries, the cache and read-ahead."""

@@ -1,1 +1,0 @@
-"""Streams: data read once, in order, with no index."""
