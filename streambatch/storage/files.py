@@ -8,6 +8,7 @@ import time
 import urllib.parse
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -15,6 +16,9 @@ import numpy as np
 
 from streambatch.errors import ShardError
 from streambatch.storage.identity import content_hash
+
+Location = str | os.PathLike[str]  # A path or URL. Where shards are named, also a folder, glob or brace pattern.
+Locations = Location | Iterable[Location]
 
 RECENT_SECONDS = 2  # Where times count whole seconds, a file this young may be rewritten and keep its time.
 

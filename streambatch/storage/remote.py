@@ -22,28 +22,43 @@ T = TypeVar("T")
 _CACHE_BLOCK = 1 << 20
 _SLOWEST = 50_000  # Bytes a second. A slower body counts as stalled.
 _PROGRESS = 1024  # Bytes that an attempt must bring to earn new tries.
+_FINAL = (PermissionError, TypeError)  # Wrong credentials or options, which no retry mends.
+_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 10
 
 
-def retrying(location: str, link: Transport, action: Callable[[], T], progress: Callable[[], int] = int) -> T:
+class RefusedError(ShardError):
+    """A server refused access. Object stores answer so for a file that is missing, too."""
+
+
+def _given_up(error: Exception, location: str, link: Transport, tries: int) -> ShardError:
+    cause = link.censor(f"{type(error).__name__}: {error}", location)
+    problem = f"Cannot read {public_name(location)} after {tries} tries: {cause}."
+    if not isinstance(error, _FINAL):
+        return ShardError(f"{problem} Check the server and the network.")
+    kind = RefusedError if isinstance(error, PermissionError) else ShardError
+    return kind(f"{problem} Check the credentials and storage_options.")
+
+
+def retrying(location: str, link: Transport, action: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
     """Runs `action` until it succeeds. Real progress earns new tries. FileNotFoundError and Changed pass through."""
-    failures, reached = 0, progress()
+    failures = 0
+    reached = progress()
     while True:
         try:
             return action()
         except (Error, Changed, FileNotFoundError):
             raise
         except Exception as error:
-            failures = 1 if progress() - reached >= _PROGRESS else failures + 1
+            if progress() - reached >= _PROGRESS:
+                failures = 0
+            failures += 1
             reached = progress()
-            final = isinstance(error, PermissionError | TypeError)
-            if final or failures > link.retries:
-                cause = link.censor(f"{type(error).__name__}: {error}", location)
-                remedy = "Check the credentials and storage_options." if final else "Check the server and the network."
+            if isinstance(error, _FINAL) or failures > link.retries:
                 # The library's own exception may quote the signed URL, so it is not chained.
-                raise ShardError(
-                    f"Cannot read {public_name(location)} after {failures} tries: {cause}. {remedy}"
-                ) from None
-        time.sleep(min(0.05 * 2**failures, 10) * (failures > 1))
+                raise _given_up(error, location, link, failures) from None
+        if failures > 1:
+            time.sleep(min(_PAUSE_SECONDS * 2**failures, _LONGEST_PAUSE_SECONDS))
 
 
 def _is_recent(version: str) -> bool:
