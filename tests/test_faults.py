@@ -1,7 +1,7 @@
 """Bad shards and bad examples: an error that names them, or a counted skip. Never wrong data."""
 
-import contextlib
 import gzip
+import io
 import os
 import shutil
 import subprocess
@@ -11,8 +11,10 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+import soundfile
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import streambatch as sb
@@ -21,6 +23,7 @@ from tests.corpora import (
     ROOT,
     check_rows,
     encoded,
+    frames,
     keys_of,
     load,
     npy,
@@ -55,28 +58,34 @@ def test_a_tar_cut_anywhere_is_an_error(tmp_path, stream):
             list(sb.BatchDataset(path, max_cuts=2, on_error="skip", stream=stream))
 
 
+CHANGES = {
+    "cut": lambda shard: os.truncate(shard, 1000),
+    "rewrite": lambda shard: shard.write_bytes(bytes(shard.stat().st_size)),
+    "remove": Path.unlink,
+}
+
+
 @pytest.mark.parametrize("format", ["tar", "parquet"])
 @pytest.mark.parametrize("width", [3, 200])
-@pytest.mark.parametrize("change", ["cut", "rewrite", "remove"])
+@pytest.mark.parametrize("change", CHANGES)
 def test_a_shard_that_changes_under_a_job_gives_an_error_or_the_old_data(tmp_path, format, width, change):
     write_features(tmp_path, some_lengths(200), width, format=format, shard_examples=999)
-    shard, dataset = (
-        tmp_path / f"00000.{format}",
-        sb.BatchDataset(tmp_path, max_cuts=4, buffer_bytes=4000 * width, on_error="skip"),
-    )
-    # Bytes that are in memory already, or behind an open descriptor, are still the old ones.
-    unharmed = change == "remove" or (format, width) == ("parquet", 3)
-    with (
-        contextlib.suppress(sb.ShardError)
-        if unharmed
-        else pytest.raises(sb.ShardError, match=rf"{shard.name}: example 'u\d+'")
-    ):
+    shard = tmp_path / f"00000.{format}"
+    dataset = sb.BatchDataset(tmp_path, max_cuts=4, buffer_bytes=4000 * width, on_error="skip")
+
+    def epoch():
         for step, batch in enumerate(sb.Loader(dataset, num_workers=1)):
             check_rows(batch, width)
-            if step == 3 and change == "cut":
-                os.truncate(shard, 1000)
-            elif step == 3:
-                shard.write_bytes(bytes(shard.stat().st_size)) if change == "rewrite" else shard.unlink()
+            yield batch
+            if step == 3:
+                CHANGES[change](shard)
+
+    # Bytes that are in memory already, or behind an open descriptor, are still the old ones.
+    if change == "remove" or (format, width) == ("parquet", 3):
+        assert seen(epoch()) == once(200)
+    else:
+        with pytest.raises(sb.ShardError, match=rf"{shard.name}: example 'u\d+'.*cut, rewritten or removed"):
+            seen(epoch())
 
 
 def test_an_index_survives_a_copy_but_not_a_change(tmp_path):
@@ -191,26 +200,70 @@ def test_pickles_stay_bytes_and_names_never_become_paths(tmp_path):
     assert batch["pkl"] == [payload] and os.listdir(tmp_path) == ["in"]
 
 
-@given(
-    st.sampled_from(["WAV", "FLAC", "npy", "tar", "parquet"]),
-    st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), min_size=1, max_size=4),
-)
-def test_mutated_headers_give_data_or_our_own_error(tmp_path_factory, kind, changes):
-    folder = tmp_path_factory.mktemp("mutated")
-    if kind in ("tar", "parquet"):
-        data = bytearray(next(Path(write_features(folder / "own", [400, 500], format=kind)).glob("0*")).read_bytes())
-    else:
-        data = bytearray(npy(np.ones((9, 2))) if kind == "npy" else encoded(signal(500), format=kind))
+MUTATIONS = st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), min_size=1, max_size=4)
+
+
+def mutated(data, changes, reach):
+    """The data with other bytes at some of its first `reach` places."""
+    data = bytearray(data)
     for at, byte in changes:
-        data[at % {"tar": 2048, "parquet": len(data)}.get(kind, 80)] = byte
-    (folder / "0.tar").write_bytes(data) if kind in ("tar", "parquet") else pack(
-        folder / "0.tar", {f"u0.{kind.lower()}": bytes(data)}
-    )
+        data[at % reach] = byte
+    return bytes(data)
+
+
+def batches_unless_refused(shard, fields):
+    """None for a refusal, which must be our own error and must name the shard."""
     try:
-        batches = list(sb.BatchDataset(folder / "0.tar", max_cuts=2))
-    except sb.Error:
+        return list(sb.BatchDataset(shard, fields, max_cuts=1, ordering="stored"))
+    except sb.Error as error:
+        refusal = str(error)
+    assert shard.name in refusal
+    return None
+
+
+def decoded(kind, data):
+    if kind == "npy":
+        return np.load(io.BytesIO(data))
+    return soundfile.read(io.BytesIO(data), dtype="float32")[0].T
+
+
+@given(st.sampled_from(["WAV", "FLAC", "npy"]), MUTATIONS)
+@example("WAV", [])
+@example("FLAC", [])
+@example("npy", [])
+def test_a_mutated_header_is_refused_or_gives_what_the_formats_library_reads(tmp_path_factory, kind, changes):
+    sound = npy(np.arange(18.0).reshape(9, 2)) if kind == "npy" else encoded(signal(500), format=kind)
+    data = mutated(sound, changes, 80)
+    shard = tmp_path_factory.mktemp("mutated") / "0.tar"
+    pack(shard, {f"u0.{kind.lower()}": data})
+    batches = batches_unless_refused(shard, {"x": (sb.Array if kind == "npy" else sb.Audio)(kind.lower())})
+    if batches is None:
+        assert data != sound
         return
-    assert sum(len(batch["keys"]) for batch in batches) in (1, 2)
+    (batch,) = batches
+    got = batch["x"][0].numpy()
+    if not np.array_equal(got, decoded(kind, sound)):
+        np.testing.assert_array_equal(got, decoded(kind, data))
+
+
+@given(st.sampled_from(["tar", "parquet"]), MUTATIONS)
+@example("tar", [])
+@example("parquet", [])
+def test_a_mutated_shard_is_refused_or_gives_what_it_holds(tmp_path_factory, format, changes):
+    folder = tmp_path_factory.mktemp("mutated")
+    write_features(folder / "own", [40, 50], format=format)
+    sound = (folder / "own" / f"00000.{format}").read_bytes()
+    data = mutated(sound, changes, 2048 if format == "tar" else len(sound))
+    shard = folder / f"0.{format}"
+    shard.write_bytes(data)
+    batches = batches_unless_refused(shard, {"x": sb.Array()})
+    if batches is None:
+        assert data != sound
+        return
+    got = [batch["x"][0].tolist() for batch in batches]
+    if got != [frames("u0", 40).tolist(), frames("u1", 50).tolist()]:
+        assert format == "parquet"  # Without its index, it has no checksums.
+        np.testing.assert_equal(got, pq.read_table(shard, columns=["x"])["x"].to_pylist())
 
 
 def python(code, *arguments, **options):

@@ -34,7 +34,11 @@ def loader_of(shards, workers=1, persistent=False, collate_fn=None, **options):
 
 
 def is_intact(keys, rows):
-    return all(bool((row == int(key)).all()) for key, row in zip(keys, rows))
+    return all(bool((row == int(key)).all()) for key, row in zip(keys, rows, strict=True))
+
+
+def intact_rows(batches):
+    return sum(len(batch["keys"]) for batch in batches if is_intact(batch["keys"], batch["x"]))
 
 
 class Witness:
@@ -76,7 +80,7 @@ def test_a_slice_held_by_a_descendant_is_never_overwritten(shards, options, gene
     for step, batch in enumerate(loader):
         if step == 0:
             witness.watch(batch["keys"], batch["x"][:, 5:9].numpy(), generations)
-    assert all(is_intact(batch["keys"], batch["x"]) for batch in loader)
+    assert intact_rows(loader) == COUNT
     del loader
     assert witness.saw_them_intact()
 
@@ -90,7 +94,7 @@ def test_a_batch_held_by_a_workers_child_is_never_overwritten(shards):
             children.append(witness.watch(batch["keys"], batch["x"]))
         return batch
 
-    assert all(is_intact(batch["keys"], batch["x"]) for batch in loader_of(shards, collate_fn=fork_once))
+    assert intact_rows(loader_of(shards, collate_fn=fork_once)) == COUNT
     assert witness.saw_them_intact()
 
 

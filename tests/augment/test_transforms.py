@@ -4,7 +4,7 @@ import torch
 
 import streambatch as sb
 from streambatch.augment.specaugment import warp
-from tests.corpora import load, same_batches, signal, some_lengths, tone, write_audio, write_features
+from tests.corpora import load, once, same_batches, seen, signal, some_lengths, tone, write_audio, write_features
 
 
 @pytest.fixture(scope="module")
@@ -101,11 +101,12 @@ def test_specaugment_masks_within_true_lengths_and_warps_within_supervisions(tmp
         tmp_path,
         rates={"x": 100},
     )
-    (masked,) = sb.BatchDataset(tmp_path, max_cuts=4, ordering="stored", transforms=[sb.SpecAugment(None, p=1)])
+    masks = sb.SpecAugment(None, 2, 12, p=1)  # Too narrow to cover all bins, which would pass for a mask in time.
+    (masked,) = sb.BatchDataset(tmp_path, max_cuts=4, ordering="stored", transforms=[masks])
     for row, length in zip(masked["x"].numpy(), masked["x_lens"], strict=True):
         changed = row[:length] != ramp[:length]
         assert not row[length:].any() and np.allclose(row[:length][changed], ramp[:length].mean())
-        assert changed.all(axis=1).sum() <= 0.15 * length or changed.all()
+        assert changed.all(axis=1).sum() <= 0.15 * length
     assert (masked["x"][2:] != torch.from_numpy(ramp)).all(dim=2).any()
     (warped,) = sb.BatchDataset(tmp_path, max_cuts=4, ordering="stored", transforms=[sb.SpecAugment(80, 0, 0, 0, p=1)])
     moved = np.flatnonzero((warped["x"][2:].numpy() != ramp).any(axis=(0, 2)))
@@ -139,10 +140,9 @@ def test_the_full_recipe_depends_on_seed_and_epoch_but_not_on_workers_or_threads
         return sorted(load(dataset, workers), key=lambda batch: batch["keys"])
 
     same_batches(epoch(1, 2), epoch(1, 0, threads=3))
-    assert not any(
-        np.array_equal(a, b)
-        for (_, a), (_, b) in zip(*(sorted(rows(epoch(n, 0), "x"), key=lambda pair: pair[0]) for n in (1, 2)))
-    )
+    first = dict(rows(epoch(1, 0), "x"))
+    second = dict(rows(epoch(2, 0), "x"))
+    assert [np.array_equal(first[n], second[n]) for n in range(24)] == [False] * 24
 
 
 def test_stages_run_in_order_and_may_add_fields(tones):
@@ -172,6 +172,7 @@ def test_growth_must_be_declared_and_shrinking_is_free(tmp_path):
     with pytest.raises(sb.Error, match=r"example 'u\d+': a transform grew 'x'.*lengths="):
         list(sb.BatchDataset(shards, max_frames=200, transforms=[double]))
     grown = list(sb.BatchDataset(shards, max_frames=200, transforms=[sb.Transform(double, lengths=lambda n: 2 * n)]))
+    assert seen(grown) == once(40)
     assert all(batch["x"][..., 0].numel() <= 200 and batch["x_lens"].equal(2 * batch["y_lens"]) for batch in grown)
     assert {
         batch["x"].shape[1]

@@ -117,7 +117,8 @@ def test_mistakes_get_a_message_and_a_status(shards, run, capsys):
     ]:
         text, result = run(*arguments, status=status)
         assert message in text and message in result["error"]
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main(["convert", "--help"])
     text = capsys.readouterr().out
-    assert all(name in text for name in format_names())
+    assert "kaldi" in format_names()
+    assert [name for name in format_names() if name not in text] == []

@@ -5,6 +5,14 @@ import streambatch as sb
 from streambatch.toolkits.espnet import build_batch_sampler
 
 CRASHES = ("folded_min_size_crash", "folded_category_too_small")
+REFUSED = {
+    "unsorted_empty": "lists no items",
+    "folded_fold_count": "fold_lengths has 1 entries for 2 shape files",
+    "length_key_mismatch": "lacks the id '3'",
+    "numel_key_mismatch": "lacks the id '3'",
+    "numel_ragged_padded": "differ in the dimensions after the first",
+    "length_bad_order": "sort_in_batch='random' is not known",
+}
 
 
 def sampler(folder, given):
@@ -27,7 +35,7 @@ def test_batches_are_espnets_but_for_its_crashes(case, tmp_path):
             range(len(case["input"]["shapes"][0]))
         )
     elif "error" in case:
-        with pytest.raises(sb.Error):
+        with pytest.raises(sb.OptionError, match=REFUSED[case["id"].partition("/")[2]]):
             sampler(tmp_path, case["input"])
     else:
         assert [list(map(int, batch)) for batch in sampler(tmp_path, case["input"])] == case["expected"]["batches"]

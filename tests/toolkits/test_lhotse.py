@@ -10,6 +10,14 @@ from tests.corpora import assert_recorded, load, tensor
 
 CASES = "conformance/lhotse_collation.json"
 PAD = np.log(1e-10)
+REFUSED = {
+    "collate_vectors/both": "pad_direction='both' is not known",
+    "collate_vectors/uint8_wrap": "pad value -100 does not fit",
+    "collate_vectors/matching_shapes": "shapes must match",
+    "collate_matrices/width_mismatch": "Only their lengths may differ",
+    "collate_audio/mono_and_stereo": "Set mono_downmix",
+    "collate_custom_field/fixed_mismatch": "Only their lengths may differ",
+}
 
 
 def of(*ops):
@@ -35,8 +43,8 @@ def run_collater(case):
 
 @of("collate_vectors", "collate_matrices", "collate_features", "collate_audio", "collate_custom_field")
 def test_collaters_are_lhotses_or_copy_values_exactly(case):
-    if case["id"].endswith(("uint8_wrap", "mono_and_stereo")) or ("error" in case and not case["quirks"]):
-        with pytest.raises(sb.Error):
+    if case["id"] in REFUSED:
+        with pytest.raises(sb.OptionError, match=REFUSED[case["id"]]):
             run_collater(case)
         return
     values, result = run_collater(case)
@@ -197,7 +205,9 @@ def test_supervisions_stay_on_their_frames(tmp_path, options):
         )
     sb.write(examples, tmp_path, rates={"features": 100})
     fields = {"features": sb.Array(pad_side="right" if options else "left"), "supervisions": sb.Supervisions()}
-    for batch in sb.BatchDataset(tmp_path, fields, max_duration=9, **options):
+    batches = list(sb.BatchDataset(tmp_path, fields, max_duration=9, **options))
+    assert {key for batch in batches for key in batch["keys"]} == {"0", "1", "2"}
+    for batch in batches:
         drawn = torch.zeros_like(batch["features"])
         for row, segments in zip(drawn, batch["supervisions"], strict=True):
             for segment in segments:
@@ -207,6 +217,7 @@ def test_supervisions_stay_on_their_frames(tmp_path, options):
         assert drawn.equal(batch["features"])
         if options:
             found = lhotse.K2Collater(return_cuts=True)(batch)
+            assert len(found["supervisions"]["text"]) == sum(map(len, batch["supervisions"])) > 0
             for row, start, count, text, cut in zip(*found["supervisions"].values(), strict=True):
                 assert set(found["inputs"][row, start : start + count, 0].tolist()) == {float(text)}
                 assert int(cut["key"]) == float(text) // 10

@@ -16,7 +16,7 @@ def dataset(folder, seqs, **options):
     )
 
 
-def parts(batch, offsets=False):
+def parts(batch, seqs, offsets=False):
     """A batch's provenance as RETURNN records it, checked against the frames in the batch."""
     found = []
     for at, key in enumerate(batch["keys"]):
@@ -25,11 +25,9 @@ def parts(batch, offsets=False):
         }
         for name, piece in own.items():
             row = batch[name] if offsets else batch[name][piece["row"]]
-            held, wanted = (
-                row[piece["offset"] :][: piece["stop"] - piece["start"]].numpy(),
-                np.arange(piece["start"], piece["stop"]) + 1,
-            )
-            assert ((held == wanted) | (held == 0) & ((wanted < 1) | (wanted > held.max(initial=0)))).all()
+            held = row[piece["offset"] :][: piece["stop"] - piece["start"]].tolist()
+            inside = range(seqs[int(key)][name])
+            assert held == [frame + 1 if frame in inside else 0 for frame in range(piece["start"], piece["stop"])]
         found.append({"seq": int(key), "span": {name: [piece["start"], piece["stop"]] for name, piece in own.items()}})
         found[-1] |= {"offset": {name: piece["offset"] for name, piece in own.items()}} if offsets else {}
     return found
@@ -52,8 +50,14 @@ def chunks(folder, given):
     return [
         part
         for batch in dataset(folder, given["seqs"], chunking=chunking_of(given), max_cuts=7)
-        for part in parts(batch)
+        for part in parts(batch, given["seqs"])
     ]
+
+
+def cause_of(case):
+    """What the refusal of a case must say."""
+    causes = {"min_gt_size": "zero steps", "negative_size": "chunk size of", "length_one_key_step0": "chunk step of"}
+    return causes.get(case["id"].partition("/")[2], "do not line up")
 
 
 def misaligned(case):
@@ -67,7 +71,7 @@ def misaligned(case):
 def test_chunks_are_returnns(case, tmp_path):
     given = case["input"]
     if "error" in case or not case["expected"]["chunks"]:
-        with pytest.raises(sb.Error):
+        with pytest.raises(sb.OptionError, match=cause_of(case)):
             chunks(tmp_path, given)
     elif "uniform_draws" in given:
         spans = (
@@ -92,7 +96,7 @@ def test_a_chunk_is_kept_exactly_if_it_has_the_minimum_size(case, tmp_path):
 
 @pytest.mark.cases(CHUNKING, lambda case: misaligned(case) or case["id"] == "dataset_chunks/min_gt_size")
 def test_misaligned_fields_and_impossible_minimums_are_errors(case, tmp_path):
-    with pytest.raises(sb.Error, match=r"line up|chunk step|zero steps"):
+    with pytest.raises(sb.OptionError, match=cause_of(case)):
         chunks(tmp_path, case["input"])
 
 
@@ -128,7 +132,7 @@ def test_padded_batches_are_returnns(case, tmp_path):
             batches()
     else:
         found = [
-            {"width": {name: batch[name].shape[1] for name in given["seqs"][0]}, "parts": parts(batch)}
+            {"width": {name: batch[name].shape[1] for name in given["seqs"][0]}, "parts": parts(batch, given["seqs"])}
             for batch in batches()
         ]
         assert found == case["expected"]["batches"]
@@ -173,7 +177,10 @@ def test_frame_concatenation_is_returnns_with_hard_limits(case, tmp_path):
             max_cuts=given.get("max_seqs"),
         )
         return [
-            {"width": {name: len(batch[name]) for name in given["seqs"][0]}, "parts": parts(batch, offsets=True)}
+            {
+                "width": {name: len(batch[name]) for name in given["seqs"][0]},
+                "parts": parts(batch, given["seqs"], offsets=True),
+            }
             for batch in own
         ]
 
@@ -214,7 +221,7 @@ def test_orders_are_returnns(case, tmp_path):
 )
 def test_tails(tmp_path, tail, spans, lost):
     own = dataset(tmp_path, [{"data": 22}], chunking=sb.Chunking(10, 5, tail=tail), max_cuts=9)
-    assert [tuple(part["span"]["data"]) for batch in own for part in parts(batch)] == spans
+    assert [tuple(part["span"]["data"]) for batch in own for part in parts(batch, [{"data": 22}])] == spans
     assert own.plan(0).dropped.get("frames_outside_chunks", 0) == lost
 
 
