@@ -9,13 +9,12 @@ import sys
 from itertools import islice
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import soundfile
-from hypothesis import example, given
-from hypothesis import strategies as st
 
 import streambatch as sb
 from streambatch.storage import bounds
@@ -200,21 +199,20 @@ def test_pickles_stay_bytes_and_names_never_become_paths(tmp_path):
     assert batch["pkl"] == [payload] and os.listdir(tmp_path) == ["in"]
 
 
-MUTATIONS = st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), min_size=1, max_size=4)
+def mutations(data, places, count=25):
+    """Copies of the data, each with other bytes at a few of these places."""
+    rng = Random(0)
+    for _ in range(count):
+        copy = bytearray(data)
+        for at in rng.sample(places, rng.randint(1, 2)):
+            copy[at] ^= rng.randint(1, 255)
+        yield bytes(copy)
 
 
-def mutated(data, changes, reach):
-    """The data with other bytes at some of its first `reach` places."""
-    data = bytearray(data)
-    for at, byte in changes:
-        data[at % reach] = byte
-    return bytes(data)
-
-
-def batches_unless_refused(shard, fields):
+def rows_unless_refused(shard, field):
     """None for a refusal, which must be our own error and must name the shard."""
     try:
-        return list(sb.BatchDataset(shard, fields, max_cuts=1, ordering="stored"))
+        return [batch["x"][0].tolist() for batch in sb.BatchDataset(shard, {"x": field}, max_cuts=1, ordering="stored")]
     except sb.Error as error:
         refusal = str(error)
     assert shard.name in refusal
@@ -223,47 +221,46 @@ def batches_unless_refused(shard, fields):
 
 def decoded(kind, data):
     if kind == "npy":
-        return np.load(io.BytesIO(data))
-    return soundfile.read(io.BytesIO(data), dtype="float32")[0].T
+        return np.load(io.BytesIO(data)).tolist()
+    return soundfile.read(io.BytesIO(data), dtype="float32")[0].T.tolist()
 
 
-@given(st.sampled_from(["WAV", "FLAC", "npy"]), MUTATIONS)
-@example("WAV", [])
-@example("FLAC", [])
-@example("npy", [])
-def test_a_mutated_header_is_refused_or_gives_what_the_formats_library_reads(tmp_path_factory, kind, changes):
+WAV_CODEC = (20, 21)  # Other bytes there can make a sound file of a codec that soundfile lacks.
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac", "npy"])
+def test_a_mutated_header_is_refused_or_gives_what_the_formats_library_reads(tmp_path, kind):
     sound = npy(np.arange(18.0).reshape(9, 2)) if kind == "npy" else encoded(signal(500), format=kind)
-    data = mutated(sound, changes, 80)
-    shard = tmp_path_factory.mktemp("mutated") / "0.tar"
-    pack(shard, {f"u0.{kind.lower()}": data})
-    batches = batches_unless_refused(shard, {"x": (sb.Array if kind == "npy" else sb.Audio)(kind.lower())})
-    if batches is None:
-        assert data != sound
-        return
-    (batch,) = batches
-    got = batch["x"][0].numpy()
-    if not np.array_equal(got, decoded(kind, sound)):
-        np.testing.assert_array_equal(got, decoded(kind, data))
+    field = sb.Array(kind) if kind == "npy" else sb.Audio(kind)
+    places = [at for at in range(150) if kind != "wav" or at not in WAV_CODEC]
+    refused = set()
+    for number, data in enumerate(mutations(sound, places)):
+        shard = tmp_path / f"{number}.tar"
+        pack(shard, {f"u0.{kind}": data})
+        rows = rows_unless_refused(shard, field)
+        refused.add(rows is None)
+        if rows is not None and rows != [decoded(kind, sound)]:
+            np.testing.assert_equal(rows, [decoded(kind, data)])
+    assert refused == {False, True}
 
 
-@given(st.sampled_from(["tar", "parquet"]), MUTATIONS)
-@example("tar", [])
-@example("parquet", [])
-def test_a_mutated_shard_is_refused_or_gives_what_it_holds(tmp_path_factory, format, changes):
-    folder = tmp_path_factory.mktemp("mutated")
-    write_features(folder / "own", [40, 50], format=format)
-    sound = (folder / "own" / f"00000.{format}").read_bytes()
-    data = mutated(sound, changes, 2048 if format == "tar" else len(sound))
-    shard = folder / f"0.{format}"
-    shard.write_bytes(data)
-    batches = batches_unless_refused(shard, {"x": sb.Array()})
-    if batches is None:
-        assert data != sound
-        return
-    got = [batch["x"][0].tolist() for batch in batches]
-    if got != [frames("u0", 40).tolist(), frames("u1", 50).tolist()]:
-        assert format == "parquet"  # Without its index, it has no checksums.
-        np.testing.assert_equal(got, pq.read_table(shard, columns=["x"])["x"].to_pylist())
+@pytest.mark.parametrize("format", ["tar", "parquet"])
+def test_a_mutated_shard_is_refused_or_gives_what_it_holds(tmp_path, format):
+    write_features(tmp_path / "own", [40, 50], format=format)
+    sound = (tmp_path / "own" / f"00000.{format}").read_bytes()
+    reach = 4096
+    if format == "parquet":  # Up to the footer, since on some damage there pyarrow aborts the process.
+        reach = len(sound) - 8 - int.from_bytes(sound[-8:-4], "little")
+    refused = set()
+    for number, data in enumerate(mutations(sound, range(reach))):
+        shard = tmp_path / f"{number}.{format}"
+        shard.write_bytes(data)
+        rows = rows_unless_refused(shard, sb.Array())
+        refused.add(rows is None)
+        if rows is not None and rows != [frames("u0", 40).tolist(), frames("u1", 50).tolist()]:
+            assert format == "parquet"  # Without its index, it has no checksums.
+            np.testing.assert_equal(rows, pq.read_table(shard, columns=["x"])["x"].to_pylist())
+    assert refused == {False, True}
 
 
 def python(code, *arguments, **options):

@@ -82,8 +82,9 @@ def as_stored(case, row):
 def _frames(array, span):
     """Zeros stand for what lies outside the example."""
     out = np.zeros((len(span), *array.shape[1:]), array.dtype)
-    inside = range(max(span.start, 0), min(span.stop, len(array)))
-    out[inside.start - span.start : inside.stop - span.start] = array[inside.start : inside.stop]
+    places = np.arange(span.start, span.stop)
+    inside = (places >= 0) & (places < len(array))
+    out[inside] = array[places[inside]]
     return out
 
 
