@@ -6,13 +6,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from streambatch.cli.common import size_text
-from streambatch.convert.corpus import REPORT, convert
+from streambatch.convert.corpus import convert
 from streambatch.convert.recode import Recoding
+from streambatch.convert.writer import REPORT
 from streambatch.storage.files import public_name
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     began = time.perf_counter()
+    recoding = Recoding(
+        codec=arguments.codec,
+        rate=arguments.rate,
+        mono=arguments.mono,
+        fbank=arguments.fbank,
+        keep_audio=arguments.keep_audio,
+        max_seconds=arguments.max_seconds,
+    )
     summary = convert(
         arguments.sources,
         arguments.out,
@@ -22,14 +31,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         dots=arguments.dots,
         shard_bytes=arguments.shard_size,
         seed=None if arguments.no_shuffle else arguments.seed,
-        recoding=Recoding(
-            arguments.codec,
-            arguments.rate,
-            arguments.mono,
-            arguments.fbank,
-            arguments.keep_audio,
-            arguments.max_seconds,
-        ),
+        recoding=recoding,
         skip_bad=arguments.skip_bad,
         allow_commands=arguments.allow_commands,
         jobs=arguments.jobs,
@@ -40,11 +42,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def show(result: dict[str, Any]) -> Iterator[str]:
-    yield (
-        f"Converted {result['examples']:,} examples ({result['source_format']}) into {len(result['shards']):,} "
-        "shard(s), "
-        f"{size_text(result['bytes'])}, in {result['seconds']:.1f} s: {result['out']}"
-    )
+    examples = f"{result['examples']:,} examples ({result['source_format']})"
+    shards = f"{len(result['shards']):,} shard(s), {size_text(result['bytes'])}"
+    yield f"Converted {examples} into {shards}, in {result['seconds']:.1f} s: {result['out']}"
     if result["skipped"]:
         yield f"Skipped {result['skipped']:,} bad example(s), listed in {result['out']}/{REPORT}"
-    yield from (f"Note: {notice}" for notice in result["notices"])
+    for notice in result["notices"]:
+        yield f"Note: {notice}"

@@ -4,104 +4,139 @@ import io
 import re
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from streambatch.convert.entry import Broken, FileBytes, Later, Pending
+from streambatch.arrays import AnyArray
+from streambatch.convert.entry import Entry
+from streambatch.convert.pending import Computed, Pending, Ref, open_ref
 from streambatch.errors import ExampleError, ShardError, need
-from streambatch.storage.files import Blob
+from streambatch.storage.files import Blob, File
 
+_BINARY = b"\0B"
+_INTEGERS = _BINARY + b"\4"  # A count and then the items, each of four bytes with that size before it.
+_COMPRESSED = _BINARY + b"CM"
 _ITEM_BYTES = {b"FM": 4, b"DM": 8, b"FV": 4, b"DV": 8}
+_HEAD_BYTES = 32
+_KEY_BYTES = 1024
+_EXTRA_ROWS = 3  # By which Kaldi lets a range overshoot.
+
+_KEY = re.compile(rb"\s*(?P<key>[^\s\0]+)[ \t]")
+_WRAPPER = re.compile(rb"(?P<kind>AUDIO|NPY)(?P<width>.)", re.DOTALL)  # kaldiio's. A size of that width follows.
+_MATRIX = re.compile(rb"\0B|\s*[\[\d-]")
+
+
+class ArkValue(NamedTuple):
+    field: str  # "audio" or "features".
+    value: Pending
+    end: int  # In the archive.
 
 
 def _text_size(blob: Blob) -> int:
     with blob.open() as stream:
         line = stream.readline()
-        size, is_open = len(line), b"[" in line and b"]" not in line
-        while is_open and (line := stream.readline()):
-            size, is_open = size + len(line), b"]" not in line
+        size = len(line)
+        if b"[" not in line:
+            return size
+        while line and b"]" not in line:
+            line = stream.readline()
+            size += len(line)
     return size
 
 
-def _matrix_size(blob: Blob) -> int:
-    head = blob.read(0, 32)
-    if not head.startswith(b"\0B"):
+def _matrix_size(blob: Blob, head: bytes) -> int:
+    """Raises struct.error or LookupError if the header is cut or unknown."""
+    if not head.startswith(_BINARY):
         return _text_size(blob)
-    if head[2] == 4:  # Integers, each with its own size byte.
-        return 7 + 5 * int(struct.unpack_from("<I", head, 3)[0])
-    kind = head[2:].partition(b" ")[0]
-    if kind.startswith(b"CM"):
-        rows, columns = struct.unpack_from("<II", head, 11 + len(kind))
-        return int(19 + len(kind) + {b"CM": 8 + rows, b"CM2": 2 * rows, b"CM3": rows}[kind] * columns)
-    rows, columns = struct.unpack_from("<xIxI", head + bytes(5), 5)
-    return int(15 + rows * columns * _ITEM_BYTES[kind] if kind.endswith(b"M") else 10 + rows * _ITEM_BYTES[kind])
+    if head.startswith(_INTEGERS):
+        (count,) = struct.unpack_from("<I", head, len(_INTEGERS))
+        return len(_INTEGERS) + 4 + 5 * int(count)
+    kind = head.removeprefix(_BINARY).partition(b" ")[0]
+    start = len(_BINARY) + len(kind) + 1
+    if head.startswith(_COMPRESSED):
+        header = struct.Struct("<8xII")  # The least value and the range come first.
+        rows, columns = header.unpack_from(head, start)
+        column_bytes = {b"CM": 8 + rows, b"CM2": 2 * rows, b"CM3": rows}[kind]
+        return start + header.size + int(column_bytes * columns)
+    header = struct.Struct("<xIxI" if kind.endswith(b"M") else "<xI")
+    items = 1
+    for size in header.unpack_from(head, start):
+        items *= size
+    return start + header.size + items * _ITEM_BYTES[kind]
 
 
-def _load_matrix(stored: FileBytes, ranges: str) -> Any:
-    matio, stream = need("kaldiio.matio", "kaldi"), io.BytesIO(stored.blob().read())
-    head = stream.getvalue()[:3]
-    matrix = (
-        matio.read_int32vector
-        if head == b"\0B\4"
-        else matio.read_matrix_or_vector
-        if head[:2] == b"\0B"
-        else matio.read_ascii_mat
-    )(stream)
-    for axis, part in enumerate(ranges.split(",") if ranges else ()):
-        if part.strip() not in ("", ":"):
-            low, high = map(int, part.split(":"))  # Kaldi's ends are inclusive, and rows may overshoot by three.
-            if not 0 <= low <= high < matrix.shape[axis] + 3 * (axis == 0):
-                raise ExampleError(f"the range [{ranges}] lies outside its matrix of {matrix.shape}. Correct it.")
-            matrix = matrix.take(range(low, min(high + 1, matrix.shape[axis])), axis)
-    return np.ascontiguousarray(matrix)
+def _within(matrix: AnyArray, ranges: str) -> AnyArray:
+    """Applies ranges such as `0:9,3:5`, whose ends are inclusive."""
+    for axis, part in enumerate(ranges.split(",")):
+        if part.strip() in ("", ":"):
+            continue
+        first, last = map(int, part.split(":"))
+        size = matrix.shape[axis]
+        extra = _EXTRA_ROWS if axis == 0 else 0
+        if not 0 <= first <= last < size + extra:
+            raise ExampleError(f"the range [{ranges}] lies outside its matrix of {matrix.shape}. Correct it.")
+        matrix = matrix.take(range(first, min(last + 1, size)), axis)
+    return matrix
 
 
-def ark_value(path: str, offset: int, ranges: str = "") -> tuple[str, Pending, int]:
-    """The value at an offset: whether it is "audio" or "features", a reference to it, and where it ends."""
-    try:
-        blob = FileBytes(path, offset).blob()
-        head = blob.read(0, 32)
-        if wrapped := re.match(rb"(AUDIO|NPY)(.)", head, re.DOTALL):
-            start = wrapped.end() + wrapped[2][0]
-            size = int.from_bytes(head[wrapped.end() : start], "little")
-            return (
-                "audio" if wrapped[1] == b"AUDIO" else "features",
-                FileBytes(path, offset + start, size),
-                offset + start + size,
-            )
-        if head.startswith(b"RIFF"):
-            size = min(struct.unpack_from("<I", head, 4)[0] + 8, blob.size)
-            return "audio", FileBytes(path, offset, size), offset + size
-        if head.startswith(b"PKL"):
-            raise ExampleError(f"{path} holds a pickle at byte {offset}, and pickles are never loaded. Store a matrix.")
-        if not re.match(rb"\0B|\s*[\[\d-]", head):
-            raise KeyError(head)
-        size = _matrix_size(blob)
-    except (struct.error, LookupError):
-        return (
-            "features",
-            Broken(f"{path} has no Kaldi value at byte {offset}. Make the .scp again from its archive."),
-            -1,
+def _load_matrix(stored: Ref, ranges: str) -> AnyArray:
+    matio = need("kaldiio.matio", "kaldi")
+    data = open_ref(stored).contents()
+    if data.startswith(_INTEGERS):
+        matrix = matio.read_int32vector(io.BytesIO(data))
+    elif data.startswith(_BINARY):
+        matrix = matio.read_matrix_or_vector(io.BytesIO(data))
+    else:
+        matrix = matio.read_ascii_mat(io.BytesIO(data))
+    return np.ascontiguousarray(_within(matrix, ranges))
+
+
+def _no_value(file: File, offset: int) -> ExampleError:
+    return ExampleError(f"{file.name} has no Kaldi value at byte {offset}. Make the .scp again from its archive.")
+
+
+def ark_value(file: File, offset: int, ranges: str = "") -> ArkValue:
+    """The value at an offset. Raises ExampleError if there is none."""
+    rest = open_ref(Ref(Blob(file, offset, file.size - offset))).data
+    head = rest.read(0, _HEAD_BYTES)
+    if wrapper := _WRAPPER.match(head):
+        skip = wrapper.end() + ord(wrapper["width"])
+        size = int.from_bytes(head[wrapper.end() : skip], "little")
+        field = "audio" if wrapper["kind"] == b"AUDIO" else "features"
+        return ArkValue(field, Ref(Blob(file, offset + skip, size)), offset + skip + size)
+    if head.startswith(b"RIFF") and len(head) >= 8:
+        size = min(8 + int.from_bytes(head[4:8], "little"), rest.size)
+        return ArkValue("audio", Ref(Blob(file, offset, size)), offset + size)
+    if head.startswith(b"PKL"):
+        raise ExampleError(
+            f"{file.name} holds a pickle at byte {offset}, and pickles are never loaded. Store a matrix."
         )
-    except ExampleError as error:
-        return "features", Broken(str(error)), -1
-    return (
-        "features",
-        Later(_load_matrix, (FileBytes(path, offset, size), ranges), size * (4 if head.startswith(b"\0BCM") else 1)),
-        offset + size,
-    )
+    if not _MATRIX.match(head):
+        raise _no_value(file, offset)
+    try:
+        size = _matrix_size(rest, head)
+    except (struct.error, LookupError):
+        raise _no_value(file, offset) from None
+    loaded_size = 4 * size if head.startswith(_COMPRESSED) else size
+    matrix = Computed(_load_matrix, (Ref(Blob(file, offset, size)), ranges), loaded_size, source=file.name)
+    return ArkValue("features", matrix, offset + size)
 
 
-def ark_entries(path: str) -> Iterator[tuple[str, int, str, Pending]]:
-    """Key, offset, field and value of everything in an archive."""
-    blob, at = FileBytes(path).blob(), 0
-    while (head := blob.read(at, 1024)).strip():
-        if not (named := re.match(rb"\s*([^\s\0]+)[ \t]", head)):
-            raise ShardError(f"{path} has no key at byte {at}, so it is damaged or no Kaldi archive. Copy it again.")
-        key = named[1].decode(errors="backslashreplace")
-        field, value, end = ark_value(path, at + named.end())
-        if isinstance(value, Broken):  # Nothing after it can be found.
-            raise ShardError(f"{path}: example {key!r}: {value.why}")
-        yield key, at, field, value
-        at = end
+def ark_entries(file: File, name: str) -> Iterator[Entry]:
+    """Everything in an archive, which messages call `name`."""
+    at = 0
+    while True:
+        head = file.blob().read(at, _KEY_BYTES)
+        if not head.strip():
+            return
+        named = _KEY.match(head)
+        if not named:
+            raise ShardError(f"{name} has no key at byte {at}, so it is damaged or no Kaldi archive. Copy it again.")
+        key = named["key"].decode(errors="backslashreplace")
+        try:
+            found = ark_value(file, at + named.end())
+        except ExampleError as error:  # Nothing after it can be found.
+            raise ShardError(f"{name}: example {key!r}: {error}") from None
+        yield Entry(key, f"{name}, byte {at}", {found.field: found.value})
+        at = found.end

@@ -1,181 +1,144 @@
 """Converts a corpus: lists its entries, deals them to shards, and writes each shard in a job of its own."""
 
-import contextlib
-import copy
-import glob
-import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
 
+from streambatch.convert.context import Context
+from streambatch.convert.cuts import forget_recordings
 from streambatch.convert.destination import Destination
-from streambatch.convert.entry import Broken, Context, Cut, Entry, forget_recordings
+from streambatch.convert.entry import Entry
 from streambatch.convert.formats import find_format
 from streambatch.convert.jobs import run_jobs
+from streambatch.convert.paths import find_sources
+from streambatch.convert.pending import Computed
 from streambatch.convert.recode import Recoding
-from streambatch.convert.spool import Spool, cluster
-from streambatch.convert.write import SHARD_BYTES, shard_name
-from streambatch.corpus.summary import Progress
+from streambatch.convert.spool import Spool
+from streambatch.convert.writer import FORMATS, SHARD_BYTES, Format, Lot, Summary, Writer, Written, lots
 from streambatch.errors import ExampleError, OptionError, ShardError, one_of, whole
-from streambatch.formats.locations import expand
 from streambatch.formats.memory import value_bytes
-from streambatch.formats.writers import WRITERS, Notes
+from streambatch.formats.writing import Notes
+from streambatch.storage.files import Location
+from streambatch.storage.progress import Progress
 from streambatch.storage.settings import Storage, digest
 
+_UNCHANGED = Recoding()
 _SHARD_ENTRIES = 25_000  # A few shards' entries are in memory at a time.
-REPORT = "_skipped.txt"  # The underscore keeps Parquet readers from taking it for data.
+_SAMPLED_ENTRIES = 16
+_SAMPLED_BYTES = 64 << 20
+_VALUE_BYTES = 256  # About what a shard adds to a value.
+_FBANK_RATE = 100
 
 
-@dataclass(frozen=True)
-class Task:
-    destination: Destination
-    format: str
-    recoding: Recoding
-    notes: Notes
-    skip_bad: bool
-
-
-def _problem(entry: Entry, why: object) -> str:
-    return f"{entry.where}: example {entry.key!r}: {why}"
-
-
-def _examples(task: Task, entries: list[Entry], result: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    for entry in entries:
-        try:
-            examples = task.recoding.examples(entry)
-        except ExampleError as error:
-            if not task.skip_bad:
-                raise ExampleError(f"{_problem(entry, error)} To leave out bad examples, add --skip-bad.") from None
-            result["skipped"].append(_problem(entry, error))
-        else:
-            result["examples"] += len(examples)
-            yield from examples
-
-
-def write_shard(task: Task, work: tuple[str, list[Entry]]) -> dict[str, Any]:
-    """Writes one shard and its index, unless an earlier run did, and says what went into it."""
-    name, entries = work
-    if done := task.destination.read(f".{name}.sbdone"):
-        return dict(done)
-    result: dict[str, Any] = {"name": name, "entries": len(entries), "examples": 0, "skipped": []}
-
-    def write(file: BinaryIO) -> None:
-        WRITERS[task.format](file, _examples(task, entries, result), copy.deepcopy(task.notes))
-
-    try:
-        result["bytes"] = task.destination.write_shard(name, write)
-    finally:
-        forget_recordings()
-    task.destination.write(f".{name}.sbdone", json.dumps(result).encode())
-    return result
-
-
-def _sources(sources: Sequence[str | os.PathLike[str]]) -> list[Path]:
-    paths: list[Path] = []
-    for pattern in (name for source in sources for name in expand(os.path.expanduser(source))):
-        found = (
-            [pattern]
-            if os.path.exists(pattern)
-            else sorted(glob.glob(pattern)) or sorted(glob.glob(f"{glob.escape(pattern)}.*"))
-        )
-        if not found:
-            raise ShardError(f"{pattern} does not exist. Give a local corpus: a folder, a table, a manifest or shards.")
-        paths += map(Path, found)
-    return paths
-
-
-def _checked(entries: Iterator[Entry], notes: Notes, *, skip_bad: bool) -> Iterator[Entry]:
+def _checked(entries: Iterable[Entry], notes: Notes, *, skip_bad: bool) -> Iterator[Entry]:
     """Stops at an entry that is known to be bad before anything is written, and learns the types of the columns."""
     for entry in Progress(entries, "Listing", unit=" examples", delay=2, leave=False):
         for value in entry.values.values():
-            inner = value.recording if isinstance(value, Cut) else value
-            if isinstance(inner, Broken) and not skip_bad:
-                raise ExampleError(f"{_problem(entry, inner.why)} To leave out bad examples, add --skip-bad.")
+            if isinstance(value, ExampleError) and not skip_bad:
+                raise entry.refusal(value)
         notes.learn(entry.values)
         yield entry
 
 
+def _is_estimated_well(entry: Entry, recoding: Recoding) -> bool:
+    rough = any(isinstance(value, Computed) and value.rough for value in entry.values.values())
+    return recoding == _UNCHANGED and not rough and not entry.cluster()
+
+
 def _growth(spool: Spool, recoding: Recoding) -> float:
     """Written bytes for each estimated one, measured on a few entries."""
-    estimated = written = 0
-    for size, entry in spool.sample(16):
-        if written < 64 << 20 and (
-            recoding != Recoding() or cluster(entry) or any(isinstance(v, Cut) for v in entry.values.values())
-        ):
-            with contextlib.suppress(ExampleError):
-                written += sum(
-                    value_bytes(value) + 256 for _, values in recoding.examples(entry) for value in values.values()
-                )
-                estimated += size
+    estimated = 0
+    written = 0
+    for size, entry in spool.sample(_SAMPLED_ENTRIES):
+        if written >= _SAMPLED_BYTES or _is_estimated_well(entry, recoding):
+            continue
+        try:
+            examples = recoding.examples(entry)
+        except ExampleError:  # It is refused or skipped when its shard is written.
+            continue
+        estimated += size
+        for _, values in examples:
+            written += sum(value_bytes(value) + _VALUE_BYTES for value in values.values())
     forget_recordings()
     return written / estimated if estimated else 1
 
 
+def _write_shard(writer: Writer, lot: Lot) -> Written:
+    try:
+        return writer.write_shard(lot)
+    finally:
+        forget_recordings()
+
+
+def _with_progress(shards: Iterable[Written], entries: int) -> Iterator[Written]:
+    with Progress(desc="Converting", total=entries, unit=" examples", delay=1, leave=False) as bar:
+        for shard in shards:
+            bar.update(shard.entries)
+            yield shard
+
+
+def _summary(source_format: str, notices: list[str], shards: list[Written]) -> Summary:
+    examples = sum(shard.examples for shard in shards)
+    skipped = [problem for shard in shards for problem in shard.skipped]
+    if not examples:
+        raise ExampleError(f"Every example is bad. The first is {skipped[0]}")
+    return {
+        "source_format": source_format,
+        "examples": examples,
+        "bytes": sum(shard.bytes for shard in shards),
+        "shards": [shard.name for shard in shards],
+        "skipped": len(skipped),
+        "notices": notices,
+    }
+
+
 def convert(
-    sources: Sequence[str | os.PathLike[str]],
-    out: str | os.PathLike[str],
+    sources: Sequence[Location],
+    out: Location,
     *,
     source_format: str | None = None,
-    format: str = "tar",
-    root: str | os.PathLike[str] | None = None,
+    format: Format = "tar",
+    root: Location | None = None,
     dots: str = "auto",
     shard_bytes: int = SHARD_BYTES,
     seed: int | None = 0,
-    recoding: Recoding = Recoding(),  # noqa: B008
+    recoding: Recoding = _UNCHANGED,
     skip_bad: bool = False,
     allow_commands: bool = False,
     jobs: int | None = None,
     ray: str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """Returns a summary. With `seed=None` the order is kept. Run again after an interruption, it goes on."""
-    one_of("--format", format, WRITERS)
+    storage_options: Mapping[str, object] | None = None,
+) -> Summary:
+    """What `streambatch convert` does. With `seed=None` the order is kept. Run again after a stop, it goes on."""
+    one_of("--format", format, FORMATS)
+    shard_bytes = whole("--shard-size", shard_bytes)
     if root is not None and not os.path.isdir(root):
         raise OptionError(f"--root {root} is not a folder. Give the one that the corpus's relative paths start from.")
-    paths = _sources(sources)
+    paths = find_sources(sources)
     context = Context(None if root is None else Path(root).absolute(), allow_commands, dots)
-    notes = Notes()
     reader = find_format(paths, source_format)
-    with contextlib.closing(Spool(_checked(reader.read(paths, context), notes, skip_bad=skip_bad), seed)) as spool:
+    notes = Notes()
+    entries = _checked(reader.read(paths, context), notes, skip_bad=skip_bad)
+    with Spool(entries, seed) as spool:
         if not spool.count:
             raise ShardError(
-                f"{paths[0]} holds no examples, read as {reader.__name__.rpartition('.')[2]!r}. Check the path, "
-                "or name its format with --from."
+                f"{paths[0]} holds no examples, read as {reader.name!r}. "
+                "Check the path, or name its format with --from."
             )
-        notes.rates = context.rates | ({"features": 100} if recoding.fbank else {})
-        count = math.ceil(spool.size * _growth(spool, recoding) / whole("--shard-size", shard_bytes))
-        task, job = (
-            Task(Destination(out, Storage(dict(storage_options or {}))), format, recoding, notes, skip_bad),
-            digest(spool.fingerprint, format, count, seed, recoding),
+        notes.rates |= context.rates
+        if recoding.fbank:
+            notes.rates["features"] = _FBANK_RATE
+        parts = math.ceil(spool.size * _growth(spool, recoding) / shard_bytes)
+        writer = Writer(
+            Destination(out, Storage(dict(storage_options or {}))),
+            format,
+            notes,
+            examples_of=recoding.examples,
+            skip_bad=skip_bad,
+            job=digest(spool.fingerprint, format, parts, seed, recoding),
         )
-        with task.destination.claim(job) as finished:
-            if finished:
-                return dict(finished)
-            work = (
-                (shard_name(number, format), entries)
-                for number, entries in enumerate(spool.shards(count, _SHARD_ENTRIES))
-            )
-            results = []
-            with Progress(desc="Converting", total=spool.count, unit=" examples", delay=1, leave=False) as bar:
-                for result in run_jobs(partial(write_shard, task), work, jobs=jobs, ray=ray):
-                    results.append(result)
-                    bar.update(result["entries"])
-            skipped = [line for result in results for line in result["skipped"]]
-            if skipped:
-                task.destination.write(REPORT, "".join(f"{' '.join(line.splitlines())}\n" for line in skipped).encode())
-            summary = {
-                "source_format": reader.__name__.rpartition(".")[2],
-                "examples": sum(result["examples"] for result in results),
-                "bytes": sum(result["bytes"] for result in results),
-                "shards": [result["name"] for result in results],
-                "skipped": len(skipped),
-                "notices": context.notices,
-            }
-            if not summary["examples"]:
-                raise ExampleError(f"Every example is bad. The first is {skipped[0]}")
-            task.destination.finish(job, summary)
-    return summary
+        work = (Lot(lot.number, list(lot.entries)) for lot in lots(spool.placed(parts, _SHARD_ENTRIES)))
+        written = run_jobs(partial(_write_shard, writer), work, jobs=jobs, ray=ray)
+        return writer.write(_with_progress(written, spool.count), partial(_summary, reader.name, context.notices))

@@ -6,7 +6,9 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from streambatch.convert.entry import Context, Cut, FileBytes
+from streambatch.convert.context import Context
+from streambatch.convert.cuts import Channels, Cut
+from streambatch.convert.pending import Ref, open_ref
 
 _SHELL = re.compile(r"[|;&<>`$(){}*?\n]")
 # For each program: the options that change nothing of the samples, with a pattern for their value if they have one.
@@ -29,10 +31,61 @@ _HARMLESS: dict[str, dict[str, str | None]] = {
 }
 
 
+_RATE_OPTIONS = (("sox", "-r"), ("sox", "rate"), ("ffmpeg", "-ar"))
+_COUNT_OPTIONS = (("sox", "-c"), ("sox", "channels"), ("ffmpeg", "-ac"))  # How many channels to give.
+_PICK_OPTIONS = (("sph2pipe", "-c"), ("sox", "remix"))  # Which channel to give, counted from 1.
+_SPHERE_HEADER_BYTES = 1024
+
+
 class Decoding(NamedTuple):
     path: str
     rate: int | None = None
-    channels: int | tuple[int, ...] | None = None
+    channels: Channels = None
+
+
+def _apart(words: list[str]) -> list[str]:
+    """With `-r16k` as `-r` and `16k`."""
+    parts = []
+    for word in words:
+        if re.fullmatch(r"-[bcr]\d+k?", word):
+            parts += [word[:2], word[2:]]
+        else:
+            parts.append(word)
+    return parts
+
+
+def _decoding(program: str, words: list[str]) -> Decoding | None:
+    harmless = _HARMLESS[program]
+    paths: list[str] = []
+    rate = None
+    channels: Channels = None
+    while words:
+        word = words.pop(0)
+        value = words[0] if words else ""
+        # Before its input, sox takes -r and -c as claims about the file and not as wishes.
+        option = None if program == "sox" and not paths else (program, word)
+        if option in _RATE_OPTIONS and re.fullmatch(r"[1-9]\d*k?", value):
+            rate = int(value.replace("k", "000"))
+            words.pop(0)
+        elif option in _COUNT_OPTIONS and value == "1":
+            channels = channels or 1
+            words.pop(0)
+        elif option in _PICK_OPTIONS and re.fullmatch(r"[1-9]\d*", value):
+            channels = (int(value) - 1,)
+            words.pop(0)
+        elif option == ("ffmpeg", "-map_channel") and re.fullmatch(r"0\.0\.\d+", value) and channels is None:
+            channels = (int(value.removeprefix("0.0.")),)
+            words.pop(0)
+        elif word in harmless and re.fullmatch(harmless[word] or ".*", value):
+            if harmless[word] is not None:
+                words.pop(0)
+        elif program == "flac" and re.fullmatch("-[cds]+", word):
+            continue
+        elif word.startswith("-"):
+            return None
+        else:
+            paths.append(word)
+    return Decoding(paths[0], rate, channels) if len(paths) == 1 else None
 
 
 def plain_decoder(command: str) -> Decoding | None:
@@ -44,38 +97,19 @@ def plain_decoder(command: str) -> Decoding | None:
     program = os.path.basename(program)
     if _SHELL.search(command) or program not in _HARMLESS:
         return None
-    harmless, paths, rate = _HARMLESS[program], list[str](), None
-    channels: int | tuple[int, ...] | None = None
-    words = [
-        part for word in words for part in ((word[:2], word[2:]) if re.fullmatch(r"-[bcr]\d+k?", word) else [word])
-    ]
-    while words:
-        word, value = words.pop(0), words[0] if words else ""
-        # Before its input, sox takes -r and -c as claims about the file and not as wishes.
-        option = (program, word) if paths or program != "sox" else None
-        if option in (("sox", "-r"), ("sox", "rate"), ("ffmpeg", "-ar")) and re.fullmatch(r"[1-9]\d*k?", value):
-            rate = int(words.pop(0).replace("k", "000"))
-        elif option in (("sox", "-c"), ("sox", "channels"), ("ffmpeg", "-ac")) and value == "1":
-            channels, _ = channels or 1, words.pop(0)
-        elif option in (("sph2pipe", "-c"), ("sox", "remix")) and re.fullmatch(r"[1-9]\d*", value):
-            channels = (int(words.pop(0)) - 1,)
-        elif option == ("ffmpeg", "-map_channel") and re.fullmatch(r"0\.0\.\d+", value) and channels is None:
-            channels = (int(words.pop(0)[4:]),)
-        elif word in harmless and re.fullmatch(harmless[word] or ".*", value):
-            del words[: harmless[word] is not None]
-        elif word.startswith("-") and not (program == "flac" and re.fullmatch("-[cds]+", word)):
-            return None
-        elif not word.startswith("-"):
-            paths.append(word)
-    return Decoding(paths[0], rate, channels) if len(paths) == 1 else None
+    return _decoding(program, _apart(words))
+
+
+def _needs_sph2pipe(file: Ref) -> bool:
+    return b"embedded-shorten" in open_ref(file).data.read(0, _SPHERE_HEADER_BYTES)
 
 
 def piped(command: str, manifest: Path, context: Context) -> Cut:
     """The audio that a command would print."""
-    if plain := plain_decoder(command):
-        found = context.file(plain.path, manifest)
-        if not (
-            isinstance(found, FileBytes) and b"embedded-shorten" in found.blob().read(0, 1024)
-        ):  # Only sph2pipe reads that.
-            return Cut(found, channels=plain.channels, rate=plain.rate)
-    return Cut(context.command(command, manifest))
+    decoding = plain_decoder(command)
+    if decoding is None:
+        return Cut(context.command(command))
+    file = context.file(decoding.path, manifest)
+    if isinstance(file, Ref) and _needs_sph2pipe(file):
+        return Cut(context.command(command))
+    return Cut(file, channels=decoding.channels, rate=decoding.rate)

@@ -1,35 +1,82 @@
 """Loads an entry, and changes its audio as asked: channels, rate, codec, splitting and features."""
 
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from streambatch.convert.entry import Entry, Pending, audio_ref, decode, samples_at
+from streambatch.convert.cuts import audio_ref, decode, samples_at
+from streambatch.convert.entry import Entry
+from streambatch.convert.pending import load, source_of
 from streambatch.errors import ExampleError, OptionError, one_of, positive, whole
+from streambatch.fields.base import Ref
 from streambatch.fields.supervisions import Segment, Supervisions, cropped
-from streambatch.formats.waves import Wave, encode_wave
+from streambatch.formats.waves import CODECS, Codec, Wave, encode_wave
+from streambatch.formats.writing import Keyed, Values
 from streambatch.storage.files import Blob
 
-CODECS = ("flac", "wav", "opus", "mp3", "ogg")
+
+def _last_pause(point: int, spoken: list[range]) -> int:
+    """The last place up to `point` that is not inside a span."""
+    while True:
+        starts = [span.start for span in spoken if span.start < point < span.stop]
+        if not starts:
+            return point
+        point = min(starts)
 
 
-def _split_points(total: int, most: int, busy: list[tuple[int, int]]) -> list[int]:
-    """Where to cut `total` samples into even pieces of at `most`, outside the `busy` spans."""
+def _split_points(total: int, most: int, spoken: list[range]) -> list[int]:
+    """Where to cut `total` samples into pieces of at `most`: in pauses, or with nothing spoken, evenly."""
     points = [0]
-    while (left := total - points[-1]) > most:
-        point = points[-1] + (most if busy else -(-left // -(-left // most)))
-        while inside := [low for low, high in busy if low < point < high]:
-            point = min(inside)
-        if point <= points[-1]:
+    while total - points[-1] > most:
+        start = points[-1]
+        if spoken:
+            point = _last_pause(start + most, spoken)
+        else:
+            pieces = math.ceil((total - start) / most)
+            point = start + math.ceil((total - start) / pieces)
+        if point <= start:
             raise ExampleError("it has no pause between supervisions within the longest piece. Raise --max-seconds.")
         points.append(point)
     return [*points, total]
 
 
+def _samples_of(segment: Segment, rate: int) -> range:
+    end = segment["start"] + segment["duration"]
+    return range(int(segment["start"] * rate), int(end * rate))
+
+
+def labels_of(segments: list[Segment]) -> dict[str, Any]:
+    """The text of all supervisions, and their speaker if there is only one."""
+    texts = [segment["text"] for segment in segments if segment.get("text")]
+    speakers = {segment.get("speaker") for segment in segments}
+    return {"text": " ".join(texts), "speaker": speakers.pop() if len(speakers) == 1 else None}
+
+
+def _piece_values(values: Values, segments: list[Segment], start: float, end: float) -> dict[str, Any]:
+    """The values of the piece between two times."""
+    own = {name: value for name, value in values.items() if name != "duration"}
+    if segments:
+        own["supervisions"] = cropped(segments, start, end)
+        own |= labels_of(own["supervisions"])
+        if not values.get("text"):
+            own["text"] = None
+    return own
+
+
+def _measured(stored: bytes, entry: Entry) -> Ref:
+    try:
+        return audio_ref(Blob.of(stored))
+    except ExampleError as error:
+        source = source_of(entry.values["audio"])
+        if source in (None, entry.where):
+            raise
+        raise ExampleError(f"{source}: {error}") from None
+
+
 @dataclass(frozen=True)
 class Recoding:
-    codec: str | None = None
+    codec: Codec | None = None
     rate: int | None = None
     mono: bool = False
     fbank: int | None = None  # The number of bins.
@@ -39,78 +86,62 @@ class Recoding:
     def __post_init__(self) -> None:
         if self.codec is not None:
             one_of("--codec", self.codec, CODECS)
-        for option, value, check in (
-            ("--rate", self.rate, whole),
-            ("--fbank", self.fbank, whole),
-            ("--max-seconds", self.max_seconds, positive),
-        ):
-            if value is not None:
-                check(option, value)
+        if self.rate is not None:
+            whole("--rate", self.rate)
+        if self.fbank is not None:
+            whole("--fbank", self.fbank)
+        if self.max_seconds is not None:
+            positive("--max-seconds", self.max_seconds)
         if self.keep_audio and not self.fbank:
             raise OptionError("--keep-audio goes with --fbank. Without it, audio is kept anyway.")
 
-    def _finish(self, values: dict[str, Any], wave: Wave | None, stored: bytes | None) -> dict[str, Any]:
-        """With the audio as `stored`, if that is given and no codec is asked for."""
-        values = dict(values)
-        if self.fbank and wave:
-            from streambatch.fields.fbank import Fbank
+    def examples(self, entry: Entry) -> list[Keyed]:
+        """What an entry becomes. Raises ExampleError if it is bad."""
+        values = {name: load(value) for name, value in entry.values.items()}
+        if isinstance(values.get("audio"), Wave):
+            values["audio"] = encode_wave(values["audio"])
+        if not isinstance(values.get("audio"), bytes):
+            return [(entry.key, values)]
+        audio = _measured(values["audio"], entry)
+        rate = self.rate or int(audio.form.rate)
+        if self.max_seconds and samples_at(audio, self.rate) > self.max_seconds * rate:
+            most = max(int(self.max_seconds * rate), 1)
+            return self._pieces(entry.key, values, audio, most)
+        is_downmixed = self.mono and audio.form.shape[0] > 1
+        encode = rate != audio.form.rate or is_downmixed or self.codec is not None
+        if encode or self.fbank:
+            values = self._with_audio(values, self._decoded(audio), encode=encode)
+        return [(entry.key, values)]
+
+    def _decoded(self, audio: Ref) -> Wave:
+        span = range(samples_at(audio, self.rate))
+        return decode(audio, span, self.rate, channels=1 if self.mono else None)
+
+    def _with_audio(self, values: Values, wave: Wave, *, encode: bool) -> dict[str, Any]:
+        """The values with what is made of `wave`. Unless `encode`, their audio's bytes already hold it."""
+        own = dict(values)
+        if self.fbank:
+            from streambatch.fields.fbank import Fbank  # It loads torch.
 
             mono = wave.samples if wave.samples.ndim == 1 else wave.samples.mean(axis=1)
-            values["features"] = Fbank(bins=self.fbank).features(mono, wave.rate, 0)
+            own["features"] = Fbank(bins=self.fbank).features(mono, wave.rate, 0)
         if self.fbank and not self.keep_audio:
-            del values["audio"]
-        else:
-            values["audio"] = encode_wave(wave, self.codec) if wave and (self.codec or stored is None) else stored
-        return values
+            del own["audio"]
+        elif encode:
+            own["audio"] = encode_wave(wave, self.codec)
+        return own
 
-    def _pieces(
-        self, key: str, values: dict[str, Any], points: list[int], rate: float, segments: list[Segment]
-    ) -> Iterator[tuple[str, dict[str, Any]]]:
-        for number, (low, high) in enumerate(pairwise(points)):
-            inside, labels = cropped(segments, low / rate, high / rate), {}
-            if segments:
-                speakers = {segment.get("speaker") for segment in inside}
-                text = " ".join(segment["text"] for segment in inside if segment.get("text"))
-                labels = {
-                    "supervisions": inside,
-                    "text": text if values.get("text") else None,
-                    "speaker": speakers.pop() if len(speakers) == 1 else None,
-                }
-            yield f"{key}-{number:04d}", {name: value for name, value in values.items() if name != "duration"} | labels
-
-    def examples(self, entry: Entry) -> list[tuple[str, dict[str, Any]]]:
-        """What an entry becomes. Raises ExampleError if it is bad."""
-        values = {name: value.load() if isinstance(value, Pending) else value for name, value in entry.values.items()}
-        if not isinstance(given := values.get("audio"), bytes | Wave):
-            return [(entry.key, values)]
-        stored = encode_wave(given) if isinstance(given, Wave) else given
-        try:
-            cell = audio_ref(Blob.of(stored))
-        except ExampleError as error:
-            source = entry.values["audio"]
-            raise ExampleError(
-                f"{source}: {error}" if isinstance(source, Pending) and str(source) != entry.where else str(error)
-            ) from None
-        rate, total = self.rate or int(cell.form.rate), samples_at(cell, self.rate)
-        changes, channels = rate != cell.form.rate or (self.mono and cell.form.shape[0] > 1), 1 if self.mono else None
-        if not self.max_seconds or total <= self.max_seconds * rate:
-            wave = (
-                decode(cell, 0, total, rate=self.rate, channels=channels)
-                if changes or self.codec or self.fbank
-                else None
-            )
-            return [(entry.key, self._finish(values, wave, None if changes else stored))]
+    def _pieces(self, key: str, values: Values, audio: Ref, most: int) -> list[Keyed]:
         segments = Supervisions().decode(values.get("supervisions") or [])
         if "features" in values or (values.get("text") and not segments):
             raise ExampleError(
                 "it is longer than --max-seconds, but its text or features cannot be split. Raise the limit."
             )
-        busy = [(int(s["start"] * rate), int((s["start"] + s["duration"]) * rate)) for s in segments if s.get("text")]
-        points, wave = (
-            _split_points(total, max(int(self.max_seconds * rate), 1), busy),
-            decode(cell, 0, total, rate=self.rate, channels=channels),
-        )
-        pieces = zip(self._pieces(entry.key, values, points, rate, segments), pairwise(points), strict=True)
-        return [
-            (key, self._finish(own, Wave(wave.samples[low:high], rate), None)) for (key, own), (low, high) in pieces
-        ]
+        samples, rate = self._decoded(audio)
+        spoken = [_samples_of(segment, rate) for segment in segments if segment.get("text")]
+        pieces: list[Keyed] = []
+        for number, (start, stop) in enumerate(pairwise(_split_points(len(samples), most, spoken))):
+            own = _piece_values(values, segments, start / rate, stop / rate)
+            wave = Wave(samples[start:stop], rate)
+            pieces.append((f"{key}-{number:04d}", self._with_audio(own, wave, encode=True)))
+        return pieces

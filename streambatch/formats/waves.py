@@ -4,32 +4,53 @@ import io
 import math
 import struct
 import zlib
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import soundfile
 
-from streambatch.arrays import Ints
+from streambatch.arrays import AnyArray, Floats
 from streambatch.errors import ExampleError
 
+Codec = Literal["flac", "wav", "opus", "mp3", "ogg"]
+
+
+class _Encoding(NamedTuple):
+    """In libsndfile's words."""
+
+    container: str
+    subtype: str | None
+
+
+CODECS = {
+    "flac": _Encoding("FLAC", "PCM_16"),
+    "wav": _Encoding("WAV", "PCM_16"),
+    "opus": _Encoding("OGG", "OPUS"),
+    "mp3": _Encoding("MP3", None),
+    "ogg": _Encoding("OGG", "VORBIS"),
+}
+
+_FLOAT_WAV = _Encoding("WAV", "FLOAT")
 _USUAL_CHANNELS = 8  # An axis no longer than this could as well hold channels as time.
 _MOST_CHANNELS = 1024  # libsndfile's limit.
-_FLAC_CHANNELS, _FLAC_RATE = 8, 655_350
+_FLAC_CHANNELS = 8
+_FLAC_RATE = 655_350
+_FULL_SCALE = 2**15  # Of 16-bit samples.
 _IEEE_FLOAT = 3
 _WRITE_FRAMES = 1 << 16  # libvorbis overflows its stack on long writes.
-_FORMATS: dict[str, tuple[str, str | None]] = {
-    "flac": ("FLAC", "PCM_16"),
-    "wav": ("WAV", "PCM_16"),
-    "mp3": ("MP3", None),
-    "opus": ("OGG", "OPUS"),
-    "ogg": ("OGG", "VORBIS"),
-}
+
+# Places in the header of an Ogg page. The sizes of its segments follow it.
+_OGG_SERIAL = slice(14, 18)
+_OGG_CRC = slice(22, 26)
+_OGG_SEGMENTS = 26
+_OGG_HEADER_BYTES = 27
+_MIRRORED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 class Wave(NamedTuple):
     """Decoded audio: (samples,) or (samples, channels)."""
 
-    samples: Ints
+    samples: AnyArray
     rate: int
 
     @property
@@ -42,7 +63,7 @@ def has_scale(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or (dtype.kind in "iu" and dtype.itemsize <= 2)
 
 
-def _shows_scale(samples: Ints) -> bool:
+def _shows_scale(samples: AnyArray) -> bool:
     """Whether wide integers can only be meant at the full scale of their type."""
     signed = samples.dtype.kind == "i"
     if samples.itemsize != 4:
@@ -54,12 +75,14 @@ def _shows_scale(samples: Ints) -> bool:
     return bool(beyond_24_bits or shifted_16_bits)
 
 
-def _time_first(samples: Ints) -> Ints:
+def _time_first(samples: AnyArray) -> AnyArray:
     """Libraries differ in which axis holds the channels. It is the shorter one."""
     shorter, longer = sorted(samples.shape)
     if not shorter:
-        return samples.reshape(0, longer if 0 < longer <= _USUAL_CHANNELS else 1)
-    if longer > 1 and (shorter == longer or longer <= _USUAL_CHANNELS or shorter > _MOST_CHANNELS):
+        channels = longer if 0 < longer <= _USUAL_CHANNELS else 1
+        return samples.reshape(0, channels)
+    is_unclear = shorter == longer or longer <= _USUAL_CHANNELS or shorter > _MOST_CHANNELS
+    if longer > 1 and is_unclear:
         raise ExampleError(
             f"its samples have shape {samples.shape}, which does not tell the channels from time. "
             "Store it as the bytes of an audio file."
@@ -67,7 +90,7 @@ def _time_first(samples: Ints) -> Ints:
     return samples.T if len(samples) == shorter else samples
 
 
-def as_frames(given: Any) -> Ints:
+def as_frames(given: Any) -> AnyArray:
     """Samples as a view with time first. Raises ExampleError if their layout or scale would be a guess."""
     try:
         samples = np.asarray(given.numpy(force=True) if hasattr(given, "requires_grad") else given)
@@ -97,7 +120,7 @@ def as_wave(samples: Any, rate: Any) -> Wave:
     return Wave(as_frames(samples), as_rate(rate))
 
 
-def _floats(samples: Ints) -> Ints:
+def _floats(samples: AnyArray) -> Floats:
     if samples.dtype.kind != "f":
         unsigned = samples.dtype.kind == "u"
         samples = samples / np.float32(2 ** (8 * samples.itemsize - 1))
@@ -118,15 +141,18 @@ def float_wav(wave: Wave) -> bytes:
         raise ExampleError("its samples or their rate are too large for a WAV file. Split or resample it.") from None
 
 
+def _lossless(wave: Wave, samples: Floats, steps: Floats) -> _Encoding:
+    fits_flac = len(samples) > 0 and wave.channels <= _FLAC_CHANNELS and wave.rate <= _FLAC_RATE
+    if fits_flac and (steps == samples * _FULL_SCALE).all():
+        return CODECS["flac"]
+    return _FLOAT_WAV
+
+
 def encode_wave(wave: Wave, codec: str | None = None) -> bytes:
     """By default FLAC if that loses nothing, else WAV of floats."""
-    samples = _floats(wave.samples)
-    steps = np.rint(samples * 32768).clip(-32768, 32767)
-    if codec is None:
-        fits_flac = len(samples) and wave.channels <= _FLAC_CHANNELS and wave.rate <= _FLAC_RATE
-        container, subtype = _FORMATS["flac"] if fits_flac and (steps == samples * 32768).all() else ("WAV", "FLOAT")
-    else:
-        container, subtype = _FORMATS[codec]
+    samples: AnyArray = _floats(wave.samples)
+    steps = np.rint(samples * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1)
+    container, subtype = _lossless(wave, samples, steps) if codec is None else CODECS[codec]
     if subtype == "PCM_16":
         samples = steps.astype(np.int16)
     out = io.BytesIO()
@@ -138,22 +164,39 @@ def encode_wave(wave: Wave, codec: str | None = None) -> bytes:
         raise ExampleError(
             f"it cannot be encoded as {codec or container} at {wave.rate} Hz ({error}). Choose another rate or codec."
         ) from None
-    return _repeatable(out.getvalue())
+    # libsndfile takes two things from the clock, and the same samples must give the same bytes.
+    if container == "WAV":
+        return _without_peak_time(out.getvalue())
+    if container == "OGG":
+        return _with_fixed_serial(out.getvalue())
+    return out.getvalue()
 
 
-def _repeatable(data: bytes) -> bytes:
-    """Without what libsndfile takes from the clock: the time in a WAV's PEAK chunk, and an Ogg serial number."""
-    if data.startswith(b"RIFF") and (at := data.find(b"PEAK", 0, 100)) > 0:
-        return data[: at + 12] + bytes(4) + data[at + 16 :]
-    if not data.startswith(b"OggS"):
-        return data
-    pages, at, mirror = [], 0, bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
-    while at < len(data):
-        end = at + 27 + data[at + 26] + sum(data[at + 27 : at + 27 + data[at + 26]])
-        page = bytearray(data[at:end])
-        page[14:18], page[22:26] = b"\1\0\0\0", bytes(4)
-        # Ogg's CRC is zlib's with the bits of each byte mirrored, and no inversions.
-        page[22:26] = (zlib.crc32(page.translate(mirror), 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4, "big").translate(mirror)
+def _without_peak_time(wav: bytes) -> bytes:
+    chunk = wav.find(b"PEAK", 0, 100)
+    if chunk < 0:
+        return wav
+    time = chunk + 12  # After the chunk's name, size and version.
+    return wav[:time] + bytes(4) + wav[time + 4 :]
+
+
+def _ogg_crc(page: bytearray) -> bytes:
+    """It is zlib's with the bits of each byte mirrored, and no inversions."""
+    crc = zlib.crc32(page.translate(_MIRRORED_BITS), 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return crc.to_bytes(4, "big").translate(_MIRRORED_BITS)
+
+
+def _with_fixed_serial(ogg: bytes) -> bytes:
+    pages = []
+    start = 0
+    while start < len(ogg):
+        sizes = start + _OGG_HEADER_BYTES
+        body = sizes + ogg[start + _OGG_SEGMENTS]
+        end = body + sum(ogg[sizes:body])
+        page = bytearray(ogg[start:end])
+        page[_OGG_SERIAL] = (1).to_bytes(4, "little")
+        page[_OGG_CRC] = bytes(4)
+        page[_OGG_CRC] = _ogg_crc(page)
         pages.append(page)
-        at = end
+        start = end
     return b"".join(pages)

@@ -24,6 +24,11 @@ def digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
+def is_partial(name: str) -> bool:
+    """Whether a file is one that `replacing` is writing, or was when it was killed."""
+    return name.startswith(".") and name.endswith(".partial")
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all. Callers make sure that only one writes it at a time."""

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import streambatch as sb
 from streambatch.convert.corpus import convert
-from streambatch.formats.writers import _header
+from streambatch.formats.tar.writer import member_header
 from tests.corpora import encoded, signal
 
 EXAMPLE = {
@@ -58,7 +58,7 @@ def test_keys_and_texts_survive_any_round_trip(tmp_path_factory, keys, text):
 def test_headers_are_those_of_tarfile_but_for_their_unused_bytes(name, size):
     member = tarfile.TarInfo(name)
     member.size = size
-    ours = _header(name, size, 2**64 - 2)
+    ours = member_header(name, size, 2**64 - 2)
     theirs = member.tobuf(tarfile.PAX_FORMAT)
     sum_at = len(ours) - 512 + 148
     assert (ours[:sum_at], ours[sum_at + 6 : -12]) == (theirs[:sum_at], theirs[sum_at + 6 : -12])

@@ -6,23 +6,37 @@
 
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from streambatch.convert.context import Context
+from streambatch.convert.entry import Entry
 from streambatch.errors import OptionError, one_of
+
+
+class CorpusFormat(NamedTuple):
+    name: str
+    rank: int
+    detect: Callable[[Sequence[Path]], bool]
+    read: Callable[[Sequence[Path], Context], Iterable[Entry]]
 
 
 def format_names() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
 
 
-def find_format(paths: Sequence[Path], name: str | None = None) -> Any:
+def _format(name: str) -> CorpusFormat:
+    module = importlib.import_module(f"{__name__}.{name}")
+    return CorpusFormat(name, module.RANK, module.detect, module.read)
+
+
+def find_format(paths: Sequence[Path], name: str | None = None) -> CorpusFormat:
+    names = format_names()
     if name is not None:
-        one_of("--from", name, format_names())
-        return importlib.import_module(f"{__name__}.{name}")
-    modules = [importlib.import_module(f"{__name__}.{found}") for found in format_names()]
-    for module in sorted(modules, key=lambda module: module.RANK):
-        if module.detect(paths):
-            return module
-    raise OptionError(f"Cannot tell the format of {paths[0]}. Name it with --from: {', '.join(format_names())}.")
+        one_of("--from", name, names)
+        return _format(name)
+    for candidate in sorted(map(_format, names), key=lambda format: format.rank):
+        if candidate.detect(paths):
+            return candidate
+    raise OptionError(f"Cannot tell the format of {paths[0]}. Name it with --from: {', '.join(names)}.")

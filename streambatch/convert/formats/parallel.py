@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from streambatch.convert.entry import Context, Entry, local, name_of
+from streambatch.convert.context import Context
+from streambatch.convert.entry import Entry
+from streambatch.convert.paths import local, name_of
 from streambatch.formats.textfiles import aligned_lines
 
 RANK = 95
@@ -13,14 +15,18 @@ def detect(paths: Sequence[Path]) -> bool:
     return len(paths) > 1 and all(path.is_file() for path in paths)
 
 
+def _field_names(paths: Sequence[Path]) -> list[str]:
+    if len(paths) == 1:
+        return ["text"]
+    suffixes = [name_of(path).removesuffix(".txt").rpartition(".")[2] for path in paths]
+    if len(set(suffixes)) == len(suffixes):
+        return suffixes
+    further = [f"target{number}" for number in range(2, len(paths))]
+    return ["source", "target", *further]
+
+
 def read(paths: Sequence[Path], context: Context) -> Iterator[Entry]:  # noqa: ARG001
-    parts = [name_of(path).removesuffix(".txt").rpartition(".")[2] for path in paths]
-    names = (
-        ["text"]
-        if len(paths) == 1
-        else parts
-        if len(set(parts)) == len(parts)
-        else ["source", "target", *(f"target{n}" for n in range(2, len(paths)))]
-    )
-    for number, texts in enumerate(aligned_lines([local(path) for path in paths])):
+    names = _field_names(paths)
+    files = [local(path) for path in paths]
+    for number, texts in enumerate(aligned_lines(files)):
         yield Entry(str(number), f"{paths[0]}:{number + 1}", dict(zip(names, texts, strict=True)))

@@ -4,27 +4,47 @@ import ast
 import functools
 import os
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streambatch.convert.archives import zip_members
-from streambatch.convert.entry import Broken, Context, Entry, Later, each, local, stem
+from streambatch.convert.context import Context
+from streambatch.convert.entry import Entry
+from streambatch.convert.paths import head, local, stem, without_suffix
+from streambatch.convert.pending import Computed, load
 from streambatch.errors import ExampleError, ShardError, need
 from streambatch.formats.shard import parse_text, suffix_kind
 
 RANK = 15
 
+_HDF = b"\x89HDF"
+_ZIP = b"PK\x03\x04"
+_FIELD_OF_KIND = {"audio": "audio", "array": "features"}
+
 
 def detect(paths: Sequence[Path]) -> bool:
-    return paths[0].is_file() and local(paths[0]).blob().read(0, 4) in (b"\x89HDF", b"PK\x03\x04")
+    return paths[0].is_file() and head(paths[0], 4) in (_HDF, _ZIP)
+
+
+class _Stream(NamedTuple):
+    """The frames of one field for all sequences of an HDF file, end to end."""
+
+    field: str
+    dataset: str
+    column: int  # In seqLengths.
+    frame_bytes: int
+
+
+def _open_hdf(path: str | Path) -> Any:
+    return need("h5py", "returnn").File(path, "r", locking=False)
 
 
 @functools.lru_cache(32)
 def _dataset(path: str, version: str, name: str, process: int) -> Any:  # noqa: ARG001 (HDF5 handles do not survive a fork)
-    return need("h5py", "returnn").File(path, "r", locking=False)[name]
+    return _open_hdf(path)[name]
 
 
 def _frames(path: str, version: str, name: str, start: int, count: int) -> Any:
@@ -34,75 +54,99 @@ def _frames(path: str, version: str, name: str, start: int, count: int) -> Any:
     return frames
 
 
-def _hdf(path: Path) -> Iterator[Entry]:
+def _streams(file: Any) -> list[_Stream]:
+    # seqLengths has a column for the inputs, then one for each target in name order.
+    datasets = [("features", "inputs")]
+    datasets += [(target, f"targets/data/{target}") for target in sorted(file.get("targets/data", ()))]
+    streams = []
+    for column, (field, name) in enumerate(datasets):
+        if name in file:
+            frame_bytes = file[name].nbytes // max(len(file[name]), 1)
+            streams.append(_Stream(field, name, column, frame_bytes))
+    if not streams:
+        raise KeyError("inputs")
+    return streams
+
+
+def _hdf_entries(path: Path) -> Iterator[Entry]:
     version = local(path).version
     try:
-        with need("h5py", "returnn").File(path, "r", locking=False) as file:
-            targets = sorted(file.get("targets/data", ()))
-            # seqLengths has a column for the inputs, then one for each target in name order.
-            streams = [("features", "inputs"), *((name, f"targets/data/{name}") for name in targets)]
-            lengths, tags = file["seqLengths"][:].astype(np.int64), file["seqTags"][:]
-            lengths = lengths.reshape(len(lengths), -1)
-            held = [
-                (at, name, inner, file[inner].nbytes // max(len(file[inner]), 1))
-                for at, (name, inner) in enumerate(streams)
-                if inner in file
-            ]
+        with _open_hdf(path) as file:
+            lengths = file["seqLengths"][:].astype(np.int64)
+            tags = file["seqTags"][:]
+            streams = _streams(file)
     except (OSError, KeyError) as error:
         raise ShardError(
             f"{path} is damaged or no RETURNN HDF dataset ({error}). Write it again with hdf_dump."
         ) from error
+    lengths = lengths.reshape(len(lengths), -1)
     starts = np.cumsum(lengths, axis=0) - lengths
+    streams = [stream for stream in streams if stream.column < lengths.shape[1]]
     for number, tag in enumerate(tags):
-        spans = zip(starts[number].tolist(), lengths[number].tolist(), strict=True)
-        values = {
-            name: Later(_frames, (str(path), version, inner, start, count), count * size)
-            for (at, name, inner, size), (start, count) in zip(held, list(spans)[held[0][0] :], strict=False)
-        }
-        yield Entry(tag.decode() if isinstance(tag, bytes) else str(tag), f"{path}: sequence {number}", values)
+        values = {}
+        for stream in streams:
+            start = int(starts[number, stream.column])
+            count = int(lengths[number, stream.column])
+            arguments = (str(path), version, stream.dataset, start, count)
+            values[stream.field] = Computed(_frames, arguments, count * stream.frame_bytes, source=str(path))
+        key = tag.decode() if isinstance(tag, bytes) else str(tag)
+        yield Entry(key, f"{path}: sequence {number}", values)
 
 
-def _oggzip(path: Path) -> Iterator[Entry]:
+class _Listing(NamedTuple):
+    """The index of an OggZip."""
+
+    folder: str  # Of the clips, in the zip.
+    rows: list[dict[str, Any]]
+
+
+def _listing(members: Mapping[str, Computed]) -> _Listing | None:
+    for name, member in members.items():
+        if "/" in name or not name.endswith(".txt"):
+            continue
+        data = load(member)
+        if data.lstrip().startswith(b"["):
+            # The index is a Python literal, which literal_eval reads without running anything.
+            return _Listing(name.removesuffix(".txt"), ast.literal_eval(parse_text(data)))
+    return None
+
+
+def _listed_entries(path: Path, members: Mapping[str, Computed], listing: _Listing) -> Iterator[Entry]:
+    for number, row in enumerate(listing.rows):
+        values: dict[str, Any] = {}
+        if "file" in row:
+            name = f"{listing.folder}/{row['file']}"
+            values["audio"] = members.get(name) or ExampleError(f"{path} has no member {name!r}. Write it again.")
+        values |= {name: value for name, value in row.items() if name not in ("file", "seq_name", "speaker_name")}
+        values["speaker"] = row.get("speaker_name")
+        key = row.get("seq_name") or row.get("file") or str(number)
+        yield Entry(key, f"{path}: entry {number + 1}", values)
+
+
+def _unlisted_entries(path: Path, members: Mapping[str, Computed]) -> Iterator[Entry]:
+    """A plain zip of clips or arrays, as fairseq makes."""
+    for name in sorted(members):
+        field = _FIELD_OF_KIND.get(suffix_kind(name))
+        if field and not stem(name).startswith("."):
+            yield Entry(stem(name), f"{path}: {name}", {field: members[name]}, longer_key=without_suffix(name))
+
+
+def _zip_entries(path: Path) -> Iterator[Entry]:
     try:
-        held = zip_members(str(path))
-        listings = [
-            name
-            for name in held
-            if "/" not in name and name.endswith(".txt") and held[name].load().lstrip().startswith(b"[")
-        ]
-        # The index is a Python literal, which literal_eval reads without running anything.
-        rows = ast.literal_eval(parse_text(held[listings[0]].load())) if listings else None
+        members = zip_members(str(path))
+        listing = _listing(members)
     except (zipfile.BadZipFile, ExampleError, ValueError, SyntaxError, RecursionError, MemoryError) as error:
         raise ShardError(
             f"{path} is damaged, or its index is no plain Python list ({error}). Write it again."
         ) from error
-    if rows is None:  # A plain zip of clips or arrays, as fairseq makes.
-        for name, value in sorted(held.items()):
-            if suffix_kind(name) in ("audio", "array") and not stem(name).startswith("."):
-                yield Entry(
-                    stem(name),
-                    f"{path}: {name}",
-                    {"audio" if suffix_kind(name) == "audio" else "features": value},
-                    os.path.splitext(name)[0],
-                )
-        return
-    for number, row in enumerate(rows):
-        name = f"{listings[0][:-4]}/{row.get('file')}"
-        audio = (
-            {"audio": held.get(name) or Broken(f"{path} has no member {name!r}. Write it again.")}
-            if "file" in row
-            else {}
-        )
-        rest = {own: value for own, value in row.items() if own not in ("file", "seq_name", "speaker_name")}
-        yield Entry(
-            row.get("seq_name") or row.get("file") or str(number),
-            f"{path}: entry {number + 1}",
-            {**audio, **rest, "speaker": row.get("speaker_name")},
-        )
+    if listing is None:
+        return _unlisted_entries(path, members)
+    return _listed_entries(path, members, listing)
 
 
-def _read(path: Path, context: Context) -> Iterator[Entry]:  # noqa: ARG001
-    return (_hdf if local(path).blob().read(0, 4) == b"\x89HDF" else _oggzip)(path.absolute())
-
-
-read = each(_read)
+def read(paths: Sequence[Path], context: Context) -> Iterator[Entry]:  # noqa: ARG001
+    for path in paths:
+        if head(path, 4) == _HDF:
+            yield from _hdf_entries(path.absolute())
+        else:
+            yield from _zip_entries(path.absolute())
