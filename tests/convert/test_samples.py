@@ -18,8 +18,15 @@ def examples(dataset):
         yield {name: value[0] for name, value in batch.items()}
 
 
-def compare(case, dataset):
-    found = list(examples(dataset))
+def compare(case, shards):
+    rates = {}
+
+    def note_rates(table):
+        if "audio_rate" in table:
+            rates.update(zip(table["key"], table["audio_rate"]))
+        return np.ones(len(table["key"]), bool)
+
+    found = list(examples(in_order(shards, where=note_rates)))
     assert len(found) == case["examples"]
     items = case["items"]
     found = found if len(items) == len(found) else [*found[:5], found[-1]]
@@ -30,10 +37,7 @@ def compare(case, dataset):
         if "samples" in item:
             data = example["audio"].numpy()
             assert data.shape == ((item["channels"],) if item["channels"] > 1 else ()) + (item["samples"],)
-            assert (
-                dataset.plan().form("audio", dataset.indexed("").library.numbers([example["keys"]])[0]).rate
-                == item["rate"]
-            )
+            assert rates[example["keys"]] == item["rate"]
         elif "frames" in item:
             data = example[
                 next(name for name in (stream, "features", "fbank", "input_features", "feats") if name in example)
@@ -60,7 +64,7 @@ def test_shards_are_read_in_place(case, samples, tmp_path):
         with pytest.raises(sb.Error, match=case.get("error", "holds no examples")):
             in_order(source)
     else:
-        compare(case, in_order(source))
+        compare(case, source)
 
 
 @pytest.mark.parametrize("format", ["tar", "parquet"])
@@ -81,7 +85,7 @@ def test_corpora_convert(case, samples, tmp_path, format):
             run()
     else:
         run()
-        compare(case, in_order(tmp_path))
+        compare(case, tmp_path)
 
 
 @pytest.mark.cases(EXPECTED, lambda case: case["kind"] in ("tar", "parquet") and case["examples"])
