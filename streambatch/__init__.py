@@ -1,7 +1,6 @@
 """Streams tar and Parquet shards into padded batches under hard frame budgets."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from streambatch.errors import Error, ExampleError, MissingExtraError, OptionError, ShardError
@@ -12,7 +11,7 @@ _HOMES = {
     "augment.noise": ["Noise"],
     "augment.normalize": ["Normalize", "feature_stats"],
     "augment.specaugment": ["SpecAugment"],
-    "augment.transform": ["Transform"],
+    "augment.transform": ["Example", "Transform"],
     "augment.waveform": ["Speed", "Volume"],
     "read.batch": ["Batch"],
     "collate.packed": ["unpack"],
@@ -29,6 +28,8 @@ _HOMES = {
     "fields.visual": ["Image", "Video"],
     "corpus.source": ["Source"],
     "loading.loader": ["Loader"],
+    "loading.report": ["Plan"],
+    "plan.limits": ["Limit"],
     "plan.chunking": ["Chunking", "RandomCrop"],
     "plan.packing": ["Packing"],
 }
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from streambatch.augment.normalize import Normalize as Normalize
     from streambatch.augment.normalize import feature_stats as feature_stats
     from streambatch.augment.specaugment import SpecAugment as SpecAugment
+    from streambatch.augment.transform import Example as Example
     from streambatch.augment.transform import Transform as Transform
     from streambatch.augment.waveform import Speed as Speed
     from streambatch.augment.waveform import Volume as Volume
@@ -80,11 +82,9 @@ if TYPE_CHECKING:
     from streambatch.fields.visual import Video as Video
     from streambatch.loading.dataset import BatchDataset as BatchDataset
     from streambatch.loading.loader import Loader as Loader
+    from streambatch.loading.report import Plan as Plan
     from streambatch.plan.chunking import Chunking as Chunking
     from streambatch.plan.chunking import RandomCrop as RandomCrop
+    from streambatch.plan.limits import Limit as Limit
     from streambatch.plan.packing import Packing as Packing
     from streambatch.read.batch import Batch as Batch
-elif "torch" in sys.modules:  # A training script pays for imports where it writes them, not in its first epoch.
-    importlib.import_module("numpy.ma")  # np.unique would.
-    for _name in ("Loader", "Fbank"):
-        __getattr__(_name)

@@ -99,12 +99,13 @@ def test_start_methods_and_persistent_workers_give_the_same_epochs(shards, metho
 def test_threads_copies_and_other_folders_change_nothing(corpora, tmp_path):
     dataset = sb.BatchDataset(corpora["tar", 120], max_frames=200, threads=1)
     moved = write_features(tmp_path, LENGTHS, 120, shard_examples=60)
+    batches = list(copy.copy(dataset))
     for twin in (
         sb.BatchDataset(moved, max_frames=200, threads=3),
         copy.deepcopy(dataset),
         pickle.loads(pickle.dumps(dataset)),
     ):
-        same_batches(list(twin), list(dataset))
+        same_batches(list(twin), batches)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -150,6 +151,7 @@ def test_a_batch_that_cannot_be_pickled_raises_and_does_not_hang(shards):
 
 def test_batch_size_one_works_and_more_is_explained(shards):
     dataset = sb.BatchDataset(shards, max_frames=200)
+    dataset.set_epoch(0)
     same_batches(list(DataLoader(dataset, num_workers=1)), list(dataset))
     with pytest.raises(sb.Error, match="batch_size=None"):
         next(iter(DataLoader(dataset, batch_size=2)))
@@ -237,7 +239,7 @@ def test_padding_options_count_against_the_cap(corpora, side, width):
 @pytest.mark.parametrize("packing", [True, sb.Packing(100, gap=2), sb.Packing(32, split=True)])
 def test_packed_batches_unpack_to_their_examples(corpora, packing, width):
     dataset, found = sb.BatchDataset(corpora["tar", width], max_frames=300, packing=packing), 0
-    for batch, planned in zip(load(dataset, 2), dataset.plan(num_workers=2), strict=True):
+    for batch, planned in zip(load(dataset, 2), dataset.plan(0, num_workers=2), strict=True):
         pieces = sb.unpack(batch, "x")
         check_rows({**batch, "x": torch.nn.utils.rnn.pad_sequence(pieces, batch_first=True)}, width)
         assert batch["x"].shape == planned.shapes["x"] and batch["x"].numel() <= 300 * width
@@ -305,6 +307,9 @@ def test_the_public_names():
             "Chunking",
             "RandomCrop",
             "Packing",
+            "Plan",
+            "Example",
+            "Limit",
         ),
         *("Field", "SequenceField", "Array", "Audio", "Fbank", "WhisperFbank", "Text", "Tokens", "Value", "Bytes"),
         *("Supervisions", "Image", "Video", "fbank", "whisper_fbank"),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import streambatch as sb
-from tests.corpora import keys_of, load, once, same_batches, seen, some_lengths, write_features
+from tests.corpora import load, once, same_batches, seen, some_lengths, write_features
 
 
 @pytest.fixture(scope="module")
@@ -83,16 +83,6 @@ def test_dropping_a_loader_ends_its_persistent_workers_without_the_collector(sha
     workers = set(multiprocessing.active_children()) - others
     del loader
     assert [worker.exitcode for worker in workers] == [0, 0]
-
-
-def test_passes_move_on_when_finished_and_start_over_when_left(shards):
-    loader = loader_of(shards)
-    first = keys_of(islice(loader, 2))
-    whole = keys_of(islice(loader, len(loader)))
-    assert (whole[:2], loader.epoch) == (first, 0)
-    assert keys_of(loader) == loader.dataset.plan(1).keys != whole
-    loader.set_epoch(0)
-    assert keys_of(loader) == whole
 
 
 def test_a_state_of_other_data_or_a_damaged_one_is_refused(shards, tmp_path):

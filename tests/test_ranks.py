@@ -137,7 +137,7 @@ def test_a_spawned_worker_reads_as_the_rank_of_its_parent(shards, in_group, laun
     in_group()
     dataset = sb.BatchDataset(shards, max_cuts=2)
     loader = DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context="spawn")
-    assert keys_of(loader) == dataset.plan(num_workers=1).keys
+    assert keys_of(loader) == dataset.plan(0, num_workers=1).keys
 
 
 @pytest.mark.parametrize("workers", [0, 1])

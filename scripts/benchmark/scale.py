@@ -12,7 +12,7 @@ import numpy as np
 
 import streambatch as sb
 from scripts.benchmark.timing import forked
-from streambatch.plan.schedule import Position
+from streambatch.loading.dataset import indexed
 
 COLUMNS = (
     "examples",
@@ -59,8 +59,10 @@ def measure(corpora, shards):
         worker = next(batches := iter(own))
         first, memory = time.perf_counter() - began, f"{anonymous_mb() - base} and {worker - base}"
         del batches
-        schedule, began = own.dataset.indexed("").schedule, time.perf_counter()
-        states = [schedule.save(schedule.advance(Position(0, 0, 0), 2, int(steps * part))) for part in (0.99, 0.5)]
+        schedule, began = indexed(own.dataset).schedule, time.perf_counter()
+        states = [
+            schedule.save(schedule.advance(schedule.start(0, None, 2), 2, int(steps * part))) for part in (0.99, 0.5)
+        ]
         own.set_epoch(1)
         batches = iter(own)
         next(batches)

@@ -9,7 +9,7 @@ import soundfile
 import torch
 
 from streambatch import collate
-from streambatch.plan.chunking import Chunking, Grid
+from streambatch.plan.chunking import Chunking
 from streambatch.plan.limits import Buckets, Duration, Frames, Padding, TotalFrames
 from streambatch.plan.packing import Packing
 from streambatch.plan.planner import Corpora
@@ -138,7 +138,7 @@ def rows(corpora):
         ("padded", {}, frames, {}),
         ("padding cap", {"max_pad_size": 3000}, (*frames, Padding(3000)), {}),
         ("summed lengths", {"batch_size": None, "packed_batch_size": 20_000}, (TotalFrames(20_000),), {}),
-        ("chunked", {"chunking": "100:50"}, frames, {"grid": Grid(Chunking(100, 50), AXES)}),
+        ("chunked", {"chunking": "100:50"}, frames, {"chunking": Chunking(100, 50)}),
         ("concatenated", {"recurrent_net": False}, frames, {"packing": Packing(split=True)}),
     ]:
         yield f"RETURNN {name}", partial(race, partial(returnn, corpora, *arguments, **ours))

@@ -48,8 +48,9 @@ def _sound_states():
             next(iter(loader))
             state = loader.state_dict()
             yield number, state
-        if not options.get("stream"):
-            yield number, iter(dataset_of(options)).state_dict()
+        batches = iter(dataset_of(options))
+        next(batches)
+        yield number, batches.state_dict()
 
 
 def seeds():
@@ -63,8 +64,8 @@ def parse(data):
     number, state = sound_states()[data[0] % len(sound_states())]
     state = mutated(state, data[1:])
     dataset = kept_dataset(number)
-    dataset.move(0, None)
-    if "served" in state:  # What torchdata keeps for a worker.
+    dataset.set_epoch(0)
+    if len(data) % 2:  # As torchdata does for each worker.
         batches = iter(dataset)
         batches.load_state_dict(state)
         list(itertools.islice(batches, 2))

@@ -10,23 +10,32 @@ from typing import Any
 import numpy as np
 import soundfile
 
+from streambatch.arrays import AnyArray
 from streambatch.cli.bench import speed_text, throughput
 from streambatch.cli.common import size_text, table
 from streambatch.convert.corpus import convert
 from streambatch.loading.dataset import BatchDataset
 from streambatch.loading.loader import Loader
+from streambatch.read.batch import Batch
 
-_RATE, _CLIPS = 16_000, 1000
-_NOTES = ("do", "re", "mi", "fa", "so", "la", "ti")
+_RATE = 16_000
+_CLIPS = 1000
+_SHOWN_BATCHES = 5
+_SEMITONES = {"do": 0, "re": 2, "mi": 4, "fa": 5, "so": 7, "la": 9, "ti": 11}
+_MIDDLE_C_HZ = 262
+
+
+def _tone(semitones: int) -> AnyArray:
+    time = np.arange(_RATE // 4) / _RATE
+    wave = np.sin(2 * np.pi * _MIDDLE_C_HZ * 2 ** (semitones / 12) * time)
+    return np.asarray(6000 * np.hanning(len(time)) * wave).astype(np.int16)
 
 
 def _make_corpus(folder: Path) -> Path:
     """Sung scales of 1 to 8 seconds, as FLAC files and a table."""
-    rng, time = np.random.default_rng(0), np.arange(_RATE // 4) / _RATE
-    tones = [
-        (6000 * np.hanning(len(time)) * np.sin(2 * np.pi * 262 * 2 ** (step / 12) * time)).astype(np.int16)
-        for step in (0, 2, 4, 5, 7, 9, 11)
-    ]
+    rng = np.random.default_rng(0)
+    notes = list(_SEMITONES)
+    tones = [_tone(semitones) for semitones in _SEMITONES.values()]
     with (folder / "corpus.csv").open("w", newline="") as file:
         rows = csv.writer(file)
         rows.writerow(["path", "text"])
@@ -37,7 +46,7 @@ def _make_corpus(folder: Path) -> Path:
                 np.concatenate([tones[note] for note in tune])[rng.integers(2000) :],
                 _RATE,
             )
-            rows.writerow([f"tune{number:04d}.flac", " ".join(_NOTES[note] for note in tune)])
+            rows.writerow([f"tune{number:04d}.flac", " ".join(notes[note] for note in tune)])
     return folder / "corpus.csv"
 
 
@@ -49,12 +58,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         )
         first: list[dict[str, Any]] = []
 
-        def noting(batch: Any) -> Any:
-            first.extend(
-                [{"shape": list(batch["audio"].shape), "key": batch["keys"][0], "text": batch["text"][0]}][
-                    : len(first) < 5
-                ]
-            )
+        def noting(batch: Batch) -> Batch:
+            if len(first) < _SHOWN_BATCHES:
+                first.append({"shape": list(batch["audio"].shape), "key": batch["keys"][0], "text": batch["text"][0]})
             return batch
 
         speed = throughput(map(noting, Loader(dataset, num_workers=arguments.workers)), 60, _RATE)

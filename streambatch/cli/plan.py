@@ -6,21 +6,30 @@ from typing import Any
 
 from streambatch.cli.common import dataset_of, hours_text, size_text, table
 from streambatch.cli.plot import draw_plan
+from streambatch.loading.dataset import indexed
+from streambatch.loading.indexed import IndexedSupply
 from streambatch.loading.report import Plan
 
 _SLOTS = 5  # Batches alive for each worker: two prefetched, one being filled, and two with the trainer.
 
+# Where advice begins.
+_MUCH_PADDING = 0.15
+_FEW_BATCHES = 32
+_POOR_FILL = 0.7
+_MANY_PASSES = 10
+
 
 def _advice(plan: Plan, result: dict[str, Any], arguments: argparse.Namespace) -> Iterator[str]:
-    lead, rows = next(iter(result["padding"]), None), result["rows"]
-    if plan.padding > 0.15:
+    lead = next(iter(result["padding"]), None)
+    rows = result["rows"]
+    if plan.padding > _MUCH_PADDING:
         if arguments.ordering != "bucketed":
             yield f"{plan.padding:.0%} of {lead} is padding. --ordering bucketed puts like lengths together."
-        elif plan.steps * arguments.world_size < 32:
+        elif plan.steps * arguments.world_size < _FEW_BATCHES:
             yield f"{plan.padding:.0%} of {lead} is padding, as there are too few batches to sort. Lower the limit."
         else:
             yield f"{plan.padding:.0%} of {lead} is padding. Raise --buffer, or use chunking or packing."
-    if result["fill"] is not None and result["fill"] < 0.7 and plan.padding <= 0.15:
+    if result["fill"] is not None and result["fill"] < _POOR_FILL and plan.padding <= _MUCH_PADDING:
         cause = (
             "--max-cuts binds first: raise it"
             if rows["max"] == arguments.max_cuts
@@ -37,49 +46,58 @@ def _advice(plan: Plan, result: dict[str, Any], arguments: argparse.Namespace) -
     if result["dropped"].get("oversize"):
         yield f"{result['dropped']['oversize']} row(s) are too long for any batch. --chunking would keep them."
     for name, own in result["mix"].items():
-        if own["passes"] > 10:
+        if own["passes"] > _MANY_PASSES:
             yield (
                 f"{name} is repeated {own['passes']:.0f} times in each epoch, which invites overfitting. "
                 "Lower its weight."
             )
 
 
+def _buffer_bytes(supply: IndexedSupply, window_bytes: int) -> int:
+    """Local tar is read in place. Remote shards, Parquet and decoded chunks wait in the buffer."""
+    if supply.remote:
+        return 2 * window_bytes  # The next window is fetched early.
+    parquet = any(base.meta["format"] == "parquet" for source in supply.corpus.sources for base in source.bases())
+    return window_bytes if parquet or supply.recipe.chunking else 0
+
+
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     dataset = dataset_of(arguments, on_error="skip", max_error_rate=1)
+    supply = indexed(dataset)
     plan = dataset.plan(arguments.epoch, num_workers=arguments.workers)
-    result, epochs = plan.summary(), dataset.indexed("")
-    # Local tar is read in place. Remote, Parquet and decoded chunks wait in the buffer.
-    parquet = any(base.meta["format"] == "parquet" for source in epochs.corpus.sources for base in source.bases())
-    buffer = result["window_bytes"] * (2 if epochs.remote else int(parquet or bool(arguments.chunking)))
-    result["memory_bytes"] = max(arguments.workers, 1) * (buffer + _SLOTS * result["batch_bytes"])
-    result |= {"workers": arguments.workers, "advice": list(_advice(plan, result, arguments))}
+    result = plan.summary()
+    worker_bytes = _buffer_bytes(supply, result["window_bytes"]) + _SLOTS * result["batch_bytes"]
+    result["memory_bytes"] = max(arguments.workers, 1) * worker_bytes
+    result["workers"] = arguments.workers
+    result["advice"] = list(_advice(plan, result, arguments))
+    result["plot"] = arguments.plot
     if arguments.plot:
-        draw_plan(plan, arguments.plot)
-    return {**result, "plot": arguments.plot}
+        draw_plan(plan, supply.recipe.axes, arguments.plot)
+    return result
+
+
+def _overview(result: dict[str, Any]) -> list[tuple[str, object]]:
+    rows = result["rows"]
+    steps = f"{result['steps']:,}"
+    if result["hours"]:
+        steps += f", holding {hours_text(result['hours'])}"
+    padding = ", ".join(f"{name} {part:.1%}" for name, part in result["padding"].items())
+    dropped = ", ".join(f"{count:,} {reason}" for reason, count in result["dropped"].items())
+    memory = f"about {size_text(result['memory_bytes'])} per rank with {result['workers']} workers"
+    return [
+        ("steps per rank", steps),
+        ("rows per batch", f"{rows['min']:,} to {rows['max']:,}, mean {rows['mean']:,.1f}"),
+        ("padding", padding or "none"),
+        ("budget filled", "no frame budget" if result["fill"] is None else f"{result['fill']:.1%}"),
+        ("dropped", dropped or "nothing"),
+        ("repeated", result["repeated"] or "nothing"),
+        ("memory", f"{memory}; largest batch {size_text(result['batch_bytes'])}"),
+    ]
 
 
 def show(result: dict[str, Any]) -> Iterator[str]:
-    rows = result["rows"]
     yield f"Epoch {result['epoch']}, as rank 0 of {result['world_size']} sees it"
-    yield from table(
-        [
-            (
-                "steps per rank",
-                f"{result['steps']:,}" + (f", holding {hours_text(result['hours'])}" if result["hours"] else ""),
-            ),
-            ("rows per batch", f"{rows['min']:,} to {rows['max']:,}, mean {rows['mean']:,.1f}"),
-            ("padding", ", ".join(f"{name} {part:.1%}" for name, part in result["padding"].items()) or "none"),
-            ("budget filled", "no frame budget" if result["fill"] is None else f"{result['fill']:.1%}"),
-            ("dropped", ", ".join(f"{count:,} {reason}" for reason, count in result["dropped"].items()) or "nothing"),
-            ("repeated", result["repeated"] or "nothing"),
-            (
-                "memory",
-                f"about {size_text(result['memory_bytes'])} per rank with {result['workers']} workers; largest "
-                "batch "
-                f"{size_text(result['batch_bytes'])}",
-            ),
-        ]
-    )
+    yield from table(_overview(result))
     yield "\nWorst cases"
     yield from table(
         [

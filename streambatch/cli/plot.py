@@ -1,62 +1,55 @@
 """Draws a plan: the lengths of its rows, and some batches with their padding."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from streambatch.errors import OptionError, need
-from streambatch.loading.report import Plan
+from streambatch.loading.report import Plan, field_layouts
+from streambatch.plan.rows import Axis
+from streambatch.read.pad import Layout
 
-_REAL, _PADDING = "#2b6cb0", "#ed8936"
+_REAL_COLOR = "#2b6cb0"
+_PADDING_COLOR = "#ed8936"
+_SHOWN_BATCHES = 4
 
 
-def draw_plan(plan: Plan, path: str) -> None:
-    if not plan.corpus.sequences or not plan.steps:
+def _label(panel: Any, title: str, across: str, up: str) -> None:
+    panel.set_title(title, parse_math=False, fontsize=11)
+    panel.set_xlabel(across, parse_math=False)
+    panel.set_ylabel(up)
+    panel.yaxis.get_major_locator().set_params(integer=True)
+    panel.spines[["top", "right"]].set_visible(False)
+
+
+def _draw_batch(panel: Any, layout: Layout, scale: float, unit: str) -> None:
+    edges = np.arange(layout.rows + 1)
+    widths = np.full(layout.rows, layout.width / scale)
+    lengths = np.sort(layout.lens)[::-1] / scale
+    panel.stairs(widths, edges, orientation="horizontal", fill=True, color=_PADDING_COLOR, label="padding")
+    panel.stairs(lengths, edges, orientation="horizontal", fill=True, color=_REAL_COLOR, label="real frames")
+    panel.set_ylim(layout.rows, 0)
+    wasted = 1 - layout.lens.sum() / max(layout.rows * layout.width, 1)
+    _label(panel, f"{layout.rows:,} x {layout.width:,}, {wasted:.1%} padding", unit, "row")
+
+
+def draw_plan(plan: Plan, axes: Sequence[Axis], path: str) -> None:
+    if not axes or not plan.steps:
         raise OptionError("--plot needs a sequence field and at least one batch.")
-    lead = plan.schedule.recipe.axes[0]
-    scale, unit = (lead.rate, "seconds") if lead.rate else (1, "frames")
+    lead = axes[0]
+    scale = lead.rate or 1
+    unit = "seconds" if lead.rate else "frames"
+    layouts = sorted(field_layouts(plan, lead.name), key=lambda layout: layout.width)
+    shown = np.unique(np.linspace(0, len(layouts) - 1, _SHOWN_BATCHES).round().astype(int))
     figure = need("matplotlib.figure", "plot").Figure(figsize=(12, 7), layout="constrained")
-    shown = sorted(plan, key=lambda batch: batch.layouts[lead.name].width)
-    shown = [shown[at] for at in np.unique(np.linspace(0, len(shown) - 1, 4).round().astype(int))]
     top, *panels = figure.subplot_mosaic([["all"] * len(shown), list(range(len(shown)))]).values()
-
-    def label(axes: Any, title: str, across: str, up: str) -> None:
-        axes.set_title(title, parse_math=False, fontsize=11)
-        axes.set_xlabel(across, parse_math=False)
-        axes.set_ylabel(up)
-        axes.yaxis.get_major_locator().set_params(integer=True)
-        axes.spines[["top", "right"]].set_visible(False)
-
-    lengths = np.concatenate([batch.lens[lead.name] for batch in plan]) / scale
-    top.hist(lengths, bins=80, color=_REAL)
-    label(
-        top,
-        f"{len(lengths):,} rows in {plan.steps:,} batches, {plan.padding:.1%} padding",
-        f"length of {lead.name} ({unit})",
-        "rows",
-    )
-    for axes, batch in zip(panels, shown, strict=True):
-        layout = batch.layouts[lead.name]
-        edges = np.arange(layout.rows + 1)
-        axes.stairs(
-            np.full(layout.rows, layout.width / scale),
-            edges,
-            orientation="horizontal",
-            fill=True,
-            color=_PADDING,
-            label="padding",
-        )
-        axes.stairs(
-            np.sort(layout.lens)[::-1] / scale,
-            edges,
-            orientation="horizontal",
-            fill=True,
-            color=_REAL,
-            label="real frames",
-        )
-        axes.set_ylim(layout.rows, 0)
-        wasted = 1 - layout.lens.sum() / max(layout.rows * layout.width, 1)
-        label(axes, f"{layout.rows:,} x {layout.width:,}, {wasted:.1%} padding", unit, "row")
+    lengths = np.concatenate([layout.lens for layout in layouts]) / scale
+    top.hist(lengths, bins=80, color=_REAL_COLOR)
+    title = f"{len(lengths):,} rows in {plan.steps:,} batches, {plan.padding:.1%} padding"
+    _label(top, title, f"length of {lead.name} ({unit})", "rows")
+    for panel, at in zip(panels, shown, strict=True):
+        _draw_batch(panel, layouts[at], scale, unit)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     try:
         figure.savefig(path, dpi=100)

@@ -1,83 +1,106 @@
-"""Turns the options of a dataset into the planner's recipe and budget, once its fields are known."""
+"""The options of a dataset, checked and frozen."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from streambatch.augment.transform import STAGES, Transform
 from streambatch.corpus.corpus import Corpus
-from streambatch.errors import OptionError
-from streambatch.fields.base import Form
-from streambatch.plan.chunking import Chunking, Grid, RandomCrop
-from streambatch.plan.limits import Cuts, Duration, Frames, Function, Limit
-from streambatch.plan.recipe import Budget, Recipe
+from streambatch.corpus.selection import Selection
+from streambatch.corpus.source import Source
+from streambatch.corpus.summary import BlockSize
+from streambatch.errors import OptionError, whole
+from streambatch.fields.base import Field, Form
+from streambatch.fields.infer import check_fields
+from streambatch.plan.items import block_target
+from streambatch.plan.limits import Cuts
+from streambatch.plan.recipe import Budget, Recipe, Sampling
+from streambatch.plan.rows import NORMAL_SPEED, Axis
+from streambatch.read.loop import Reading
 from streambatch.read.pad import check_pad_value
+from streambatch.storage.files import Locations
+from streambatch.storage.settings import Storage
+
+Where = Callable[[Mapping[str, np.ndarray]], np.ndarray] | np.ndarray | Sequence[bool]
+Join = Locations | Mapping[str, Locations] | Sequence[str | os.PathLike[str] | Mapping[str, Locations]]
 
 
-def gather_limits(max_frames: Any, max_duration: float | None, max_cuts: int | None, limits: Any) -> tuple[Limit, ...]:
-    plain: list[tuple[Callable[[Any], Limit], Any]] = [(Frames, max_frames), (Duration, max_duration), (Cuts, max_cuts)]
-    found = [make(value) for make, value in plain if value is not None]
-    for limit in limits if isinstance(limits, list | tuple) else [limits][: limits is not None]:
-        if not isinstance(limit, Limit) and (isinstance(limit, type) or not callable(limit)):
-            raise OptionError(
-                f"limits holds {limit!r}. Give rules such as sb.limits.TotalFrames(20_000), or functions."
-            )
-        found.append(limit if isinstance(limit, Limit) else Function(limit))
-    if not found:
-        raise OptionError("A batch needs a limit. Give max_duration (seconds), max_frames, max_cuts (rows) or limits.")
-    return tuple(found)
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    # A resumed run must keep these, as far as they decide which rows there are and in what order.
+    fields: Mapping[str, Field] | None
+    selection: Selection
+    sampling: Sampling
+    transforms: tuple[Transform, ...]
 
-
-@dataclass(frozen=True)
-class Options:
-    """Everything that decides batches, apart from the data."""
-
+    # It may change these, and then gets the rest of the epoch in other batches.
     budget: Budget
-    recipe: Recipe  # Without its axes and what depends on them.
-    chunking: Chunking | RandomCrop | None
-    packing: Any
-    transforms: Sequence[Transform]
-    where: Any
-    group_by: str | Sequence[str] | None
-    skip: bool
-    max_error_rate: float
-    fields: Any = field(default=None)
+    epoch_steps: int | None
+    rank: int
 
-    def settle(self, corpus: Corpus) -> tuple[Recipe, list[Transform]]:
-        """The whole recipe, and the transforms made ready, for the fields of these corpora."""
-        apart = self.group_by is not None or Cuts(1) in self.budget.limits
+    # These change no batch.
+    reading: Reading
+    threads: int | None  # None leaves the choice to each reader.
+    storage: Storage
+
+    def __post_init__(self) -> None:
+        if self.fields is not None:
+            check_fields(self.fields)
+        if self.threads is not None:
+            vars(self).update(threads=whole("threads", self.threads))
+        if self.epoch_steps is not None:
+            vars(self).update(epoch_steps=whole("epoch_steps", self.epoch_steps))
+
+    @property
+    def epochs_differ(self) -> bool:
+        return self.sampling.shuffle or self.epoch_steps is not None
+
+    def open(self, sources: Sequence[Source]) -> Corpus:
+        blocks = BlockSize(block_target(self.budget.buffer_bytes), decoded=self.sampling.chunking is not None)
+        return Corpus(sources, self.fields, self.storage, blocks, self.selection)
+
+    def applied_to(self, corpus: Corpus) -> tuple[Recipe, list[Transform]]:
+        """The planner's recipe and the transforms, for the fields of this corpus."""
+        apart = self.selection.group_by is not None or Cuts(1) in self.budget.limits
         axes = corpus.axes(apart=apart)
         forms = {name: next(iter(corpus.outputs(name)), Form()) for name in corpus.sequences}
-        for name, sequence in corpus.sequences.items():
-            if forms[name].dtype:
-                check_pad_value(sequence.pad_value, np.dtype(forms[name].dtype), repr(name))
-            if self.packing and sequence.pad_side != "right":
-                raise OptionError(
-                    f"Packed rows are padded on the right, but {name!r} has pad_side={sequence.pad_side!r}."
-                )
-        if any(found.timed for found in corpus.fields.values()) and axes and not forms[axes[0].name].rate:
+        self._check_padding(corpus, forms)
+        has_supervisions = any(field.timed for field in corpus.fields.values())
+        if has_supervisions and axes and not forms[axes[0].name].rate:
             raise OptionError(
                 f"Supervisions are in seconds, so the lead {axes[0].name!r} needs a frame rate. Give it rate=."
             )
         transforms = [transform.prepared(axes, forms, corpus.storage) for transform in self.transforms]
-        for transform in sorted(transforms, key=lambda transform: STAGES.index(transform.stage)):
-            for at, grow in transform.growth(axes).items():
-                axes[at] = replace(axes[at], growth=(*axes[at].growth, grow))
         speeds = [transform.speeds for transform in transforms if transform.speeds]
         if len(speeds) > 1:
             raise OptionError("There are two Speed transforms. Give one all the factors.")
-        grid = None if self.chunking is None else Grid(self.chunking, axes)
-        if speeds and (
-            stuck := [a.name for at, a in enumerate(axes) if not a.audio and (a.rate or (grid and at in grid.chunked))]
-        ):
-            raise OptionError(f"Speed would leave {stuck[0]!r} out of step with the audio. Leave out one of the two.")
-        recipe = replace(
-            self.recipe,
-            axes=tuple(axes),
-            grid=grid,
-            packing=self.packing,
-            speeds=speeds[0] if speeds else self.recipe.speeds,
-        )
+        recipe = self.sampling.applied_to(_grown(axes, transforms), speeds[0] if speeds else (NORMAL_SPEED,))
+        chunked = recipe.grid.chunked if recipe.grid else []
+        if speeds:
+            _check_speed(axes, chunked)
         return recipe, transforms
+
+    def _check_padding(self, corpus: Corpus, forms: Mapping[str, Form]) -> None:
+        for name, field in corpus.sequences.items():
+            if forms[name].dtype:
+                check_pad_value(field.pad_value, np.dtype(forms[name].dtype), repr(name))
+            if self.sampling.packing and field.pad_side != "right":
+                raise OptionError(f"Packed rows are padded on the right, but {name!r} has pad_side={field.pad_side!r}.")
+
+
+def _grown(axes: Sequence[Axis], transforms: Sequence[Transform]) -> tuple[Axis, ...]:
+    """The axes, with the changes of length that the transforms declare, in the order in which they run."""
+    grown = list(axes)
+    for transform in sorted(transforms, key=lambda transform: STAGES.index(transform.stage)):
+        for at, grow in transform.growth(grown).items():
+            grown[at] = replace(grown[at], growth=(*grown[at].growth, grow))
+    return tuple(grown)
+
+
+def _check_speed(axes: Sequence[Axis], chunked: Sequence[int]) -> None:
+    for at, axis in enumerate(axes):
+        keeps_time = axis.rate or at in chunked
+        if keeps_time and not axis.audio:
+            raise OptionError(f"Speed would leave {axis.name!r} out of step with the audio. Leave out one of the two.")

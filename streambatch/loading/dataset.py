@@ -1,370 +1,307 @@
-"""The dataset: a description of batches, and the iterator that serves them in one process."""
+"""The dataset: a description of batches. It is where the options come in."""
 
-import gc
-import json
+import copy
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cache, partial
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import IO, Any, Literal, NoReturn, Self, get_args
 
-import torch
+import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from streambatch.augment.transform import as_transforms
+from streambatch.augment.transform import Example, Transform, as_transforms
+from streambatch.corpus.selection import Selection
 from streambatch.corpus.source import Source
 from streambatch.errors import Error, OptionError, fraction, one_of, whole
 from streambatch.fields.base import Field
-from streambatch.fields.infer import check_fields
-from streambatch.loading.config import Options, gather_limits
-from streambatch.loading.control import Control
-from streambatch.loading.epochs import Epochs
+from streambatch.loading.config import Config, Join, Where
+from streambatch.loading.indexed import IndexedSupply
+from streambatch.loading.iterator import BatchIterator
+from streambatch.loading.ledger import Ledger, Ticket
 from streambatch.loading.ranks import RankGuard
-from streambatch.loading.report import Plan
-from streambatch.loading.stream.epochs import StreamEpochs
+from streambatch.loading.report import Plan, worst_jobs
+from streambatch.loading.shared import Shared
 from streambatch.loading.stream.kinds import identified, is_stream
-from streambatch.plan.batches import Job
-from streambatch.plan.chunking import parse_chunking
-from streambatch.plan.packing import Packing
-from streambatch.plan.recipe import Budget, Recipe
-from streambatch.plan.schedule import STATE_VERSION, damaged_state, state_version
+from streambatch.loading.stream.supply import StreamSupply
+from streambatch.loading.supply import Supply, Worker
+from streambatch.plan.chunking import Chunking, RandomCrop, parse_chunking
+from streambatch.plan.limits import Limit, LimitFunction, PerField, gather_limits
+from streambatch.plan.packing import Packing, parse_packing
+from streambatch.plan.recipe import Budget, Direction, Ordering, Oversize, Sampling, Tail, WeightBy
+from streambatch.plan.schedule import Position
 from streambatch.read.batch import Batch
-from streambatch.read.exiting import closed_at_exit
-from streambatch.read.loop import Reader, Reading
-from streambatch.read.slots import Pool, worker_pool
+from streambatch.read.loop import Reading
+from streambatch.storage.files import Location
 from streambatch.storage.settings import Storage
 
-_MOST_OWN_THREADS = 4
+Stream = Iterable[Mapping[str, object]] | Callable[[], Iterable[Mapping[str, object]]] | IO[bytes]
+Shards = Location | Source | Iterable[Location | Source] | Stream
+OnError = Literal["raise", "skip"]
 
 
 class NoLengthError(Error, TypeError):
     """A TypeError, which is how `list` and trainers learn that an iterable has no length."""
 
 
-@cache
-def _freeze_once(_pid: int) -> None:
-    """A collection would visit, and so copy, every page that a worker shares with its parent.
+@dataclass
+class Order:
+    """The pass that a Loader has begun."""
 
-    The process id makes each forked worker do it once. Freezing again in a later epoch would keep that
-    epoch's garbage for good.
-    """
-    gc.freeze()
-
-
-def _streamed(shards: Any) -> Source:
-    """A stream takes one Source, which can say how its names are read."""
-    if not isinstance(shards, Source):
-        return Source(shards)
-    if shards.fields or shards.tags or shards.where is not None:
-        raise OptionError(
-            "A Source's fields, tags and where need an index. For a stream, pass fields and where to the dataset."
-        )
-    return shards
+    ticket: Ticket
+    state: dict[str, Any]  # Its position. The stored form holds no limit function, which might not pickle.
 
 
 class BatchDataset(IterableDataset[Batch]):
-    """Whole batches from tar or Parquet shards, or from a stream. Use it with `DataLoader(batch_size=None)`.
+    """Whole batches from tar or Parquet shards, or from a stream. Read it with `sb.Loader`, or with
+    `DataLoader(batch_size=None)`. At least one limit is needed.
 
-    docs/api.md describes every option.
+    Args:
+        shards: A path, folder, glob, brace pattern or URL, or several of those or of `Source`s. Or a stream: an
+            iterable of dicts, a function that returns one, or a tar from a pipe.
+        fields: The entries of a batch. By default everything is read by its type, and the longest sequence leads.
+        max_frames: Cap on rows x longest row. A number caps each sequence field, and a dict those it names.
+        max_duration: The same cap in seconds of the lead.
+        max_cuts: Cap on rows.
+        limits: Further rules from `sb.limits`, or functions from each field's longest length to the most rows.
+        min_cuts: A window's last batch borrows rows up to this many, if the limits allow.
+        row_multiple: A batch with more rows than this has a multiple of it.
+        oversize: For a row that alone breaks a cap: an "error" at construction, "skip" it, or send it "alone".
+        chunking: A size, "size:step", (size, step), dicts of those by field, a `Chunking` or a `RandomCrop`.
+        packing: True lays examples end to end in one flat tensor. A `Packing` can fill rows instead.
+        ordering: Of the rows in a window. Also "laplace:N" (N bins) and "laplace:.M" (bins of M rows).
+        sort_in_batch: Sorts the rows of each batch by the lead's length.
+        shuffle: With False every pass is the same, augmentation included.
+        seed: Decides every random draw, together with the epoch.
+        buffer_bytes: The size of a window. By default about 64 batches, within 128 to 512 MB.
+        where: A mask over the examples, or a function from the index table to one.
+        drop: The probability of leaving out a row, drawn anew in each epoch.
+        group_by: Columns of the index table whose values a batch never mixes.
+        join: Side files or shards, matched by key. A dict names them.
+        key: The column that holds the keys.
+        weight_by: What the weights of `Source`s share out.
+        transforms: Functions `(example, rng)` and `Transform`s.
+        provenance: Adds `batch["pieces"]`, with each piece's start, stop, row and offset in each field.
+        rank: This process's rank. By default it is found from torch.distributed or the launcher.
+        world_size: The number of ranks. Give it together with `rank`.
+        tail: How ranks get equal steps: "split" some batches, "drop" the last ones, or leave them "uneven".
+        step_multiple: The steps of an epoch are a multiple of this, for gradient accumulation.
+        epoch_steps: Makes an epoch the next so many steps of an endless series of passes.
+        on_error: "skip" drops, logs and counts unreadable examples.
+        max_error_rate: Skipping stops once more than 8 examples, and more than this part, have failed.
+        verify: Compares values with their checksums.
+        stream: Reads shards once, in order, with no index.
+        threads: For decoding. By default one in a worker; without workers up to 4, unless your code runs in them.
+        root: Where the audio paths in a Parquet column start. By default the shard's folder, then its parent.
+        storage_options: For remote files: credentials, headers and the like.
+        cache_dir: Where indexes and other cached files lie.
+        cache_bytes: Keeps up to this much of remote shards on disk too.
     """
 
     def __init__(
         self,
-        shards: Any,
+        shards: Shards,
         fields: Mapping[str, Field] | None = None,
         *,
-        max_frames: int | Mapping[str, int] | None = None,
+        max_frames: PerField | None = None,
         max_duration: float | None = None,
         max_cuts: int | None = None,
-        limits: Any = None,
+        limits: Sequence[Limit | LimitFunction] | Limit | LimitFunction | None = None,
         min_cuts: int = 1,
         row_multiple: int = 1,
-        oversize: str = "error",
-        chunking: Any = None,
+        oversize: Oversize = "error",
+        chunking: PerField | str | tuple[PerField, PerField] | Chunking | RandomCrop | None = None,
         packing: Packing | bool | None = None,
-        ordering: str = "bucketed",
-        sort_in_batch: str | None = None,
+        ordering: Ordering | str = "bucketed",
+        sort_in_batch: Direction | None = None,
         shuffle: bool = True,
         seed: int = 0,
         buffer_bytes: int | None = None,
-        where: Any = None,
+        where: Where | None = None,
         drop: float = 0.0,
         group_by: str | Sequence[str] | None = None,
-        join: Any = None,
+        join: Join | None = None,
         key: str | None = None,
-        weight_by: str = "hours",
-        transforms: Sequence[Callable[..., Any]] | None = None,
+        weight_by: WeightBy = "hours",
+        transforms: Sequence[Transform | Callable[[Example, np.random.Generator], object]] | None = None,
         provenance: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
-        tail: str = "split",
+        tail: Tail = "split",
         step_multiple: int = 1,
         epoch_steps: int | None = None,
-        on_error: str = "raise",
+        on_error: OnError = "raise",
         max_error_rate: float = 0.1,
         verify: bool = True,
         stream: bool = False,
         threads: int | None = None,
         root: str | os.PathLike[str] | None = None,
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, object] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        one_of("on_error", on_error, ("raise", "skip"))
-        if fields is not None:
-            check_fields(fields)
-        if not isinstance(packing, Packing | bool | None):
-            raise OptionError(f"packing={packing!r} is not understood. Give True or sb.Packing(row_frames).")
+        one_of("on_error", on_error, get_args(OnError))
+        skip = on_error == "skip"
+        max_error_rate = fraction("max_error_rate", max_error_rate)
+        if cache_bytes:
+            cache_bytes = whole("cache_bytes", cache_bytes)
         self._guard = RankGuard(rank, world_size)
-        self.rank = self._guard.own.rank
-        self.world_size = self._guard.own.world_size
-        options = Options(
-            budget=Budget(
-                gather_limits(max_frames, max_duration, max_cuts, limits),
-                oversize,
-                self.world_size,
-                tail,
-                step_multiple,
-                buffer_bytes,
-            ),
-            recipe=Recipe(
-                (),
-                None,
-                ordering,
-                sort_in_batch,
-                bool(shuffle),
-                seed,
-                drop=drop,
-                row_multiple=row_multiple,
-                min_cuts=min_cuts,
-                weight_by=weight_by,
-            ),
+        sampling = Sampling(
             chunking=parse_chunking(chunking),
-            packing=Packing() if packing is True else packing or None,
-            transforms=as_transforms(transforms),
-            where=where,
-            group_by=group_by,
-            skip=on_error == "skip",
-            max_error_rate=fraction("max_error_rate", max_error_rate),
+            packing=parse_packing(packing),
+            ordering=ordering,
+            sort_in_batch=sort_in_batch,
+            shuffle=bool(shuffle),
+            seed=seed,
+            drop=drop,
+            row_multiple=row_multiple,
+            min_cuts=min_cuts,
+            weight_by=weight_by,
+        )
+        budget = Budget(
+            limits=gather_limits(max_frames, max_duration, max_cuts, limits),
+            oversize=oversize,
+            world_size=self.world_size,
+            tail=tail,
+            step_multiple=step_multiple,
+            buffer_bytes=buffer_bytes,
+        )
+        config = Config(
             fields=fields,
+            selection=Selection(where=where, group_by=group_by, skip=skip, max_error_rate=max_error_rate),
+            sampling=sampling,
+            transforms=tuple(as_transforms(transforms)),
+            budget=budget,
+            epoch_steps=epoch_steps,
+            rank=self.rank,
+            reading=Reading(skip=skip, max_error_rate=max_error_rate, provenance=provenance),
+            threads=threads,
+            storage=Storage(dict(storage_options or {}), cache_dir, cache_bytes, root, verify),
         )
-        storage = Storage(
-            dict(storage_options or {}), cache_dir, cache_bytes and whole("cache_bytes", cache_bytes), root, verify
-        )
-        self._epochs: Epochs | StreamEpochs
-        shards = identified(shards)
-        if stream or is_stream(shards):
-            source = _streamed(shards).under(join, key)
-            self._epochs = StreamEpochs(source, options, storage, epoch_steps, self._guard.own)
-        else:
-            listed = (
-                shards if isinstance(shards, list | tuple) and any(isinstance(s, Source) for s in shards) else [shards]
-            )
-            sources = [source if isinstance(source, Source) else Source(source) for source in listed]
-            self._epochs = Epochs([source.under(join, key) for source in sources], options, storage, epoch_steps)
-        indexed = isinstance(self._epochs, Epochs)
-        self._reading = Reading(
-            options.skip, options.max_error_rate, provenance, keeps_steps=indexed, looks_ahead=indexed
-        )
-        self._threads = threads if threads is None else whole("threads", threads)
-        self._thread_safe = all(transform.thread_safe for transform in options.transforms) and all(
-            field.thread_safe for field in (self.fields if indexed else fields or {}).values()
-        )
-        self._limits = options.budget.limits
-        self._control = Control()
-        self._served_before = False
-        self._workers = 0  # As far as this process knows. It matters only for the length of a resumed epoch.
-        self.moves = 0  # Counts the times that the epoch was set.
-        self.move(0, None)
+        self._supply = _supply_of(identified(shards), config, join, key, stream=stream)
+        self._ledger = Ledger(config)
+        self._order: Shared[Order] | None = None  # Only in the copy that a Loader reads.
+
+    @property
+    def rank(self) -> int:
+        return self._guard.own.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._guard.own.world_size
 
     @property
     def epoch(self) -> int:
-        return self._place[0]
+        """The epoch that is running, was left early, or comes next."""
+        return self._order.get().ticket.epoch if self._order else self._ledger.epoch
 
     @property
     def fields(self) -> dict[str, Field]:
         """The fields, with the lead first among the sequences."""
-        return dict(self.indexed("list its fields").corpus.fields)
-
-    def indexed(self, purpose: str) -> Epochs:
-        if not isinstance(self._epochs, Epochs):
-            raise OptionError(f"A stream cannot {purpose}: that needs an index. Read the shards without stream=True.")
-        return self._epochs
-
-    @property
-    def is_stream(self) -> bool:
-        return isinstance(self._epochs, StreamEpochs)
-
-    def move(self, epoch: int, known: Mapping[str, Any] | None, workers: int | None = None) -> None:
-        """Sets the epoch, and a known position in or before it. This is the Loader's side of `set_epoch`."""
-        self._place: tuple[int, Mapping[str, Any] | None] = epoch, known
-        self._workers = self._workers if workers is None else workers
-        self.moves += 1
-        self.last_pass: tuple[int, Mapping[str, Any] | None] | None = None  # Set when a Loader moves on by itself.
-        self._control.post(self._place)
-
-    @property
-    def place(self) -> tuple[int, Mapping[str, Any] | None]:
-        return self._place
+        return dict(indexed(self, "list its fields").corpus.fields)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch of the next pass. A position loaded for that same epoch is kept."""
-        self.check_rank()
-        epoch, known = whole("epoch", epoch, 0), self._place[1]
-        self.move(
-            epoch,
-            known if known and (known["epoch"] == epoch or (known["endless"] and known["epoch"] < epoch)) else None,
-        )
-        self.prepare()
-
-    def check_rank(self) -> None:
-        """Raises if reading here would repeat or lose the examples of some rank."""
+        """Chooses the epoch of the next pass, for every loader of this dataset."""
         self._guard.check()
-
-    def prepare(self) -> None:
-        """Counts the epoch's batches here, once, so that workers started afterwards need not."""
-        if isinstance(self._epochs, Epochs) and get_worker_info() is None:
-            position = self._epochs.position(*self._place, self._workers)
-            _ = self._epochs.schedule.leg(position, self._workers)[0].deal
+        self._ledger.choose(whole("epoch", epoch, 0))
+        if get_worker_info() is None:
+            self._supply.prepare(self._supply.start(self.epoch, 0), 0)
 
     def __len__(self) -> int:
         """The steps of an epoch on this rank."""
-        if isinstance(self._epochs, StreamEpochs):
-            if self._epochs.epoch_steps is None:
-                raise NoLengthError("A stream has no length until it ends. Give epoch_steps, or index the shards.")
-            return self._epochs.epoch_steps
-        position = self._epochs.position(*self._place, self._workers)
-        return position.step + self._epochs.schedule.left(position, self.rank, self._workers)
+        return epoch_length(self._supply, self._supply.start(0, 0), 0)
 
     def __bool__(self) -> bool:
         return True
 
     def plan(self, epoch: int | None = None, *, num_workers: int = 0) -> Plan:
-        """This rank's batches in an epoch, without reading them. Their order depends on `num_workers`."""
-        epochs = self.indexed("be planned ahead")
-        position = epochs.schedule.start(whole("epoch", self.epoch if epoch is None else epoch, 0), None, num_workers)
-        return epochs.plan(position, self.rank, num_workers)
+        """This rank's batches in an epoch, by default the next pass's. Their order depends on `num_workers`."""
+        supply = indexed(self, "be planned ahead")
+        if epoch is None:
+            epoch, _ = self._ledger.upcoming()
+        return Plan(supply, whole("epoch", epoch, 0), num_workers)
 
     def counts(self) -> dict[str, int]:
         """Rows left out or repeated, by reason: the plan's for all ranks, and this rank's skips in its last pass."""
-        counts = self._control.counts()
-        if isinstance(self._epochs, Epochs):
-            counts += self._epochs.counts(
-                self._epochs.position(*(self.last_pass or self._place), self._workers), self._workers
-            )
-        return dict(+counts)
-
-    def _reader(self, threads: int, pool: Pool, report: Callable[[Counter[str]], None]) -> Reader:
-        return Reader(replace(self._reading, threads=threads), pool, report)
-
-    def _read(self, jobs: list[Job]) -> list[Batch]:
-        epochs = self.indexed("be read out of order")
-        leg = epochs.schedule.leg(epochs.schedule.start(self.epoch, None, 0), 0)[0]
-        assignments = (epochs.assignment(leg, [job]) for job in jobs)
-        return list(self._reader(1, Pool(shared=False), lambda _: None).batches(assignments, remote=epochs.remote))
+        ticket = self._ledger.latest()
+        found = self._ledger.counts(ticket) if ticket else Counter[str]()
+        if ticket and ticket.choice == self._ledger.choice.number:
+            position = self._supply.start(ticket.epoch, ticket.workers)
+            return dict(found + self._supply.counts(position, ticket.workers))
+        return dict(found + self._supply.counts(self._supply.start(self.epoch, 0), 0))
 
     def batch(self, keys: Sequence[str]) -> Batch:
         """The batch of these examples, in this order. Limits do not apply."""
-        return self._read([self.indexed("be read by key").job_of([keys] if isinstance(keys, str) else list(keys))])[0]
+        supply = indexed(self, "be read by key")
+        job = supply.job_of([keys] if isinstance(keys, str) else list(keys))
+        return supply.read([job], self.epoch)[0]
 
     def worst_batches(self, epoch: int | None = None) -> dict[str, Batch]:
         """This rank's most demanding batches, to try on the model before a long run."""
-        worst = self.plan(epoch).worst()
-        return dict(zip(worst, self._read([batch.job for batch in worst.values()]), strict=True))
+        plan = self.plan(epoch)
+        worst = worst_jobs(plan)
+        return dict(zip(worst, indexed(self).read(list(worst.values()), plan.epoch), strict=True))
 
-    def __iter__(self) -> "Batches":
-        # A new worker uses the place it was started with. One that persists must ask for the present one.
-        stale = self._served_before and get_worker_info() is not None
-        self._served_before = get_worker_info() is not None
-        return Batches(self, tuple(self._control.message()) if stale else self._place)
+    def __iter__(self) -> Iterator[Batch]:
+        if self._order:
+            order = self._order.get()
+            return BatchIterator(self._supply, self._guard, self._ledger, order.ticket, order.state)
+        return BatchIterator(self._supply, self._guard, self._ledger, self._ledger.begin(Worker.here()), None)
 
-    def serve(self, place: Any, served: int) -> Iterator[Batch]:
-        """This process's batches from `place`, after the first `served`."""
-        self.check_rank()
-        info = get_worker_info()
-        worker, workers = (info.id, info.num_workers) if info else (0, 0)
-        if info:
-            _freeze_once(os.getpid())
-        self._control.restart(worker, workers)
-        report = partial(self._control.add, worker)
-        threads = self._threads or (
-            min(torch.get_num_threads(), _MOST_OWN_THREADS) if self._thread_safe and not info else 1
-        )
-        reader = self._reader(threads, worker_pool() if info else Pool(shared=False), report)
-        if isinstance(self._epochs, StreamEpochs):
-            return self._epochs.batches(reader, place[0], self.rank, worker, workers, served, report)
-        position = self._epochs.position(place[0], place[1], workers)
-        assignments = self._epochs.assignments(position, self.rank, workers, worker + served * max(workers, 1))
-        return closed_at_exit(reader.batches(assignments, remote=self._epochs.remote))
+    def indexed(self, _: str) -> Any:  # HANDOVER: for cli/bench.py
+        supply = indexed(self)
+        first = supply.assignments(supply.start(0, 0), Worker())
+        return SimpleNamespace(recipe=supply.recipe, position=lambda *_: None, assignments=lambda *_: first)
 
-    def settings_mark(self, version: int) -> str:
-        """Differs between datasets whose workers would serve other batches. `version` is that of the state."""
-        if isinstance(self._epochs, StreamEpochs):
-            return f"stream:{self.world_size}"
-        return self._epochs.settings_mark(version)
+    def __copy__(self) -> Self:
+        """A copy has epochs of its own."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _ledger=copy.deepcopy(self._ledger))
+        return twin
 
-    def __getitem__(self, index: Any) -> NoReturn:
+    def __getitem__(self, index: object) -> NoReturn:
         raise OptionError("A BatchDataset is iterated, not indexed. For chosen examples, use dataset.batch(keys).")
 
     def __repr__(self) -> str:
-        limits = ", ".join(map(repr, self._limits))
-        if isinstance(self._epochs, StreamEpochs):
-            return f"BatchDataset(stream, limits=[{limits}], rank {self.rank} of {self.world_size})"
-        corpus = self._epochs.corpus
-        shards = len(corpus.files)
+        limits = ", ".join(map(repr, self._supply.config.budget.limits))
+        if not isinstance(self._supply, IndexedSupply):
+            return f"BatchDataset(stream, limits=[{limits}], {self._guard.own})"
+        corpus = self._supply.corpus
         return (
-            f"BatchDataset({len(corpus):,} examples in {shards:,} shard(s), fields={corpus.fields}, "
-            f"limits=[{limits}], "
-            f"{len(self):,} steps, epoch {self.epoch}, rank {self.rank} of {self.world_size})"
+            f"BatchDataset({len(corpus):,} examples in {len(corpus.files):,} shard(s), fields={corpus.fields}, "
+            f"limits=[{limits}], {len(self):,} steps, epoch {self.epoch}, {self._guard.own})"
         )
 
 
-class Batches(Iterator[Batch]):
-    """One process's pass. Its state is what torchdata's StatefulDataLoader saves for each worker."""
+def _supply_of(shards: Any, config: Config, join: Join | None, key: str | None, *, stream: bool) -> Supply:
+    if stream or is_stream(shards):
+        return StreamSupply(_as_source(shards).under(join, key), config)
+    is_mix = isinstance(shards, list | tuple) and any(isinstance(part, Source) for part in shards)
+    parts = shards if is_mix else [shards]
+    return IndexedSupply([_as_source(part).under(join, key) for part in parts], config)
 
-    def __init__(self, dataset: BatchDataset, place: Any) -> None:
-        self._dataset, self._place, self._served = dataset, json.dumps(place), 0
-        self._mark: str | None = None
-        self._batches: Iterator[Batch] | None = None
-        self._failure: Exception | None = None
 
-    def __next__(self) -> Batch:
-        # All work waits until here, because an error in __iter__ kills a persistent worker.
-        if self._failure:
-            raise self._failure  # Ending instead would let a caller that goes on lose this worker's data unawares.
-        try:
-            if self._batches is None:
-                self._batches = self._dataset.serve(json.loads(self._place), self._served)
-            batch = next(self._batches)
-        except StopIteration:
-            raise
-        except Exception as error:
-            self._failure = error
-            raise
-        self._served += 1
-        return batch
+def _as_source(shards: Any) -> Source:
+    return shards if isinstance(shards, Source) else Source(shards)
 
-    def state_dict(self) -> dict[str, Any]:
-        self._mark = self._mark or self._dataset.settings_mark(STATE_VERSION)
-        return {"version": STATE_VERSION, "settings": self._mark, "place": self._place, "served": self._served}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._batches = self._failure = None
-        try:
-            self._load(state)
-        except Error as error:  # Raised with the first batch, since raising here would kill a worker.
-            self._failure = error
+def indexed(dataset: BatchDataset, purpose: str = "be used here") -> IndexedSupply:
+    """What lies behind a dataset of indexed shards."""
+    if not isinstance(dataset._supply, IndexedSupply):
+        raise OptionError(f"A stream cannot {purpose}: that needs an index. Read the shards without stream=True.")
+    return dataset._supply
 
-    def _load(self, state: Mapping[str, Any]) -> None:
-        version = state_version(state)
-        if state.get("settings") != self._dataset.settings_mark(version):
-            raise OptionError(
-                "This state belongs to other data, ranks or limits. sb.Loader can resume on other settings."
-            )
-        try:
-            epoch, known = json.loads(state["place"])
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
-            raise damaged_state(error) from error
-        self._place = json.dumps([whole("epoch", epoch, 0), known])
-        self._served = whole("served", state.get("served"), 0)
+
+def under_order(dataset: BatchDataset, order: Shared[Order]) -> BatchDataset:
+    """The dataset as one Loader's workers see it: iterating gives the pass that is ordered."""
+    view = object.__new__(type(dataset))
+    vars(view).update(vars(dataset), _order=order)
+    return view
+
+
+def epoch_length(supply: Supply, position: Position, workers: int) -> int:
+    left = supply.left(position, workers)
+    if left is None:
+        raise NoLengthError("A stream has no length until it ends. Give epoch_steps, or index the shards.")
+    return position.step + left

@@ -14,7 +14,7 @@ import numpy as np
 from streambatch.corpus.corpus import SourceMarks
 from streambatch.plan.chunking import Grid
 from streambatch.plan.integers import seed_of
-from streambatch.plan.recipe import Budget, Recipe
+from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Axis
 
 _GROWTH_PROBE = np.array([1, 7, 100, 1234, 99_999])
@@ -67,7 +67,7 @@ def _chunking(grid: Grid) -> dict[str, Any]:
 
 def fingerprint(sources: Sequence[SourceMarks], recipe: Recipe) -> dict[str, str]:
     """A hash for each thing that must stay, under the name that a message calls it by."""
-    values = _chosen(recipe, "axes", "grid", "packing")
+    values = _chosen(recipe, "axes", "chunking", "packing")
     values["examples"] = [source._asdict() for source in sources]
     values["fields"] = [_field(axis) for axis in recipe.axes]
     if recipe.grid:
@@ -79,8 +79,3 @@ def fingerprint(sources: Sequence[SourceMarks], recipe: Recipe) -> dict[str, str
     if not any(source.weight for source in sources):
         values.pop("weight_by", None)
     return {name: _mark(values[name]) for name in sorted(values)}
-
-
-def settings_mark(data: object, limits: Sequence[object], budget: Budget, epoch_steps: int | None) -> str:
-    """Differs between datasets whose workers would serve other batches."""
-    return _mark({"data": data, "limits": limits, "budget": _chosen(budget, "limits"), "epoch_steps": epoch_steps})

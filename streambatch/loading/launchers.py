@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch.distributed
 
 from streambatch.errors import OptionError
+from streambatch.loading.compat import xla_is_running
 
 _REMEDY = (
     "Build the dataset once torch.distributed is up (in Lightning: in train_dataloader), or pass rank and world_size."
@@ -145,8 +146,7 @@ def _distributed() -> Rank | None:
 
 def _xla() -> Rank | None:
     runtime = sys.modules.get("torch_xla.runtime")
-    # Asking for the rank would start the runtime, and XLA cannot spawn its processes after that.
-    if runtime is None or not sys.modules["torch_xla"]._XLAC._xla_runtime_is_initialized():
+    if runtime is None or not xla_is_running():
         return None
     if runtime.world_size() == 1:
         return None

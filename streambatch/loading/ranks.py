@@ -1,6 +1,5 @@
 """Finds this process's rank, and catches the set-ups that would lose data in silence."""
 
-import inspect
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +7,8 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from streambatch.errors import OptionError, whole
+from streambatch.loading.compat import calling_resharder
 from streambatch.loading.launchers import ALONE, Rank, present_rank
-
-_RESHARDERS = ("IterableDatasetShard", "DataLoaderDispatcher")
 
 
 def _given(rank: int | None, world_size: int | None) -> Rank:
@@ -20,16 +18,6 @@ def _given(rank: int | None, world_size: int | None) -> Rank:
     if given.rank >= given.world_size:
         raise OptionError(f"rank={rank} does not exist among world_size={world_size} ranks, which count from 0.")
     return given
-
-
-def _resharder() -> str | None:
-    """The class of Accelerate that is calling, if it is one that deals an iterable's batches to the ranks."""
-    frame = inspect.currentframe()
-    while frame:
-        if frame.f_code.co_qualname.startswith(_RESHARDERS):
-            return frame.f_code.co_qualname.partition(".")[0]
-        frame = frame.f_back
-    return None
 
 
 @dataclass(frozen=True)
@@ -89,7 +77,7 @@ class RankGuard:
 
     def _second_sharding(self) -> str | None:
         """Accelerate and the Hugging Face Trainer deal an iterable's batches to the ranks again, and lose most."""
-        if self.own.world_size > 1 and (resharder := _resharder()):
+        if self.own.world_size > 1 and (resharder := calling_resharder()):
             return (
                 f"{resharder} would split this dataset over the ranks a second time. "
                 "Do not pass the loader to Accelerator.prepare; with the Trainer, return it from get_train_dataloader."

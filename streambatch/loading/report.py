@@ -1,95 +1,118 @@
 """What an epoch will hold, worked out from the index alone."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, overload
 
 import numpy as np
 
-from streambatch.arrays import Ints
-from streambatch.corpus.corpus import Corpus
+from streambatch.arrays import Floats, Ints
 from streambatch.fields.base import Form
+from streambatch.loading.indexed import IndexedSupply
 from streambatch.plan.batches import Job
 from streambatch.plan.limits import Duration, Frames
 from streambatch.plan.rows import by_axis
-from streambatch.plan.schedule import Schedule
 from streambatch.read.pad import Layout, batch_shape
-from streambatch.read.share import layouts
+
+_HOUR = 3600
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
+class _Sizes:
+    """Of one field, in each batch."""
+
+    real: Ints  # The frames that are no padding.
+    rows: Ints
+    width: Ints
+
+
+@dataclass(frozen=True)
+class _Amounts:
+    """Of each source. Time is that of the lead."""
+
+    rows: Floats
+    seconds: Floats
+    frames: Floats
+
+
 class PlannedBatch:
-    plan: "Plan"
-    job: Job
+    """One batch of a `Plan`."""
+
+    def __init__(self, plan: "Plan", job: Job) -> None:
+        self._plan = plan
+        self._job = job
+
+    @cached_property
+    def _layouts(self) -> dict[str, Layout]:
+        return self._plan._supply.layouts(self._job)
 
     @cached_property
     def keys(self) -> list[str]:
-        distinct, which = np.unique(self.job.rows.example, return_inverse=True)
-        keys = self.plan.corpus.keys(distinct)
-        return [keys[at] for at in which.tolist()]
-
-    @cached_property
-    def layouts(self) -> dict[str, Layout]:
-        recipe, fields = self.plan.schedule.recipe, self.plan.corpus.sequences
-        placed = layouts(
-            recipe, [field.pad_side for field in fields.values()], list(self.job.rows.length), self.job.line
-        )
-        return dict(zip(fields, placed, strict=True))
+        return self._plan._keys_of(self._job.rows.example)
 
     @property
     def lens(self) -> dict[str, Ints]:
-        return {name: layout.lens for name, layout in self.layouts.items()}
+        return {name: layout.lens for name, layout in self._layouts.items()}
 
     @property
     def starts(self) -> Ints:
-        grid = self.plan.schedule.recipe.grid
-        return np.asarray(self.job.rows.start[grid.chunked[0] if grid else 0])
+        grid = self._plan._supply.recipe.grid
+        starts: Ints = self._job.rows.start[grid.chunked[0] if grid else 0]
+        return starts
 
     @property
     def repeated(self) -> bool:
-        return self.job.repeated
+        return self._job.repeated
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        packing, shapes = self.plan.schedule.recipe.packing, {}
-        for name, layout in self.layouts.items():
-            frame = self.plan.form(name, int(self.job.rows.example[0])).shape
-            shape = batch_shape(layout, frame, int(self.plan.corpus.sequences[name].channels_first and len(frame) > 0))
-            shapes[name] = shape[1:] if packing and packing.row_frames is None else shape
+        supply = self._plan._supply
+        packing = supply.recipe.packing
+        is_flat = packing is not None and packing.row_frames is None
+        shapes = {}
+        for name, layout in self._layouts.items():
+            frame = self._plan._form(name, int(self._job.rows.example[0])).shape
+            time_axis = 1 if frame and supply.corpus.sequences[name].channels_first else 0
+            shape = batch_shape(layout, frame, time_axis)
+            shapes[name] = shape[1:] if is_flat else shape
         return shapes
 
     def __len__(self) -> int:
-        return len(self.job)
+        return len(self._job)
 
     def __repr__(self) -> str:
         return f"PlannedBatch({len(self)} rows from {self.keys[0]!r}, shapes={self.shapes})"
 
 
 class Plan(Sequence[PlannedBatch]):
-    """One rank's batches in one epoch, in the order in which they come. Counts are over all ranks."""
+    """One rank's batches in one epoch, in the order in which they come. `dataset.plan()` makes it.
 
-    def __init__(
-        self,
-        corpus: Corpus,
-        schedule: Schedule,
-        epoch: int,
-        steps: int,
-        jobs: Callable[[], list[Job]],
-        counts: Callable[[], Counter[str]],
-    ) -> None:
-        self.corpus, self.schedule, self.epoch, self.steps = corpus, schedule, epoch, steps
-        self._jobs, self._counts = jobs, counts
-        self._forms = {name: list(corpus.outputs(name)) or [Form()] for name in corpus.sequences}
+    Each batch has `keys`, `shapes`, `lens`, `starts` and `repeated`. `dropped` and `repeated` count over all ranks.
+    """
 
-    def form(self, name: str, example: int) -> Form:
-        return self._forms[name][0] if len(self._forms[name]) == 1 else self.corpus.output_of(name, example)
+    def __init__(self, supply: IndexedSupply, epoch: int, workers: int) -> None:
+        self._supply = supply
+        self._workers = workers
+        self._start = supply.start(epoch, workers)
+        self._forms = {name: list(supply.corpus.outputs(name)) or [Form()] for name in supply.corpus.sequences}
+        self.epoch = epoch
+        self.steps = supply.left(self._start, workers)
+
+    def _form(self, name: str, example: int) -> Form:
+        if len(self._forms[name]) == 1:
+            return self._forms[name][0]
+        return self._supply.corpus.output_of(name, example)
+
+    def _keys_of(self, examples: Ints) -> list[str]:
+        distinct, which = np.unique(examples, return_inverse=True)
+        keys = self._supply.corpus.keys(distinct)
+        return [keys[at] for at in which.tolist()]
 
     @cached_property
-    def batches(self) -> list[PlannedBatch]:
-        return [PlannedBatch(self, job) for job in self._jobs()]
+    def _batches(self) -> list[PlannedBatch]:
+        return [PlannedBatch(self, job) for job in self._supply.jobs(self._start, self._workers)]
 
     def __len__(self) -> int:
         return self.steps
@@ -99,16 +122,16 @@ class Plan(Sequence[PlannedBatch]):
     @overload
     def __getitem__(self, step: slice) -> list[PlannedBatch]: ...
     def __getitem__(self, step: int | slice) -> PlannedBatch | list[PlannedBatch]:
-        return self.batches[step]
+        return self._batches[step]
 
     def __iter__(self) -> Iterator[PlannedBatch]:
-        return iter(self.batches)
+        return iter(self._batches)
 
     @property
     def keys(self) -> list[list[str]]:
-        examples = np.concatenate([np.zeros(0, np.int64), *(batch.job.rows.example for batch in self)])
-        distinct, which = np.unique(examples, return_inverse=True)
-        keys = iter(np.array(self.corpus.keys(distinct), object)[which].tolist())
+        if not self.steps:
+            return []
+        keys = iter(self._keys_of(np.concatenate([batch._job.rows.example for batch in self])))
         return [[next(keys) for _ in range(len(batch))] for batch in self]
 
     @property
@@ -116,24 +139,26 @@ class Plan(Sequence[PlannedBatch]):
         return [batch.shapes for batch in self]
 
     @cached_property
-    def _frames(self) -> dict[str, Ints]:
-        """For each field and batch: its real frames, rows and width."""
-        return {
-            name: np.array(
-                [(own.lens.sum(), own.rows, own.width) for batch in self for own in [batch.layouts[name]]], np.int64
+    def _sizes(self) -> dict[str, _Sizes]:
+        sizes = {}
+        for name in self._forms:
+            layouts = [batch._layouts[name] for batch in self]
+            sizes[name] = _Sizes(
+                real=np.array([layout.lens.sum() for layout in layouts], np.int64),
+                rows=np.array([layout.rows for layout in layouts], np.int64),
+                width=np.array([layout.width for layout in layouts], np.int64),
             )
-            .reshape(-1, 3)
-            .T
-            for name in self.corpus.sequences
-        }
+        return sizes
 
     @property
     def paddings(self) -> dict[str, float]:
         """The part of each field's frames that is padding."""
-        return {
-            name: 1 - max(int(real.sum()), 1) / max(int(rows @ width), 1)
-            for name, (real, rows, width) in self._frames.items()
-        }
+        paddings = {}
+        for name, sizes in self._sizes.items():
+            real = max(int(sizes.real.sum()), 1)
+            padded = max(int(sizes.rows @ sizes.width), 1)
+            paddings[name] = 1 - real / padded
+        return paddings
 
     @property
     def padding(self) -> float:
@@ -143,111 +168,111 @@ class Plan(Sequence[PlannedBatch]):
     @property
     def fill(self) -> float | None:
         """Real frames as a part of what `max_frames` or `max_duration` allows, in the field that is fullest."""
-        axes, used = self.schedule.recipe.axes, []
-        for limit in self.schedule.budget.limits:
+        axes = self._supply.recipe.axes
+        full_batches = []
+        for limit in self._supply.config.budget.limits:
             if isinstance(limit, Frames):
-                used += [
-                    int(self._frames[axes[at].name][0].sum()) / cap
-                    for at, cap in by_axis("max_frames", limit.max_frames, axes).items()
-                ]
+                for at, cap in by_axis("max_frames", limit.max_frames, axes).items():
+                    full_batches.append(int(self._sizes[axes[at].name].real.sum()) / cap)
             elif isinstance(limit, Duration):
-                used.append(self.hours * 3600 / limit.max_duration)
-        return max(used) / max(self.steps, 1) if used else None
+                full_batches.append(self.hours * _HOUR / limit.max_duration)
+        return max(full_batches) / max(self.steps, 1) if full_batches else None
 
     @cached_property
-    def _amounts(self) -> Ints:
-        """For each source: rows, seconds and frames of the lead."""
-        amounts = np.zeros((3, len(self.corpus.sources)))
-        for rows in (batch.job.rows for batch in self):
+    def _amounts(self) -> _Amounts:
+        corpus = self._supply.corpus
+        count = len(corpus.sources)
+        amounts = _Amounts(np.zeros(count), np.zeros(count), np.zeros(count))
+        for batch in self:
+            rows = batch._job.rows
+            source = np.searchsorted(corpus.firsts, rows.example, "right") - 1
             frames = rows.length[0] if len(rows.length) else np.zeros(len(rows))
-            source = np.searchsorted(self.corpus.firsts, rows.example, "right") - 1
-            for total, weights in zip(
-                amounts, (None, frames / np.where(rows.rate > 0, rows.rate, np.inf), frames), strict=True
-            ):
-                total += np.bincount(source, weights, len(total))
+            seconds = frames / np.where(rows.rate > 0, rows.rate, np.inf)
+            amounts.rows[:] += np.bincount(source, minlength=count)
+            amounts.seconds[:] += np.bincount(source, seconds, count)
+            amounts.frames[:] += np.bincount(source, frames, count)
         return amounts
 
     @property
     def hours(self) -> float:
-        return float(self._amounts[1].sum() / 3600)
+        return float(self._amounts.seconds.sum() / _HOUR)
 
     @property
     def mix(self) -> dict[str, dict[str, float]]:
         """For each corpus: its real `share` of this rank's epoch, and the `passes` that all ranks make through it."""
-        rows, seconds, frames = self._amounts
-        amounts = (
-            rows
-            if self.schedule.recipe.weight_by == "examples" or not frames.any()
-            else seconds
-            if seconds.any()
-            else frames
-        )
-        mix, part = self.schedule.planner.mix, self.steps / self.schedule.pass_steps if self.schedule.epoch_steps else 1
-        return {
-            source.name: {
-                "share": float(amounts[at] / max(amounts.sum(), 1e-9)),
-                "passes": (mix.laps[at] if mix else 1.0) * part,
-                "rows": int(rows[at]),
-                "hours": float(seconds[at] / 3600),
+        amounts = self._amounts
+        schedule = self._supply.schedule
+        if self._supply.recipe.weight_by == "examples" or not amounts.frames.any():
+            weights = amounts.rows
+        elif amounts.seconds.any():
+            weights = amounts.seconds
+        else:
+            weights = amounts.frames
+        passes = self.steps / schedule.pass_steps if schedule.epoch_steps else 1
+        mix = {}
+        for at, source in enumerate(self._supply.corpus.sources):
+            mix[source.name] = {
+                "share": float(weights[at] / max(weights.sum(), 1e-9)),
+                "passes": passes * (schedule.laps[at] if source.weight else 1.0),
+                "rows": int(amounts.rows[at]),
+                "hours": float(amounts.seconds[at] / _HOUR),
             }
-            for at, source in enumerate(self.corpus.sources)
-        }
+        return mix
 
     @cached_property
-    def counts(self) -> dict[str, int]:
-        """Rows left out or repeated, by reason."""
-        return dict(self._counts())
+    def _counts(self) -> dict[str, int]:
+        return dict(self._supply.counts(self._start, self._workers))
 
     @property
     def dropped(self) -> dict[str, int]:
-        return {reason: count for reason, count in self.counts.items() if reason != "repeated"}
+        """Rows left out, by reason."""
+        return {reason: count for reason, count in self._counts.items() if reason != "repeated"}
 
     @property
     def repeated(self) -> int:
-        return self.counts.get("repeated", 0)
+        """Rows repeated to fill a step."""
+        return self._counts.get("repeated", 0)
 
-    def worst(self) -> dict[str, PlannedBatch]:
+    def _worst(self) -> dict[str, PlannedBatch]:
         """The batches most likely to run out of memory, by what is extreme about them."""
         if not self.steps:
             return {}
         found = {"most rows": max(self, key=len)}
-        for name, (_, rows, width) in self._frames.items():
+        for name, sizes in self._sizes.items():
             measures = {
-                "most frames": rows * width,
-                "longest row": width,
-                "most attention": rows * width.astype(float) ** 2,
+                "most frames": sizes.rows * sizes.width,
+                "longest row": sizes.width,
+                "most attention": sizes.rows * sizes.width.astype(float) ** 2,
             }
-            found |= {f"{what} of {name}": self[int(values.argmax())] for what, values in measures.items()}
+            for what, values in measures.items():
+                found[f"{what} of {name}"] = self[int(values.argmax())]
         return found
 
-    def batch_bytes(self) -> int:
-        """The memory of the largest batch."""
-
-        def size(batch: PlannedBatch) -> int:
-            return sum(
-                math.prod(shape) * np.dtype(self._forms[name][0].dtype or "f4").itemsize
-                for name, shape in batch.shapes.items()
-            )
-
-        return max(map(size, self.worst().values()), default=0)
+    def _bytes_of(self, batch: PlannedBatch) -> int:
+        total = 0
+        for name, shape in batch.shapes.items():
+            dtype = np.dtype(self._forms[name][0].dtype or np.float32)
+            total += math.prod(shape) * dtype.itemsize
+        return total
 
     def summary(self) -> dict[str, Any]:
         """The figures above, as JSON data."""
         rows = [len(batch) for batch in self] or [0]
+        worst = self._worst()
         return {
             "epoch": self.epoch,
             "steps": self.steps,
-            "world_size": self.schedule.budget.world_size,
+            "world_size": self._supply.config.budget.world_size,
             "hours": self.hours,
             "rows": {"min": min(rows), "mean": sum(rows) / len(rows), "max": max(rows)},
             "padding": self.paddings,
             "fill": self.fill,
-            "worst": {what: batch.shapes for what, batch in self.worst().items()},
+            "worst": {what: batch.shapes for what, batch in worst.items()},
             "dropped": self.dropped,
             "repeated": self.repeated,
             "mix": self.mix,
-            "batch_bytes": self.batch_bytes(),
-            "window_bytes": self.schedule.planner.window_bytes,
+            "batch_bytes": max(map(self._bytes_of, worst.values()), default=0),
+            "window_bytes": self._supply.schedule.window_bytes,
         }
 
     def __repr__(self) -> str:
@@ -256,3 +281,11 @@ class Plan(Sequence[PlannedBatch]):
             f"Plan(epoch={self.epoch}, steps={self.steps}, padding={self.padding:.1%}{fill}, dropped={self.dropped}, "
             f"repeated={self.repeated})"
         )
+
+
+def worst_jobs(plan: Plan) -> dict[str, Job]:
+    return {what: batch._job for what, batch in plan._worst().items()}
+
+
+def field_layouts(plan: Plan, name: str) -> list[Layout]:
+    return [batch._layouts[name] for batch in plan]

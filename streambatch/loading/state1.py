@@ -1,21 +1,26 @@
-"""What loader states of version 1 hold in place of a fingerprint: hashes of that release's `repr` of the options.
+"""Reads what is special about states of version 1: their fingerprint, and the form that workers saved.
 
-That text is spelt out here, so that it stays the same when the classes change.
+The fingerprint is a hash of that release's `repr` of the options. The text is spelt out here, so that it stays the
+same when the classes change.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from streambatch.corpus.corpus import SourceMarks
+from streambatch.errors import whole
 from streambatch.loading.fingerprint import grown_lengths
-from streambatch.plan.chunking import Chunking, RandomCrop
+from streambatch.loading.supply import Worker, other_settings
 from streambatch.plan.integers import seed_of
-from streambatch.plan.recipe import Budget, Recipe
+from streambatch.plan.recipe import Recipe
+from streambatch.plan.schedule import Position, Schedule, damaged_state
 from streambatch.storage.settings import digest
 
 _OPTIONS = {
     "Recipe": "ordering sort_in_batch shuffle seed speeds drop",
     "Recipe, after packing": "row_multiple min_cuts weight_by",
+    "Budget": "oversize world_size tail step_multiple buffer_bytes",
     "Axis": "name rate hop bias timed audio elements pad_to pad_multiple",
     "Chunking": "size step min_size tail variance context",
     "RandomCrop": "size count",
@@ -41,16 +46,45 @@ def _examples(sources: Sequence[SourceMarks]) -> str:
     return digest(marks)
 
 
-def data_mark(sources: Sequence[SourceMarks], recipe: Recipe, chunking: Chunking | RandomCrop | None) -> str:
+def data_mark(sources: Sequence[SourceMarks], recipe: Recipe) -> str:
     before = _listed("Recipe", recipe)
     after = _listed("Recipe, after packing", recipe)
     spelt = f"Recipe(axes=(), grid=None, {before}, packing=None, {after})"
     axes = ", ".join(f"(Axis({_listed('Axis', axis)}, growth=()), {grown_lengths(axis)})" for axis in recipe.axes)
-    options = f"({spelt}, [{axes}], {_spelt(chunking)}, {_spelt(recipe.packing)})"
+    options = f"({spelt}, [{axes}], {_spelt(recipe.chunking)}, {_spelt(recipe.packing)})"
     return f"{seed_of(_examples(sources), options):016x}"
 
 
-def settings_mark(data: str, limits: Sequence[object], budget: Budget, epoch_steps: int | None) -> str:
-    """The one in the states that torchdata keeps for each worker."""
-    names = ("oversize", "world_size", "tail", "step_multiple", "buffer_bytes")
-    return json.dumps([data, limits, {"limits": [], **{name: getattr(budget, name) for name in names}}, epoch_steps])
+def worker_position(state: Mapping[str, Any], schedule: Schedule, worker: Worker) -> Position:
+    """From the state that torchdata kept for a worker: where its pass began, and the batches served since."""
+    budget = {name: getattr(schedule.budget, name) for name in _OPTIONS["Budget"].split()}
+    data = schedule.corpora.version1_fingerprint
+    settings = [data, schedule.saved_limits, {"limits": [], **budget}, schedule.epoch_steps]
+    if state.get("settings") != json.dumps(settings):
+        raise other_settings()
+    epoch, saved = _place(state)
+    start = None if saved is None else schedule.load(saved)
+    if start is None or start.epoch != epoch:
+        start = schedule.start(epoch, start, worker.count)
+    steps = min(_steps(state, worker), schedule.left(start, 0, worker.count))
+    return schedule.advance(start, worker.count, steps)
+
+
+def stream_worker_position(state: Mapping[str, Any], world_size: int, worker: Worker) -> Position:
+    if state.get("settings") != f"stream:{world_size}":
+        raise other_settings()
+    epoch, _ = _place(state)
+    return Position(epoch, step=_steps(state, worker), number=epoch)
+
+
+def _place(state: Mapping[str, Any]) -> tuple[int, Any]:
+    """The epoch, and the state of a Loader in or before it, if there was one."""
+    try:
+        epoch, saved = json.loads(state["place"])
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise damaged_state(error) from error
+    return whole("epoch", epoch, 0), saved
+
+
+def _steps(state: Mapping[str, Any], worker: Worker) -> int:
+    return whole("served", state.get("served"), 0) * worker.lanes

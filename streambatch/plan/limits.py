@@ -14,6 +14,7 @@ from streambatch.plan.rows import Axis, by_axis
 UNLIMITED = 2**31 - 1
 
 PerField = int | Mapping[str, int]
+LimitFunction = Callable[[dict[str, np.ndarray]], np.ndarray | int]
 
 
 class Limit:
@@ -206,7 +207,7 @@ class Bins(Limit):
 class Function(Limit):
     """The user's `function(longest)`: from each field's longest length, as NumPy arrays, to the most rows."""
 
-    function: Callable[[dict[str, Ints]], Any]
+    function: LimitFunction
     joint = True
 
     def fits(self, axes: Sequence[Axis], count: Ints, longest: Sequence[Ints], total: Sequence[Ints]) -> Ints:
@@ -220,6 +221,34 @@ class Function(Limit):
         if np.asarray(rows).dtype.kind not in "iuf":
             raise OptionError(f"The limit {self.function!r} must return the most rows that a batch may have.")
         return np.asarray(count <= rows)
+
+
+def gather_limits(
+    max_frames: PerField | None, max_duration: float | None, max_cuts: int | None, others: object
+) -> tuple[Limit, ...]:
+    """The limits of a dataset's options. `others` are rules and functions, in a list or alone."""
+    limits: list[Limit] = []
+    if max_frames is not None:
+        limits.append(Frames(max_frames))
+    if max_duration is not None:
+        limits.append(Duration(max_duration))
+    if max_cuts is not None:
+        limits.append(Cuts(max_cuts))
+    if isinstance(others, list | tuple):
+        limits += map(_as_limit, others)
+    elif others is not None:
+        limits.append(_as_limit(others))
+    if not limits:
+        raise OptionError("A batch needs a limit. Give max_duration (seconds), max_frames, max_cuts (rows) or limits.")
+    return tuple(limits)
+
+
+def _as_limit(limit: object) -> Limit:
+    if isinstance(limit, Limit):
+        return limit
+    if isinstance(limit, type) or not callable(limit):
+        raise OptionError(f"limits holds {limit!r}. Give rules such as sb.limits.TotalFrames(20_000), or functions.")
+    return Function(limit)
 
 
 _SAVED: dict[str, Any] = {

@@ -50,6 +50,14 @@ class Packing:
         return np.broadcast_to(length.max(axis=0), length.shape) if self.aligned else length
 
 
+def parse_packing(value: object) -> Packing | None:
+    if value is None or isinstance(value, Packing):
+        return value
+    if not isinstance(value, bool):
+        raise OptionError(f"packing={value!r} is not understood. Give True or sb.Packing(row_frames).")
+    return Packing() if value else None
+
+
 class Packer:
     """A packing resolved against the fields and limits. A packed row is called a line."""
 

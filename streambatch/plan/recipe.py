@@ -1,52 +1,52 @@
 """The options that decide batches, checked and split by whether a resumed run may change them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Literal, get_args
 
 from streambatch.errors import OptionError, fraction, one_of, whole
-from streambatch.plan.chunking import Grid
+from streambatch.plan.chunking import Chunking, Grid, RandomCrop
 from streambatch.plan.limits import Limit
 from streambatch.plan.packing import Packing
 from streambatch.plan.rows import NORMAL_SPEED, Axis
 
-ORDERINGS = ("bucketed", "random", "stored", "sorted", "sorted_reverse", "laplace")
+Ordering = Literal["bucketed", "random", "stored", "sorted", "sorted_reverse", "laplace"]
+Direction = Literal["ascending", "descending"]
+WeightBy = Literal["hours", "examples"]
+Oversize = Literal["error", "skip", "alone"]
+Tail = Literal["split", "drop", "uneven"]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """What the rows are and how they are ordered. Fixed for the life of a run."""
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """What the rows are and how they are ordered. A resumed run must keep all of it."""
 
-    axes: tuple[Axis, ...]
-    grid: Grid | None = None
-    ordering: str = "bucketed"
-    sort_in_batch: str | None = None
+    chunking: Chunking | RandomCrop | None = None
+    packing: Packing | None = None
+    ordering: Ordering | str = "bucketed"  # Also "laplace:N" and "laplace:.M".
+    sort_in_batch: Direction | None = None
     shuffle: bool = True
     seed: int = 0
-    speeds: tuple[int, ...] = (NORMAL_SPEED,)
     drop: float = 0.0
-    packing: Packing | None = None
     row_multiple: int = 1
     min_cuts: int = 1
-    weight_by: str = "hours"
+    weight_by: WeightBy = "hours"
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"laplace:\.?[1-9]\d*", str(self.ordering)):
-            one_of("ordering", self.ordering, ORDERINGS)
+            one_of("ordering", self.ordering, get_args(Ordering))
         if self.sort_in_batch is not None:
-            one_of("sort_in_batch", self.sort_in_batch, ("ascending", "descending"))
-        one_of("weight_by", self.weight_by, ("hours", "examples"))
+            one_of("sort_in_batch", self.sort_in_batch, get_args(Direction))
+        one_of("weight_by", self.weight_by, get_args(WeightBy))
         vars(self).update(
             seed=whole("seed", self.seed, -(2**63)),
             drop=fraction("drop", self.drop),
             row_multiple=whole("row_multiple", self.row_multiple),
             min_cuts=whole("min_cuts", self.min_cuts),
         )
-        if self.packing:
-            self.packing.check(self.axes)
-            if self.sort_in_batch or self.row_multiple > 1 or self.min_cuts > 1:
-                raise OptionError("sort_in_batch, row_multiple and min_cuts do not apply to packing. Leave them out.")
-            if self.packing.split and (len(self.speeds) > 1 or self.speeds[0] != NORMAL_SPEED):
-                raise OptionError("Packing(split=True) cannot follow a speed change. Pack whole examples instead.")
+        if self.packing and (self.sort_in_batch or self.row_multiple > 1 or self.min_cuts > 1):
+            raise OptionError("sort_in_batch, row_multiple and min_cuts do not apply to packing. Leave them out.")
 
     @property
     def in_order(self) -> bool:
@@ -57,21 +57,62 @@ class Recipe:
     def shuffles_blocks(self) -> bool:
         return self.shuffle and self.ordering != "stored"
 
+    @property
+    def splits_rows(self) -> bool:
+        """Whether packing may divide a row between two lines."""
+        return bool(self.packing and self.packing.split)
+
+    @property
+    def chunks_vary(self) -> bool:
+        return isinstance(self.chunking, Chunking) and bool(self.chunking.variance)
+
+    def drawn_as(self, number: int) -> int:
+        """The pass whose random draws pass `number` uses. With no shuffle, all are like the first."""
+        return number if self.shuffle else 0
+
+    def applied_to(self, axes: tuple[Axis, ...], speeds: tuple[int, ...]) -> "Recipe":
+        options = {option.name: getattr(self, option.name) for option in fields(Sampling)}
+        return Recipe(axes, speeds, **options)
+
+
+@dataclass(frozen=True)
+class Recipe(Sampling):
+    """A sampling, applied to the time axes of some fields."""
+
+    axes: tuple[Axis, ...]
+    speeds: tuple[int, ...] = (NORMAL_SPEED,)  # Each row is played at one of them.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.packing:
+            self.packing.check(self.axes)
+        if self.splits_rows and self.speeds != (NORMAL_SPEED,):
+            raise OptionError("Packing(split=True) cannot follow a speed change. Pack whole examples instead.")
+
+    @cached_property
+    def grid(self) -> Grid | None:
+        return None if self.chunking is None else Grid(self.chunking, self.axes)
+
+    @property
+    def lengths_vary(self) -> bool:
+        """Whether passes differ in the lengths that they hold."""
+        return len(self.speeds) > 1 or self.drop > 0 or self.chunks_vary
+
 
 @dataclass(frozen=True)
 class Budget:
     """The limits and the ranks. A resumed run may change any of it."""
 
     limits: tuple[Limit, ...]
-    oversize: str = "error"
+    oversize: Oversize = "error"
     world_size: int = 1
-    tail: str = "split"
+    tail: Tail = "split"
     step_multiple: int = 1
     buffer_bytes: int | None = None
 
     def __post_init__(self) -> None:
-        one_of("oversize", self.oversize, ("error", "skip", "alone"))
-        one_of("tail", self.tail, ("split", "drop", "uneven"))
+        one_of("oversize", self.oversize, get_args(Oversize))
+        one_of("tail", self.tail, get_args(Tail))
         vars(self).update(
             world_size=whole("world_size", self.world_size),
             step_multiple=whole("step_multiple", self.step_multiple),

@@ -10,6 +10,7 @@ from streambatch.plan.legs import Leg, Stop
 from streambatch.plan.limits import load_limit
 from streambatch.plan.planner import Corpora, Planner
 from streambatch.plan.recipe import Budget, Recipe
+from streambatch.plan.rows import Rows
 
 STATE_VERSION = 2
 
@@ -138,6 +139,29 @@ class Schedule:
             for jobs in leg.shares(rank, lanes, step, step + left - turn):
                 yield leg, jobs
                 turn += lanes * len(jobs)
+
+    def jobs(self, position: Position, rank: int, workers: int) -> list[Job]:
+        lanes = max(workers, 1)
+        own = [[job for _, jobs in self.shares(position, rank, workers, turn) for job in jobs] for turn in range(lanes)]
+        return [own[step % lanes][step // lanes] for step in range(sum(map(len, own)))]
+
+    def continues(self, position: Position, workers: int) -> bool:
+        return not position.stints or self._split(position, workers)[0] != position.stints
+
+    def rows_of(self, example: int) -> Rows:
+        return Rows.join([items.of_example(example) for items in self.planner.items])
+
+    @property
+    def saved_limits(self) -> list[object]:
+        return self.planner.saved_limits
+
+    @property
+    def window_bytes(self) -> int:
+        return self.planner.window_bytes
+
+    @property
+    def laps(self) -> list[float]:
+        return self.planner.mix.laps if self.planner.mix else [1.0]
 
     def save(self, position: Position) -> dict[str, Any]:
         settings: list[list[Any]] = []

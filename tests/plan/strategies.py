@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from streambatch.plan.chunking import Chunking, Grid, RandomCrop
+from streambatch.plan.chunking import Chunking, RandomCrop
 from streambatch.plan.limits import Bins, Buckets, Cuts, Duration, Folded, Frames, Function, Padding, TotalFrames
 from streambatch.plan.packing import Packing
 from streambatch.plan.planner import Corpora
@@ -69,7 +69,7 @@ def setups(draw, random_rows=False):
     chunking = None if split else draw(st.one_of(CHUNKINGS, random) if random_rows else CHUNKINGS)
     recipe = Recipe(
         axes,
-        chunking and Grid(chunking, axes),
+        chunking=chunking,
         ordering=draw(ORDERINGS),
         shuffle=draw(st.booleans()),
         seed=draw(st.integers(0, 3)),

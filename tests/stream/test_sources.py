@@ -61,7 +61,7 @@ LISTINGS = {
 @pytest.mark.parametrize("listing", LISTINGS)
 def test_any_iterator_or_collection_of_paths_names_shards(paths, listing, stream):
     dataset = sb.BatchDataset(LISTINGS[listing](paths), max_cuts=4, stream=stream)
-    assert dataset.is_stream == stream
+    assert repr(dataset).startswith("BatchDataset(stream") == stream
     assert seen(dataset) == seen(dataset) == once(COUNT)
 
 

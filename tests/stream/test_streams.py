@@ -115,6 +115,7 @@ def test_leftovers_are_carried_and_never_lost(buffer, chunking, packing, orderin
     )
     assert sum(int(batch["x_lens"].sum()) for batch in batches) == wanted
     assert all(batch["y"].numel() <= 300 and (not grouped or len(batch["odd"].unique()) == 1) for batch in batches)
+    dataset.set_epoch(0)
     assert keys_of(dataset) == keys_of(batches)
 
 

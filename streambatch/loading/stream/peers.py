@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from torch.utils.data._utils import worker as torch_worker
-
 from streambatch.errors import OptionError
 from streambatch.fields.audio import Audio
+from streambatch.loading.compat import call_outside_worker
 from streambatch.loading.launchers import Rank
 
 _told_rank = ContextVar[Rank | None]("streambatch_rank", default=None)
@@ -38,15 +37,11 @@ def call_as(function: Callable[[], Any], rank: Rank, *, sees_worker: bool) -> An
     """
     if utils := sys.modules.get("webdataset.utils"):
         _intercept(utils)
-    info = torch_worker._worker_info
-    if not sees_worker:
-        torch_worker._worker_info = None
     token = _told_rank.set(rank)
     try:
-        return function()
+        return function() if sees_worker else call_outside_worker(function)
     finally:
         _told_rank.reset(token)
-        torch_worker._worker_info = info
 
 
 def iterate_as(source: Iterable[Any], rank: Rank, *, sees_worker: bool) -> Iterator[Any]:

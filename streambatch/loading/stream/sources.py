@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-import xxhash
-from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data import get_worker_info
 
 from streambatch.corpus.beside import indexed_rule
 from streambatch.corpus.source import Source
@@ -22,7 +20,6 @@ from streambatch.formats.memory import split_key
 from streambatch.formats.records import Origin, Record
 from streambatch.formats.sequential import rule_of, shard_examples, tar_examples
 from streambatch.formats.tar.names import NameRule
-from streambatch.formats.waves import Wave
 from streambatch.loading.launchers import ALONE, Rank
 from streambatch.loading.stream import peers
 from streambatch.loading.stream.kinds import Started, is_pipe, is_shard, is_stream
@@ -39,16 +36,6 @@ class Seat:
     world_size: int
     worker: int
     workers: int
-
-
-def _content_hash(values: Mapping[str, Any]) -> int:
-    hasher = xxhash.xxh3_64()
-    for value in values.values():
-        data = value.samples if isinstance(value, Wave) else value
-        hasher.update(
-            data if isinstance(data, bytes) else data.tobytes() if isinstance(data, np.ndarray) else repr(data).encode()
-        )
-    return hasher.intdigest()
 
 
 def _as_key(value: Any) -> str:
@@ -89,7 +76,7 @@ class Feed:
             with open(source, "rb") as stream:
                 yield from examples(stream, os.fspath(source))
             return
-        if source == "-" and torch_worker.get_worker_info():
+        if source == "-" and get_worker_info():
             raise OptionError("Workers have no standard input. Use num_workers=0, or a named pipe.")
         raw: Any = sys.stdin.buffer if source == "-" else getattr(source, "buffer", source)
         yield from examples(raw if hasattr(raw, "peek") else io.BufferedReader(raw), "the pipe")
@@ -160,8 +147,8 @@ class Feed:
         unnamed = Origin("the stream", about)
         for number, example in examples:
             key, values = split_key(example, self._key)
-            # Going by key or content, and not by position, holds even if readers see the source in different orders.
-            if parts == 1 or (_content_hash(values) if key is None else seed_of(key)) % parts == own:
+            # Going by key holds even if readers see the source in different orders. Values may be random.
+            if parts == 1 or (number if key is None else seed_of(key)) % parts == own:
                 origin = unnamed
                 if "__url__" in example:
                     origin = Origin(public_name(str(example["__url__"])).partition("?")[0], about)

@@ -1,0 +1,121 @@
+"""The batches of indexed shards: a corpus, and the schedule that is planned on its lengths."""
+
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from streambatch.corpus.source import Source
+from streambatch.errors import OptionError
+from streambatch.loading import state1
+from streambatch.loading.config import Config
+from streambatch.loading.fingerprint import fingerprint
+from streambatch.loading.supply import Report, Supply, Worker, other_settings
+from streambatch.plan.batches import Job
+from streambatch.plan.integers import seed_of
+from streambatch.plan.legs import Leg
+from streambatch.plan.planner import Corpora
+from streambatch.plan.rows import Rows
+from streambatch.plan.schedule import Position, Schedule, state_version
+from streambatch.read.batch import Batch
+from streambatch.read.loop import Reader
+from streambatch.read.pad import Layout
+from streambatch.read.share import Assignment, layouts
+from streambatch.read.slots import Pool
+
+
+class IndexedSupply(Supply):
+    def __init__(self, sources: Sequence[Source], config: Config) -> None:
+        super().__init__(config)
+        self.corpus = corpus = config.open(sources)
+        if not len(corpus):
+            raise OptionError(f"{corpus.sources[0].name} holds no examples, so an epoch would have zero steps.")
+        self.recipe, self._transforms = config.applied_to(corpus)
+        self.remote = any(file.remote for file in corpus.files)
+        marks = corpus.marks()
+        corpora = Corpora(
+            tables=corpus.tables(self.recipe.axes),
+            fingerprint=fingerprint(marks, self.recipe),
+            name=corpus.describe,
+            remember=corpus.remember,
+            version1_fingerprint=state1.data_mark(marks, self.recipe),
+        )
+        self.schedule = Schedule(corpora, self.recipe, config.budget, config.epoch_steps)
+
+    def start(self, epoch: int, workers: int, known: Position | None = None) -> Position:
+        return self.schedule.start(epoch, known, workers)
+
+    def advance(self, position: Position, workers: int, steps: int) -> Position:
+        return self.schedule.advance(position, workers, steps)
+
+    def left(self, position: Position, workers: int) -> int:
+        return self.schedule.left(position, self.config.rank, workers)
+
+    def save(self, position: Position) -> dict[str, Any]:
+        return self.schedule.save(position)
+
+    def load(self, state: Mapping[str, Any]) -> Position:
+        return self.schedule.load(state)
+
+    def resume(self, state: Mapping[str, Any]) -> Position:
+        return self.load(state)
+
+    def resume_worker(self, state: Mapping[str, Any], worker: Worker) -> Position:
+        if state_version(state) == 1:
+            return state1.worker_position(state, self.schedule, worker)
+        position = self.load(state)
+        if not self.schedule.continues(position, worker.count):
+            raise other_settings()
+        return position
+
+    def prepare(self, position: Position, workers: int) -> None:
+        _ = self.schedule.leg(position, workers)[0].deal
+
+    def counts(self, position: Position, workers: int) -> Counter[str]:
+        return self.schedule.leg(position, workers)[0].counts() + self.corpus.dropped
+
+    def _assignment(self, current: Leg, jobs: list[Job]) -> Assignment:
+        seed = seed_of(self.recipe.seed, "transforms", self.recipe.drawn_as(current.number))
+        return Assignment(self.corpus, self.recipe, self._transforms, jobs, seed, current.neighbours)
+
+    def assignments(self, position: Position, worker: Worker) -> Iterator[Assignment]:
+        for current, jobs in self.schedule.shares(position, self.config.rank, worker.count, worker.number):
+            yield self._assignment(current, jobs)
+
+    def batches(self, position: Position, worker: Worker, report: Report) -> Generator[Batch, None, None]:
+        reader = self._reader(self.corpus.fields.values(), worker, report)
+        return reader.batches(self.assignments(position, worker), remote=self.remote)
+
+    def jobs(self, position: Position, workers: int) -> list[Job]:
+        """This rank's batches, in the order in which a loader hands them out."""
+        return self.schedule.jobs(position, self.config.rank, workers)
+
+    def layouts(self, job: Job) -> dict[str, Layout]:
+        fields = self.corpus.sequences
+        sides = [field.pad_side for field in fields.values()]
+        return dict(zip(fields, layouts(self.recipe, sides, list(job.rows.length), job.line), strict=True))
+
+    def job_of(self, keys: Sequence[str]) -> Job:
+        """A batch of these examples, with all their chunks, whatever the limits say."""
+        if not keys:
+            raise OptionError("A batch needs at least one key.")
+        parts = [self.schedule.rows_of(number) for number in self.corpus.numbers(keys)]
+        for key, part in zip(keys, parts, strict=True):
+            if not len(part):
+                raise OptionError(
+                    f"The dataset has no example {key!r}, or leaves it out. See `streambatch inspect` for its keys."
+                )
+        rows = Rows.join(parts)
+        packing = self.recipe.packing
+        if packing is None:
+            return Job(rows)
+        if packing.row_frames is None:
+            return Job(rows, line=np.zeros(len(rows), np.int64))
+        return Job(rows, line=np.arange(len(rows)))
+
+    def read(self, jobs: Sequence[Job], epoch: int) -> list[Batch]:
+        """These batches, here and now, with the random transforms of that epoch."""
+        current = self.schedule.leg(self.start(epoch, 0), 0)[0]
+        reader = Reader(self.config.reading, Pool(shared=False), report=lambda _: None)
+        return list(reader.batches((self._assignment(current, [job]) for job in jobs), remote=self.remote))
