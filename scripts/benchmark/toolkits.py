@@ -61,7 +61,7 @@ def returnn(corpora, options, limits, **ours):
     from returnn.datasets.basic import Dataset
     from returnn.util.basic import NumbersDict
 
-    lengths, options = lengths_of(corpora, 1000 if "grid" in ours else 100_000), dict(options)
+    lengths, options = lengths_of(corpora, 1000 if "chunking" in ours else 100_000), dict(options)
 
     class Lengths(Dataset):
         num_seqs = len(lengths)
