@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from streambatch.arrays import Ints
+from streambatch.arrays import AnyArray
 from streambatch.errors import ExampleError
 
 
@@ -15,11 +15,11 @@ def holds_every(stored: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
     return bool(np.can_cast(stored, wanted))
 
 
-def _loss(lost: Ints, wanted: np.dtype[Any]) -> ExampleError:
+def _loss(lost: AnyArray, wanted: np.dtype[Any]) -> ExampleError:
     return ExampleError(f"its value {lost.flat[0]} does not fit {wanted.name}. Give the field a dtype that holds it.")
 
 
-def cast_into(out: Ints, values: Ints) -> None:
+def cast_into(out: AnyArray, values: AnyArray) -> None:
     if values.dtype == out.dtype or holds_every(values.dtype, out.dtype):
         out[...] = values
         return
@@ -32,7 +32,8 @@ def cast_into(out: Ints, values: Ints) -> None:
             with np.errstate(over="raise", under="ignore"):
                 out[...] = values
         except FloatingPointError:
-            raise _loss(values[np.isfinite(values) & (np.abs(values) > np.finfo(out.dtype).max)], out.dtype) from None
+            too_large = np.isfinite(values) & (np.abs(values) > np.finfo(out.dtype).max)
+            raise _loss(values[too_large], out.dtype) from None
         return
     with np.errstate(all="ignore"):
         out[...] = values
@@ -42,7 +43,7 @@ def cast_into(out: Ints, values: Ints) -> None:
         raise _loss(values[lost], out.dtype)
 
 
-def cast(values: Ints, dtype: np.dtype[Any] | None) -> Ints:
+def cast(values: AnyArray, dtype: np.dtype[Any] | None) -> AnyArray:
     if dtype is None or values.dtype == dtype:
         return values
     out = np.empty(values.shape, dtype)

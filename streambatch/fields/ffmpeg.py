@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from streambatch.arrays import Ints
+from streambatch.arrays import Floats
 from streambatch.errors import ExampleError, need
 from streambatch.storage import bounds
 from streambatch.storage.files import Blob
@@ -19,6 +19,7 @@ _ONLY_FFMPEG = re.compile(
     re.DOTALL,
 )
 _ALSO_FFMPEG = (b"RIFF", b"RF64", b"riff", b"caff", b"FORM", b"OggS")  # Not RIFX, whose samples it reads as noise.
+_SAMPLE_BYTES = 4
 
 
 class Measured(NamedTuple):
@@ -39,8 +40,11 @@ def may_help(head: bytes) -> bool:
 
 def changes_midway(one: tuple[int, float], other: tuple[int, float]) -> ExampleError:
     """For two pairs of channels and rate."""
+    channels, rate = one
+    other_channels, other_rate = other
     return ExampleError(
-        f"it is joined from unlike streams: {one[0]} channel(s) at {one[1]} Hz, then {other[0]} at {other[1]} Hz. "
+        f"it is joined from unlike streams: {channels} channel(s) at {rate} Hz, "
+        f"then {other_channels} at {other_rate} Hz. "
         "Store them as separate examples, or encode it again at one rate and channel count."
     )
 
@@ -71,12 +75,12 @@ def measure(blob: Blob) -> Measured:
     found = Measured(0, 0, 0)
     for frame in _frames(blob):
         found = Measured(found.length + frame.samples, frame.layout.nb_channels, frame.sample_rate)
-        if 4 * found.length * found.channels > bounds.MEMBER_BYTES:
+        if _SAMPLE_BYTES * found.length * found.channels > bounds.MEMBER_BYTES:
             raise ExampleError(f"it decodes to over {bounds.MEMBER_BYTES:,} bytes. Split it.")
     return found
 
 
-def decode(blob: Blob, out: Ints) -> int:
+def decode(blob: Blob, out: Floats) -> int:
     """Fills `out`, which is (samples, channels). Returns the samples found, and stops once they are too many."""
     done = 0
     for frame in _frames(blob):
