@@ -1,15 +1,19 @@
 """The one padder: where each piece goes in a batch, and the padding around it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from streambatch.arrays import Ints
+from streambatch.arrays import AnyArray, Ints
 from streambatch.errors import ExampleError, OptionError, one_of
 from streambatch.fields.casting import cast, cast_into
 from streambatch.plan.rows import Axis
 
+Side = Literal["right", "left", "both"]  # Where the padding goes.
+
+_SIDES = get_args(Side)
 _FILL_BYTES = 4096  # Filling this much costs as much as one more slice does.
 
 
@@ -27,34 +31,37 @@ class Layout(NamedTuple):
     def padded(lens: Ints, axis: Axis, side: str = "right") -> "Layout":
         """One piece to a row. With padding on "both" sides, an odd frame goes on the left."""
         width = int(axis.padded(lens.max(initial=0)))
-        offset = (
-            np.zeros(len(lens), np.int64)
-            if side == "right"
-            else width - lens
-            if side == "left"
-            else (width - lens + 1) // 2
-        )
-        return Layout(np.arange(len(lens)), offset, lens, len(lens), width, side == "right")
+        if side == "right":
+            offset = np.zeros(len(lens), np.int64)
+        elif side == "left":
+            offset = width - lens
+        else:
+            offset = (width - lens + 1) // 2
+        return Layout(np.arange(len(lens)), offset, lens, len(lens), width, plain=side == "right")
 
     @staticmethod
     def packed(lens: Ints, axis: Axis, row: Ints, offset: Ints) -> "Layout":
-        return Layout(row, offset, lens, int(row[-1]) + 1, int(axis.padded((offset + lens).max())))
+        rows = int(row[-1]) + 1
+        width = int(axis.padded((offset + lens).max()))
+        return Layout(row, offset, lens, rows, width)
 
     @property
     def starts(self) -> Ints:
         """Each piece's first frame, counted through all rows."""
         return np.asarray(self.row * self.width + self.offset)
 
-    def views(self, out: Ints) -> list[Ints]:
+    def views(self, out: AnyArray) -> list[AnyArray]:
         places = zip(self.row.tolist(), self.offset.tolist(), self.lens.tolist(), strict=True)
         return [out[row, offset : offset + length] for row, offset, length in places]
 
-    def blank(self, out: Ints, value: Any) -> None:
+    def blank(self, out: AnyArray, value: Any) -> None:
         """Writes `value` wherever no piece lies in `out`, which is (rows, width, ...). May overwrite the rest."""
         if self.plain and self.lens.min() == self.width:
             return
         starts = self.starts
-        low, high = np.concatenate([[0], starts + self.lens]), np.concatenate([starts, [self.rows * self.width]])
+        # A hole may lie before each piece, and after the last.
+        low = np.concatenate([[0], starts + self.lens])
+        high = np.concatenate([starts, [self.rows * self.width]])
         holes = np.flatnonzero(high > low)
         if len(holes) * _FILL_BYTES > out.nbytes or not out.flags.c_contiguous:
             out[...] = value
@@ -63,7 +70,7 @@ class Layout(NamedTuple):
             for first, last in zip(low[holes].tolist(), high[holes].tolist(), strict=True):
                 frames[first:last] = value
 
-    def write(self, arrays: Sequence[Ints], out: Ints, value: Any) -> None:
+    def write(self, arrays: Sequence[AnyArray], out: AnyArray, value: Any) -> None:
         self.blank(out, value)
         for row, offset, array in zip(self.row.tolist(), self.offset.tolist(), arrays, strict=True):
             if length := len(array):
@@ -81,15 +88,18 @@ def check_pad_value(value: Any, dtype: np.dtype[Any], name: str) -> None:
         ) from None
 
 
-def common_form(arrays: Sequence[Ints], name: str, dtype: Any = None) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def common_form(
+    arrays: Sequence[AnyArray], name: str, dtype: DTypeLike | None = None
+) -> tuple[np.dtype[Any], tuple[int, ...]]:
     """The type and frame shape that all `arrays` with frames share."""
     if not len(arrays):
         raise OptionError(f"There are no {name} to collate. Pass at least one.")
-    forms = {(dtype or array.dtype, array.shape[1:]) for array in arrays if len(array)}
+    with_frames = [array for array in arrays if len(array)] or [arrays[0]]
+    forms = {(dtype or array.dtype, array.shape[1:]) for array in with_frames}
     if len(forms) > 1:
-        found = " and ".join(sorted(f"{np.dtype(kind)} frames of shape {shape}" for kind, shape in forms)[:2])
-        raise OptionError(f"Cannot collate {name}: some have {found}. Only their lengths may differ.")
-    kind, shape = forms.pop() if forms else (dtype or arrays[0].dtype, arrays[0].shape[1:])
+        first, second, *_ = sorted(f"{np.dtype(kind)} frames of shape {shape}" for kind, shape in forms)
+        raise OptionError(f"Cannot collate {name}: some have {first} and {second}. Only their lengths may differ.")
+    kind, shape = forms.pop()
     if np.dtype(kind).kind not in "biufc":
         raise OptionError(f"Cannot collate {name}: they hold {kind}, not numbers.")
     return np.dtype(kind), shape
@@ -100,25 +110,26 @@ def batch_shape(layout: Layout, frame: tuple[int, ...], time_axis: int) -> tuple
 
 
 def pad(
-    arrays: Sequence[Ints],
+    arrays: Sequence[AnyArray],
     value: Any,
     side: str = "right",
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     time_axis: int = 0,
     pad_to: int = 0,
     pad_multiple: int = 1,
-) -> tuple[Ints, Ints]:
+) -> tuple[AnyArray, Ints]:
     """A new padded batch, with time where the arrays have it, and the lengths."""
-    one_of("The padding side", side, ("right", "left", "both"))
+    one_of("The padding side", side, _SIDES)
     if any(array.ndim <= time_axis for array in arrays):
         raise OptionError(f"Cannot pad along axis {time_axis}: an array has too few axes.")
-    arrays = [np.moveaxis(array, time_axis, 0) for array in arrays] if time_axis else arrays
+    if time_axis:
+        arrays = [np.moveaxis(array, time_axis, 0) for array in arrays]
     kind, frame = common_form(arrays, "arrays", dtype)
     check_pad_value(value, kind, "the arrays")
-    layout = Layout.padded(
-        np.array([len(array) for array in arrays]), Axis("", pad_to=pad_to, pad_multiple=pad_multiple), side
-    )
+    lens = np.array([len(array) for array in arrays])
+    layout = Layout.padded(lens, Axis("", pad_to=pad_to, pad_multiple=pad_multiple), side)
     out = np.empty(batch_shape(layout, frame, time_axis), kind)
-    layout.write(arrays, np.moveaxis(out, time_axis + 1, 1) if time_axis else out, value)
-    return out, layout.lens
+    time_second = np.moveaxis(out, time_axis + 1, 1) if time_axis else out
+    layout.write(arrays, time_second, value)
+    return out, lens

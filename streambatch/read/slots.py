@@ -21,9 +21,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from streambatch.arrays import Ints
+from streambatch.arrays import Octets
 
 _HEADER = 4096
+_GRAIN = 1 << 16  # Of a slot's capacity.
+_NO_FILE = -1  # In place of a descriptor, mmap then gives private memory.
 _MOST_SLOTS = 24
 _MOST_HELD = 6  # Of one worker's slots. A consumer that keeps more gets copies, so the worker never runs dry.
 _POPULATE_WRITE = 23  # Linux's MADV_POPULATE_WRITE.
@@ -32,24 +34,30 @@ _CLOSE_ON_EXEC = 1  # Linux's MFD_CLOEXEC.
 # conda-forge's Python is built for an old C library, so it has no os.memfd_create.
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
-# The values of the consumer's flag.
+_FLAG = 0  # The place of the consumer's flag in a slot. Its values follow.
 _CLEAR = 0
 _HELD = 1
 _RETIRED = 2
 
 
-class Ticket(NamedTuple):
-    """What the consumer needs to map a slot."""
+class _SlotName(NamedTuple):
+    """A descriptor's number may be used again, but not with the same inode."""
 
     pid: int
     fd: int
     inode: int
-    capacity: int
-    used: int
 
     @property
-    def slot(self) -> tuple[int, int, int]:
-        return self.pid, self.fd, self.inode
+    def path(self) -> str:
+        return f"/proc/{self.pid}/fd/{self.fd}"
+
+
+class Ticket(NamedTuple):
+    """What the consumer needs to map a slot."""
+
+    slot: _SlotName
+    capacity: int
+    used: int
 
 
 def _memory_file() -> int:
@@ -62,8 +70,10 @@ def _memory_file() -> int:
 
 class _Slot:
     def __init__(self, size: int, *, shared: bool) -> None:
-        self.capacity = (size * 3 // 2 | 0xFFFF) + 1  # Pages cost nothing until they are touched.
-        self.fd = -1
+        roomy = size * 3 // 2  # Pages cost nothing until they are touched.
+        self.capacity = (roomy // _GRAIN + 1) * _GRAIN
+        self.fd = _NO_FILE
+        self.inode = 0
         self._touched = 0
         if shared:
             self.fd = _memory_file()
@@ -75,24 +85,24 @@ class _Slot:
             with contextlib.suppress(OSError):
                 self.memory.madvise(mmap.MADV_HUGEPAGE)
         self.address = np.frombuffer(self.memory, np.uint8).ctypes.data
-        self.lease: Callable[[], Ints | None] = lambda: None
+        self.lease: Callable[[], Octets | None] = lambda: None
         self.used = 0
         self.sent = False
         self.inherited = False  # By a child of the worker itself.
 
     def idle(self) -> bool:
-        return self.lease() is None and self.memory[0] != _HELD
+        return self.lease() is None and self.memory[_FLAG] != _HELD
 
     def serves(self, size: int) -> bool:
         """Whether it may ever be filled with so many bytes."""
-        return self.capacity >= size and self.memory[0] != _RETIRED and not self.inherited
+        return self.capacity >= size and self.memory[_FLAG] != _RETIRED and not self.inherited
 
-    def take(self, size: int) -> Ints:
+    def take(self, size: int) -> Octets:
         lease = np.frombuffer(self.memory, np.uint8, size)
         self.lease = weakref.ref(lease)
         self.used = size
         self.sent = False
-        if self.fd >= 0 and size > self._touched:  # One call is cheaper than a fault for each page.
+        if self.fd != _NO_FILE and size > self._touched:  # One call is cheaper than a fault for each page.
             with contextlib.suppress(OSError):
                 self.memory.madvise(_POPULATE_WRITE, 0, size)
             self._touched = size
@@ -102,8 +112,9 @@ class _Slot:
 def _can_share() -> bool:
     """Whether the parent can open this process's descriptors, which takes Linux and a process that can be dumped."""
     with contextlib.suppress(OSError):
-        mine = os.readlink("/proc/self") == str(os.getpid()) and os.stat("/proc/self/fd").st_uid == os.geteuid()
-        return mine and hasattr(_LIBC, "memfd_create")
+        has_own_proc = os.readlink("/proc/self") == str(os.getpid())
+        can_be_dumped = os.stat("/proc/self/fd").st_uid == os.geteuid()
+        return has_own_proc and can_be_dumped and hasattr(_LIBC, "memfd_create")
     return False
 
 
@@ -116,7 +127,7 @@ class Pool:
         self._slots: list[_Slot] = []
         self._lock = threading.Lock()
 
-    def take(self, size: int) -> Ints:
+    def take(self, size: int) -> Octets:
         """Uninitialised bytes, which stay the caller's for as long as any view of them lives."""
         size += _HEADER
         with self._lock:
@@ -132,8 +143,9 @@ class Pool:
 
     def find(self, address: int) -> _Slot | None:
         """The shared slot that holds this address."""
-        found = (slot for slot in self._slots if self._shared and 0 <= address - slot.address < slot.used)
-        return next(found, None)
+        if not self._shared:
+            return None
+        return next((slot for slot in self._slots if 0 <= address - slot.address < slot.used), None)
 
     def note_fork(self) -> None:
         for slot in self._slots:
@@ -153,13 +165,15 @@ def worker_pool() -> Pool:
 
 
 def find_slot(address: int) -> _Slot | None:
-    return _worker_pool.find(address) if _worker_pool and _worker_pool.pid == os.getpid() else None
+    if _worker_pool is None or _worker_pool.pid != os.getpid():
+        return None
+    return _worker_pool.find(address)
 
 
 def send(slot: _Slot) -> Ticket:
-    slot.memory[0] = _HELD
+    slot.memory[_FLAG] = _HELD
     slot.sent = True
-    return Ticket(os.getpid(), slot.fd, slot.inode, slot.capacity, slot.used)
+    return Ticket(_SlotName(os.getpid(), slot.fd, slot.inode), slot.capacity, slot.used)
 
 
 class _Hold:
@@ -171,7 +185,7 @@ class _Hold:
         self._owner = os.getpid()
         self.inherited = False
         _holds.add(self)
-        _held[ticket.pid] += 1
+        _held[ticket.slot.pid] += 1
 
     def covers(self, address: int) -> bool:
         return 0 <= address - self._memory.data_ptr() < self._ticket.used
@@ -180,13 +194,13 @@ class _Hold:
         _holds.discard(self)
         if os.getpid() != self._owner:  # A forked child inherits the array, but not the claim.
             return
-        _held[self._ticket.pid] -= 1
+        _held[self._ticket.slot.pid] -= 1
         if self.inherited:
             _mapped.pop(self._ticket.slot, None)
-        self._memory.numpy()[0] = _RETIRED if self.inherited else _CLEAR
+        self._memory.numpy()[_FLAG] = _RETIRED if self.inherited else _CLEAR
 
 
-_mapped: dict[tuple[int, int, int], torch.Tensor] = {}
+_mapped: dict[_SlotName, torch.Tensor] = {}
 _holds = set[_Hold]()
 _held = Counter[int]()  # By worker.
 
@@ -211,27 +225,28 @@ def is_received(address: int) -> bool:
 
 def forget_finished() -> None:
     """Unmaps the slots of workers that have ended."""
-    for pid, fd, inode in list(_mapped):
+    for name in list(_mapped):
         with contextlib.suppress(OSError):
-            if os.stat(f"/proc/{pid}/fd/{fd}").st_ino == inode:
+            if os.stat(name.path).st_ino == name.inode:
                 continue
-        _mapped.pop((pid, fd, inode), None)
+        _mapped.pop(name, None)
 
 
 def _map(ticket: Ticket) -> torch.Tensor:
     with (
         contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError),
-        open(f"/proc/{ticket.pid}/fd/{ticket.fd}", "r+b", buffering=0) as file,
+        open(ticket.slot.path, "r+b", buffering=0) as file,
     ):
-        if os.fstat(file.fileno()).st_ino == ticket.inode:
+        if os.fstat(file.fileno()).st_ino == ticket.slot.inode:
             # torch closes its descriptor once it has mapped a file, and Python's mmap does not.
             path = f"/proc/self/fd/{file.fileno()}"
             return torch.from_file(path, True, ticket.capacity, dtype=torch.uint8, device="cpu")
     # The type and words of torch's own report, which a moment later would have come instead.
-    raise RuntimeError(f"DataLoader worker (pid {ticket.pid}) exited unexpectedly. Resume from the last saved state.")
+    pid = ticket.slot.pid
+    raise RuntimeError(f"DataLoader worker (pid {pid}) exited unexpectedly. Resume from the last saved state.")
 
 
-def receive(ticket: Ticket) -> Ints:
+def receive(ticket: Ticket) -> Octets:
     """The bytes of a slot that was sent."""
     memory = _mapped.get(ticket.slot)
     if memory is None:
@@ -241,6 +256,6 @@ def receive(ticket: Ticket) -> Ints:
     lease = memory.numpy()
     hold = _Hold(ticket, memory)
     weakref.finalize(lease, hold.release).atexit = False
-    if _held[ticket.pid] > _MOST_HELD:
+    if _held[ticket.slot.pid] > _MOST_HELD:
         return lease[: ticket.used].copy()
     return lease
