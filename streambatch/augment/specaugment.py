@@ -4,12 +4,12 @@ import copy
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 
-from streambatch.arrays import Ints
+from streambatch.arrays import AnyArray, Floats, Ints
 from streambatch.augment.transform import Example, Transform, chosen_axis, uniform_below
 from streambatch.errors import OptionError, fraction, whole
 from streambatch.fields.base import Form
@@ -20,23 +20,68 @@ from streambatch.storage.settings import Storage
 _CUBIC = np.array([[0, 1, 0, 0], [-0.75, 0, 0.75, 0], [1.5, -2.25, 1.5, -0.75], [-0.75, 1.25, -1.25, 0.75]], np.float32)
 
 
-def warp(features: Ints, centre: int, moved: int) -> Ints:
+class _Taps(NamedTuple):
+    """What each new frame is interpolated from."""
+
+    frames: Ints  # Four old ones.
+    offset: Floats  # How far it lies past the second of them.
+
+
+def _stretch(first: int, old: int, new: int) -> _Taps:
+    """For making `new` frames of the `old` ones from `first` on."""
+    position = (np.arange(new) + 0.5) * (old / new) - 0.5
+    below, offset = np.divmod(position, 1)
+    around = below.astype(np.int64)[:, None] + np.arange(-1, 3)
+    return _Taps(first + around.clip(0, old - 1), offset.astype(np.float32))
+
+
+def warp(features: AnyArray, centre: int, moved: int) -> Floats:
     """Moves frame `centre` to `moved`, stretching the frames on either side of it."""
-    taps, offsets = [], []
-    for first, old, new in ((0, centre, moved), (centre, len(features) - centre, len(features) - moved)):
-        below, offset = np.divmod((np.arange(new) + 0.5) * (old / new) - 0.5, 1)
-        taps.append(first + (below.astype(np.int64)[:, None] + np.arange(-1, 3)).clip(0, old - 1))
-        offsets.append(offset.astype(np.float32))
-    t = np.concatenate(offsets)[:, None]
-    weights = torch.from_numpy(((_CUBIC[3] * t + _CUBIC[2]) * t + _CUBIC[1]) * t + _CUBIC[0])
-    table, rows = torch.from_numpy(np.ascontiguousarray(features, np.float32)), torch.from_numpy(np.concatenate(taps))
-    return torch.nn.functional.embedding_bag(rows, table, per_sample_weights=weights, mode="sum").numpy()
+    before = _stretch(0, centre, moved)
+    after = _stretch(centre, len(features) - centre, len(features) - moved)
+    frames = np.concatenate([before.frames, after.frames])
+    offset = np.concatenate([before.offset, after.offset])[:, None]
+    weights = ((_CUBIC[3] * offset + _CUBIC[2]) * offset + _CUBIC[1]) * offset + _CUBIC[0]
+    table = np.ascontiguousarray(features, np.float32)
+    # A weighted sum of rows, with no copy of each.
+    warped = torch.nn.functional.embedding_bag(
+        torch.from_numpy(frames), torch.from_numpy(table), per_sample_weights=torch.from_numpy(weights), mode="sum"
+    )
+    return warped.numpy()
+
+
+def _mask(rows: AnyArray, count: int, size: int, value: np.floating, rng: np.random.Generator) -> None:
+    """Fills `count` runs of fewer than `size` rows."""
+    for _ in range(count):
+        width = uniform_below(rng, min(size, len(rows)))
+        start = uniform_below(rng, len(rows) - width + 1)
+        rows[start : start + width] = value
+
+
+def _fixed_frames(example: Example, name: str, length: int) -> list[int]:
+    """The frames that warping leaves in place: the edges of all supervisions, or else those of the row."""
+    segments = example[example.timed[0]] if example.timed else None
+    if not segments:
+        return [0, length]
+    starts = [segment["start"] for segment in segments]
+    ends = [segment["start"] + segment["duration"] for segment in segments]
+    return sorted({max(round(time * example.rates[name]), 0) for time in starts + ends})
 
 
 class SpecAugment(Transform):
-    """With probability `p`, warps time and then masks bands and spans with the row's mean. Padding plays no part.
+    """Warps time, and then masks bands and spans with the row's mean. Padding plays no part.
 
     If the example has supervisions, each is warped on its own, so that they stay aligned.
+
+    Args:
+        time_warp_factor: The most frames by which a frame is moved. None or 0 turns warping off.
+        num_feature_masks: The number of masked bands.
+        features_mask_size: A band has fewer features than this.
+        num_frame_masks: The most masked spans.
+        frames_mask_size: A span has fewer frames than this.
+        max_frames_mask_fraction: The spans together cover at most this part of a row.
+        p: The probability that a row is changed.
+        field: The sequence to change. By default it is the lead.
     """
 
     thread_safe = True
@@ -54,54 +99,45 @@ class SpecAugment(Transform):
         field: str | None = None,
     ) -> None:
         super().__init__()
-        self.warp = whole("time_warp_factor", time_warp_factor or 0, 0)
-        self.bands = (
-            whole("num_feature_masks", num_feature_masks, 0),
-            whole("features_mask_size", features_mask_size, 0),
-        )
-        self.spans = whole("num_frame_masks", num_frame_masks, 0), whole("frames_mask_size", frames_mask_size, 0)
-        self.most, self.p, self.field = (
-            fraction("max_frames_mask_fraction", max_frames_mask_fraction),
-            fraction("p", p),
-            field,
-        )
+        self.time_warp_factor = whole("time_warp_factor", time_warp_factor or 0, 0)
+        self.num_feature_masks = whole("num_feature_masks", num_feature_masks, 0)
+        self.features_mask_size = whole("features_mask_size", features_mask_size, 0)
+        self.num_frame_masks = whole("num_frame_masks", num_frame_masks, 0)
+        self.frames_mask_size = whole("frames_mask_size", frames_mask_size, 0)
+        self.max_frames_mask_fraction = fraction("max_frames_mask_fraction", max_frames_mask_fraction)
+        self.p = fraction("p", p)
+        self.field = field
 
     def prepared(self, axes: Sequence[Axis], forms: Mapping[str, Form], storage: Storage) -> Self:
-        axis, ready = chosen_axis(self.field, axes, self), copy.copy(self)
-        if forms[axis.name].dtype and (len(forms[axis.name].shape) != 1 or (axis.audio and axis.hop == 1)):
+        axis = chosen_axis(self.field, axes, self)
+        form = forms[axis.name]
+        is_waveform = axis.audio and axis.hop == 1
+        if form.dtype and (len(form.shape) != 1 or is_waveform):
             raise OptionError(
                 f"SpecAugment needs (T, F) features, which {axis.name!r} is not. Use sb.Fbank, or name one with field=."
             )
+        ready = copy.copy(self)
         ready.field = axis.name
         return ready
-
-    def _warp(self, features: Ints, rng: np.random.Generator) -> None:
-        if self.warp and len(features) > 2 * self.warp + 1:
-            centre = self.warp + 1 + uniform_below(rng, len(features) - 2 * self.warp - 1)
-            features[...] = warp(features, centre, centre - self.warp + uniform_below(rng, 2 * self.warp + 1))
 
     def __call__(self, example: Example, rng: np.random.Generator) -> None:
         name = self.field or ""
         features = example.frames(name)[: example.lens.get(name)]
         if rng.random() >= self.p or not len(features):
             return
-        segments, rate = (
-            [segment for timed in example.timed[:1] for segment in example[timed] or ()],
-            example.rates[name],
-        )
-        # Overlapping supervisions are cut at each other's edges, which then all stay in place.
-        edges = sorted(
-            {max(round(time * rate), 0) for s in segments for time in (s["start"], s["start"] + s["duration"])}
-        )
-        for low, high in itertools.pairwise(edges) if segments else [(0, len(features))]:
+        for low, high in itertools.pairwise(_fixed_frames(example, name, len(features))):
             self._warp(features[low:high], rng)
-        mean, allowed = features.mean(dtype=np.float32), self.most * len(features)
-        count = min(self.spans[0], math.ceil(allowed / max(self.spans[1], 1)))
-        for view, masks, size in (
-            (features.T, *self.bands),
-            (features, count, min(self.spans[1], int(allowed // max(count, 1)))),
-        ):
-            for _ in range(masks):
-                width = uniform_below(rng, min(size, len(view)))
-                start = uniform_below(rng, len(view) - width + 1)
-                view[start : start + width] = mean
+        mean = features.mean(dtype=np.float32)
+        _mask(features.T, self.num_feature_masks, self.features_mask_size, mean, rng)
+        allowed = self.max_frames_mask_fraction * len(features)
+        spans = min(self.num_frame_masks, math.ceil(allowed / max(self.frames_mask_size, 1)))
+        size = min(self.frames_mask_size, int(allowed // max(spans, 1)))
+        _mask(features, spans, size, mean, rng)
+
+    def _warp(self, features: AnyArray, rng: np.random.Generator) -> None:
+        reach = self.time_warp_factor
+        centres = len(features) - 2 * reach - 1
+        if reach and centres > 0:
+            centre = reach + 1 + uniform_below(rng, centres)
+            moved = centre - reach + uniform_below(rng, 2 * reach + 1)
+            features[...] = warp(features, centre, moved)

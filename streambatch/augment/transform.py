@@ -1,15 +1,21 @@
 """What a transform is, and what it is given."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 
+from streambatch.arrays import AnyArray, Ints
 from streambatch.errors import OptionError, one_of
+from streambatch.fields.base import Form
 from streambatch.plan.rows import NORMAL_SPEED, Axis, by_axis
 from streambatch.storage.settings import Storage
 
-STAGES = ("waveform", "features", "batch")
+Stage = Literal["waveform", "features", "batch"]
+Growth = Callable[[Ints], Ints]  # From a field's lengths to the most that they can become.
+Given = TypeVar("Given", bound=Mapping[str, object])  # An Example, or at the last stage a Batch.
+
+STAGES = get_args(Stage)
 
 
 def uniform_below(rng: np.random.Generator, bound: int) -> int:
@@ -20,11 +26,12 @@ def uniform_below(rng: np.random.Generator, bound: int) -> int:
 class Range:
     """An option that is one number, or a (low, high) pair to draw from."""
 
-    def __init__(self, option: str, value: Any) -> None:
+    def __init__(self, option: str, value: float | Sequence[float]) -> None:
         ends = np.ravel(value)
         if ends.dtype.kind not in "iuf" or len(ends) not in (1, 2) or not ends[0] <= ends[-1]:
             raise OptionError(f"{option} must be a number or a (low, high) pair, not {value!r}.")
-        self.low, self.high = float(ends[0]), float(ends[-1])
+        self.low = float(ends[0])
+        self.high = float(ends[-1])
 
     def draw(self, rng: np.random.Generator) -> float:
         return self.low + (self.high - self.low) * rng.random()
@@ -32,53 +39,69 @@ class Range:
 
 def chosen_axis(name: str | None, axes: Sequence[Axis], transform: object) -> Axis:
     """The field that a transform names, or the lead."""
-    at: int = next(iter(by_axis(f"{transform}", {name: 0} if name else 0, axes)))
-    return axes[at]
+    named = {name: None} if name else None  # No name stands for all fields, of which the lead is the first.
+    return axes[min(by_axis(repr(transform), named, axes))]
 
 
 class Example(dict[str, Any]):
     """One row on its way into a batch: its `key`, and its fields as NumPy arrays and plain values.
 
     Sequences are laid out as in the batch: audio is (T,) or (C, T), and features are (T, F).
+
+    Attributes:
+        rates: The frames a second of each sequence, at the present stage.
+        room: The frames of each sequence's longest row in the batch.
+        lens: The true length of each sequence whose padding a transform has filled too.
+        speed: The speed that the planner drew for this row, in parts of NORMAL_SPEED.
+        timed: The fields that hold supervisions.
+        time_last: The sequences whose last axis is time.
     """
 
-    def __init__(self, *fields: Any) -> None:
-        super().__init__(*fields)
-        self.rates: dict[str, float] = {}  # Frames a second of each sequence, at the present stage.
-        self.room: dict[str, int] = {}  # The frames of the longest row in the batch.
-        self.lens: dict[str, int] = {}  # True lengths, where a transform has filled the padding too.
+    def __init__(self, fields: Mapping[str, object] | Iterable[tuple[str, object]] = ()) -> None:
+        super().__init__(fields)
+        self.rates: dict[str, float] = {}
+        self.room: dict[str, int] = {}
+        self.lens: dict[str, int] = {}
         self.speed = NORMAL_SPEED
-        self.timed: list[str] = []  # The fields that hold supervisions.
+        self.timed: list[str] = []
         self.time_last: list[str] = []
 
-    def frames(self, name: str) -> Any:
+    def frames(self, name: str) -> AnyArray:
         """A view of a sequence with time first."""
-        return self[name].T if name in self.time_last else self[name]
+        sequence: AnyArray = self[name]
+        return sequence.T if name in self.time_last else sequence
 
 
 class Transform:
-    """Runs `function(example, rng)`, which changes the example or returns a new one. A plain function is one too.
+    """A change to each example, or to each batch. A plain function in `transforms` is one too.
 
-    Transforms run stage by stage, and within a stage in the order given: "waveform" (feature fields still hold their
-    audio), "features" (the example as it will be batched), then "batch" (the function gets the whole batch).
-    `lengths` declares growth: a function from a field's lengths, as an array, to the most they can become, or a dict
-    of those by field. A plain function is for the lead. Sequences may always shrink.
+    Transforms run stage by stage, and within a stage in the order given.
+
+    Args:
+        function: `function(example, rng)` changes the example or returns a new one. `rng` depends on seed, epoch and
+            row alone. A subclass may write `__call__` instead.
+        stage: At "waveform", feature fields still hold their audio. At "features", the example is as it will be
+            batched. At "batch", the function gets the whole batch.
+        lengths: Declares growth: a function from the lead's lengths, as an array, to the most they can become, or a
+            dict of such functions by field. Sequences may always shrink.
     """
 
     thread_safe = False
-    speeds: tuple[int, ...] | None = None
+    speeds: tuple[int, ...] | None = None  # For the planner to draw from, in parts of NORMAL_SPEED.
 
     def __init__(
         self,
-        function: Callable[[Any, np.random.Generator], Any] | None = None,
+        function: Callable[[Given, np.random.Generator], object] | None = None,
         *,
-        stage: str = "features",
-        lengths: Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None = None,
+        stage: Stage = "features",
+        lengths: Growth | Mapping[str, Growth] | None = None,
     ) -> None:
         one_of("stage", stage, STAGES)
         if stage == "batch" and lengths:
             raise OptionError("A batch transform cannot change lengths. Do that at stage='features'.")
-        self.function, self.stage, self.lengths = function, stage, lengths
+        self.function: Callable[..., object] | None = function
+        self.stage = stage
+        self.lengths = lengths
 
     def __call__(self, example: Any, rng: np.random.Generator) -> Any:
         if self.function is None:
@@ -88,25 +111,33 @@ class Transform:
     def __repr__(self) -> str:
         return getattr(self.function, "__qualname__", None) or type(self.function or self).__name__
 
-    def prepared(self, axes: Sequence[Axis], forms: Mapping[str, Any], storage: Storage) -> "Transform":
+    def prepared(self, axes: Sequence[Axis], forms: Mapping[str, Form], storage: Storage) -> "Transform":
         """The transform made ready for these fields. Mistakes show here, before the first batch."""
         return self
 
-    def growth(self, axes: Sequence[Axis]) -> dict[int, Callable[[Any], Any]]:
+    def growth(self, axes: Sequence[Axis]) -> dict[int, Growth]:
+        """The declared growth, by the number of each axis."""
         if self.lengths is None:
             return {}
-        return by_axis(
-            "lengths",
-            self.lengths if isinstance(self.lengths, Mapping) else {a.name: self.lengths for a in axes[:1]},
-            axes,
+        if isinstance(self.lengths, Mapping):
+            return by_axis("lengths", self.lengths, axes)
+        return by_axis("lengths", self.lengths, axes[:1])
+
+
+TransformLike = Transform | Callable[[Example, np.random.Generator], object]
+
+
+def _as_transform(given: TransformLike) -> Transform:
+    if isinstance(given, Transform):
+        return given
+    if not callable(given) or isinstance(given, type):
+        raise OptionError(
+            f"transforms holds {given!r}. Give functions fn(example, rng), or objects such as sb.Volume()."
         )
+    return Transform(given)
 
 
-def as_transforms(transforms: Any) -> list[Transform]:
-    listed = [transforms] if callable(transforms) else list(transforms or ())
-    for transform in listed:
-        if not callable(transform) or isinstance(transform, type):
-            raise OptionError(
-                f"transforms holds {transform!r}. Give functions fn(example, rng), or objects such as sb.Volume()."
-            )
-    return [transform if isinstance(transform, Transform) else Transform(transform) for transform in listed]
+def as_transforms(transforms: TransformLike | Iterable[TransformLike] | None) -> list[Transform]:
+    if callable(transforms):
+        return [_as_transform(transforms)]
+    return [_as_transform(given) for given in transforms or ()]

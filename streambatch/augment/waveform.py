@@ -2,16 +2,20 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from streambatch.augment.transform import Example, Range, Transform
 from streambatch.errors import OptionError, fraction, positive
 from streambatch.fields.audio import resample
+from streambatch.fields.base import Form
 from streambatch.fields.supervisions import moved
 from streambatch.plan.rows import NORMAL_SPEED, Axis, stretched
 from streambatch.storage.settings import Storage
+
+_SLOWEST = NORMAL_SPEED // 10
+_FASTEST = NORMAL_SPEED * 10
 
 
 class _OnAudio(Transform):
@@ -23,7 +27,7 @@ class _OnAudio(Transform):
         super().__init__(stage="waveform")
         self._names: list[str] = []
 
-    def prepared(self, axes: Sequence[Axis], forms: Mapping[str, Any], storage: Storage) -> Self:
+    def prepared(self, axes: Sequence[Axis], forms: Mapping[str, Form], storage: Storage) -> Self:
         ready = copy.copy(self)
         ready._names = [axis.name for axis in axes if axis.audio]
         if not ready._names:
@@ -34,14 +38,17 @@ class _OnAudio(Transform):
 
 
 class Speed(_OnAudio):
-    """Plays each row at one of `factors`, which changes length and pitch. The planner draws it, so limits hold."""
+    """Resamples all audio, which changes length and pitch, and moves supervisions along.
+
+    Args:
+        factors: The speeds, from 0.1 to 10. The planner draws one for each row, so limits hold.
+    """
 
     def __init__(self, factors: float | Sequence[float] = (0.9, 1.0, 1.1)) -> None:
         super().__init__()
-        self.speeds = tuple(
-            round(positive("A speed factor", factor) * NORMAL_SPEED) for factor in np.ravel(factors).tolist()
-        )
-        if not self.speeds or not NORMAL_SPEED // 10 <= min(self.speeds) <= max(self.speeds) <= NORMAL_SPEED * 10:
+        checked = [positive("A speed factor", factor) for factor in np.ravel(factors).tolist()]
+        self.speeds = tuple(round(factor * NORMAL_SPEED) for factor in checked)
+        if not self.speeds or min(self.speeds) < _SLOWEST or max(self.speeds) > _FASTEST:
             raise OptionError(f"Speed needs factors between 0.1 and 10, not {factors}.")
 
     def __call__(self, example: Example, rng: np.random.Generator) -> None:
@@ -57,11 +64,17 @@ class Speed(_OnAudio):
 
 
 class Volume(_OnAudio):
-    """With probability `p`, multiplies the audio by `factor`: a number, or a range to draw from."""
+    """Multiplies all audio.
+
+    Args:
+        factor: A number, or a (low, high) range to draw from evenly.
+        p: The probability that a row is changed.
+    """
 
     def __init__(self, factor: float | tuple[float, float] = (0.125, 2.0), *, p: float = 1.0) -> None:
         super().__init__()
-        self.factor, self.p = Range("factor", factor), fraction("p", p)
+        self.factor = Range("factor", factor)
+        self.p = fraction("p", p)
 
     def __call__(self, example: Example, rng: np.random.Generator) -> None:
         if rng.random() < self.p:

@@ -4,17 +4,16 @@ import argparse
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from streambatch.augment.normalize import feature_stats
+from streambatch.augment.normalize import FeatureStats, feature_stats
 from streambatch.cli.common import dataset_of
 from streambatch.corpus.summary import Progress
 from streambatch.loading.loader import Loader
 
 
-def run(arguments: argparse.Namespace) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> FeatureStats:
     loader = Loader(dataset_of(arguments, max_cuts=16, shuffle=False), num_workers=arguments.workers)
     stats = feature_stats(Progress(loader, "Reading", unit="batch", delay=1, leave=False))
     if arguments.out:
@@ -22,8 +21,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     return stats
 
 
-def show(result: dict[str, Any]) -> Iterator[str]:
+def _abridged(values: list[float]) -> str:
+    return np.array2string(np.array(values), precision=3, threshold=12)
+
+
+def show(result: FeatureStats) -> Iterator[str]:
     yield f"{result['frames']:,} frames"
-    yield from (
-        f"{name}: {np.array2string(np.array(result[name]), precision=3, threshold=12)}" for name in ("mean", "std")
-    )
+    yield f"mean: {_abridged(result['mean'])}"
+    yield f"std: {_abridged(result['std'])}"
