@@ -1,15 +1,18 @@
 """A character tokenizer and collater."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from streambatch.arrays import Ints
 
 Text = str | Sequence[str]  # Several texts of one example are joined by spaces.
+
+_PAD = 0
+_UNKNOWN = 1
 
 
 def _joined(text: Text | None) -> str:
@@ -17,9 +20,18 @@ def _joined(text: Text | None) -> str:
 
 
 class TokenCollater:
-    """Ids are pad, unk, then bos and eos if enabled, then the characters of `texts` by code point.
+    """Ids are pad, unk, then bos and eos if enabled, then the characters by code point.
 
     It is also a tokenizer for `sb.Tokens`.
+
+    Args:
+        texts: They hold the characters that get ids. Any other becomes unk.
+        add_eos: Whether each text ends with eos.
+        add_bos: Whether each text starts with bos.
+        pad_symbol: What `idx2token` calls pad.
+        bos_symbol: What it calls bos.
+        eos_symbol: What it calls eos.
+        unk_symbol: What it calls unk.
     """
 
     def __init__(
@@ -32,44 +44,54 @@ class TokenCollater:
         eos_symbol: str = "<eos>",
         unk_symbol: str = "<unk>",
     ) -> None:
-        self.add_bos, self.add_eos = bool(add_bos), bool(add_eos)
+        self.add_bos = bool(add_bos)
+        self.add_eos = bool(add_eos)
+        specials = [pad_symbol, unk_symbol]
+        self._before: list[int] = []  # The ids around each text.
+        self._after: list[int] = []
+        if add_bos:
+            self._before.append(len(specials))
+            specials.append(bos_symbol)
+        if add_eos:
+            self._after.append(len(specials))
+            specials.append(eos_symbol)
         letters = sorted({letter for text in texts for letter in _joined(text)})
-        self._specials = [pad_symbol, unk_symbol, *[bos_symbol] * self.add_bos, *[eos_symbol] * self.add_eos]
-        self.idx2token = [*self._specials, *letters]
+        self.idx2token = specials + letters
         self.token2idx = {token: number for number, token in enumerate(self.idx2token)}
-        self._ids = np.ones(
-            ord(letters[-1]) + 2 if letters else 1, np.int64
-        )  # By code point. The last is for all higher.
-        self._ids[list(map(ord, letters))] = np.arange(len(self._specials), len(self.idx2token))
+        points = [ord(letter) for letter in letters]
+        self._ids = np.full(max(points, default=0) + 2, _UNKNOWN, np.int64)  # By code point; the last for all higher.
+        self._ids[points] = np.arange(len(specials), len(self.idx2token))
 
     def __len__(self) -> int:
         return len(self.idx2token)
 
-    def _letters(self, text: str) -> Ints:
-        return np.asarray(
-            self._ids.take(np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32), mode="clip")
-        )
+    def _letter_ids(self, text: str) -> Ints:
+        points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+        return np.asarray(self._ids.take(points, mode="clip"))
 
     def encode(self, text: Text) -> list[int]:
-        return [*[2] * self.add_bos, *self._letters(_joined(text)).tolist(), *[len(self._specials) - 1] * self.add_eos]
+        return [*self._before, *self._letter_ids(_joined(text)).tolist(), *self._after]
 
     def __call__(self, texts: Iterable[Text]) -> tuple[Tensor, Tensor]:
         """int64 (B, T), and int32 lengths that count bos and eos."""
         joined = [_joined(text) for text in texts]
-        sizes = np.array([len(text) for text in joined], np.int32)
-        lens = sizes + self.add_bos + self.add_eos
-        out = np.zeros((len(joined), lens.max(initial=0)), np.int64)
-        body = out[:, int(self.add_bos) :]
-        body[np.arange(body.shape[1]) < sizes[:, None]] = self._letters("".join(joined))
-        out[:, : int(self.add_bos)] = 2
+        letters = np.array([len(text) for text in joined], np.int32)
+        lens = letters + len(self._before) + len(self._after)
+        tokens = np.full((len(joined), lens.max(initial=0)), _PAD, np.int64)
+        body = tokens[:, len(self._before) :]
+        body[np.arange(body.shape[1]) < letters[:, None]] = self._letter_ids("".join(joined))
+        if self.add_bos:
+            tokens[:, :1] = self._before[0]
         if self.add_eos:
-            out[np.arange(len(out)), lens - 1] = len(self._specials) - 1
-        return torch.from_numpy(out), torch.from_numpy(lens)
+            tokens[np.arange(len(tokens)), lens - 1] = self._after[0]
+        return torch.from_numpy(tokens), torch.from_numpy(lens)
 
-    def inverse(self, tokens: Any, tokens_lens: Any) -> list[str]:
+    def inverse(self, tokens: Tensor | ArrayLike, tokens_lens: Tensor | ArrayLike) -> list[str]:
         """The texts again, without padding, bos and eos."""
-        rows = zip(torch.as_tensor(tokens).tolist(), torch.as_tensor(tokens_lens).tolist(), strict=True)
-        return [
-            "".join([self.idx2token[token] for token in row[self.add_bos : length - self.add_eos]])
-            for row, length in rows
-        ]
+        rows = torch.as_tensor(tokens).tolist()
+        lens = torch.as_tensor(tokens_lens).tolist()
+        texts = []
+        for row, length in zip(rows, lens, strict=True):
+            body = row[len(self._before) : length - len(self._after)]
+            texts.append("".join([self.idx2token[token] for token in body]))
+        return texts

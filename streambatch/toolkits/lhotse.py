@@ -1,13 +1,13 @@
 """Lhotse's batch shapes, as `collate_fn`s: K2 speech recognition, unsupervised and diarization."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from streambatch.arrays import Ints
+from streambatch.arrays import Floats
 from streambatch.collate.arrays import IGNORE_INDEX
 from streambatch.errors import ExampleError, OptionError, choices
 from streambatch.fields.infer import sequence_names
@@ -22,10 +22,20 @@ def supervision_to_frames(
 ) -> tuple[int, int]:
     """First frame and number of frames. Half a frame rounds up, and the span is clipped to `max_frames`."""
     hop = round(frame_shift * sampling_rate)
-    start, count = ((round(supervision[name] * sampling_rate) + hop // 2) // hop for name in ("start", "duration"))
-    limit = start + count if max_frames is None else max_frames
-    first, last = (min(max(frame, 0), max(limit, 0)) for frame in (start, start + count))
+
+    def frames(seconds: float) -> int:
+        return (round(seconds * sampling_rate) + hop // 2) // hop
+
+    start = frames(supervision["start"])
+    stop = start + frames(supervision["duration"])
+    limit = stop if max_frames is None else max_frames
+    first = max(min(start, limit), 0)
+    last = max(min(stop, limit), 0)
     return first, last - first
+
+
+def _numbered(speakers: Iterable[str]) -> dict[str, int]:
+    return {name: row for row, name in enumerate(sorted(set(speakers)))}
 
 
 def speakers_feature_mask(
@@ -34,50 +44,75 @@ def speakers_feature_mask(
     frame_shift: float,
     speaker_to_idx_map: Mapping[str, int] | None = None,
     min_speaker_dim: int | None = None,
-) -> Ints:
+) -> Floats:
     """float64 (S, T): 1 where a speaker talks. Speakers follow the map, or else their names' order."""
-    if not all(segment.get("speaker") is not None for segment in supervisions):
+    if any(segment.get("speaker") is None for segment in supervisions):
         raise ExampleError("A supervision has no speaker. Add one to each.")
-    rows = speaker_to_idx_map or {name: row for row, name in enumerate(sorted({s["speaker"] for s in supervisions}))}
-    mask = np.zeros((max(max(rows.values(), default=-1) + 1, min_speaker_dim or 0), num_frames))
+    rows = speaker_to_idx_map or _numbered(segment["speaker"] for segment in supervisions)
+    speakers = max(rows.values(), default=-1) + 1
+    mask = np.zeros((max(speakers, min_speaker_dim or 0), num_frames))
     for segment in supervisions:
-        if segment["speaker"] not in rows:
-            raise OptionError(
-                f"The speaker {segment['speaker']!r} is not among the global ones. {choices(segment['speaker'], rows)}"
-            )
-        low, high = (
-            max(round(time / frame_shift), 0)
-            for time in (segment["start"], round(segment["start"] + segment["duration"], 8))
-        )
-        mask[rows[segment["speaker"]], low:high] = 1
+        speaker = segment["speaker"]
+        if speaker not in rows:
+            raise OptionError(f"The speaker {speaker!r} is not among the global ones. {choices(speaker, rows)}")
+        end = round(segment["start"] + segment["duration"], 8)  # As Lhotse rounds it.
+        first = max(round(segment["start"] / frame_shift), 0)
+        last = max(round(end / frame_shift), 0)
+        mask[rows[speaker], first:last] = 1
     return mask
 
 
-def _row_lens(batch: Mapping[str, Any], name: str) -> list[int]:
-    """The frames in use in each row."""
+class _Piece(NamedTuple):
+    """Where one example's frames lie in a batch."""
+
+    row: int
+    offset: int
+    length: int
+
+
+def _pieces(batch: Mapping[str, Any], name: str) -> list[_Piece]:
+    lens = batch[f"{name}_lens"].tolist()
     if "cu_seqlens" not in batch:
-        return list(batch[f"{name}_lens"].tolist())
+        return [_Piece(row, 0, length) for row, length in enumerate(lens)]
     if "rows" not in batch:
         raise OptionError("This batch shape needs rows. Give sb.Packing a row_frames.")
-    return list(
-        dict(
-            zip(batch["rows"].tolist(), (batch[f"{name}_offsets"] + batch[f"{name}_lens"]).tolist(), strict=True)
-        ).values()
-    )
+    return list(map(_Piece, batch["rows"].tolist(), batch[f"{name}_offsets"].tolist(), lens))
+
+
+def _row_lens(pieces: Sequence[_Piece]) -> list[int]:
+    """The frames in use in each row, which ends with its last piece."""
+    ends = {piece.row: piece.offset + piece.length for piece in pieces}
+    return list(ends.values())
+
+
+def _int32(values: Sequence[int]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.int32)
 
 
 def _cuts(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
     """For each example: its key, and its texts and values."""
     count = len(batch["keys"])
-    columns = {
-        name: value
-        for name, value in batch.items()
-        if isinstance(value, list) and len(value) == count and name != "keys"
-    }
-    columns |= {name: value.tolist() for name, value in batch.items() if getattr(value, "shape", ()) == (count,)}
-    return [
-        {"key": key, **{name: column[at] for name, column in columns.items()}} for at, key in enumerate(batch["keys"])
-    ]
+    columns = {"key": batch["keys"]}
+    for name, value in batch.items():
+        if isinstance(value, list) and len(value) == count and name != "keys":
+            columns[name] = value
+    for name, value in batch.items():
+        if getattr(value, "shape", ()) == (count,):
+            columns[name] = value.tolist()
+    return [{name: column[example] for name, column in columns.items()} for example in range(count)]
+
+
+class _Supervision(NamedTuple):
+    example: int
+    row: int
+    start: int
+    length: int
+    text: str | None
+
+
+def _example_at(pieces: Sequence[_Piece], row: int, frame: int) -> int:
+    """The example that holds a frame of a packed row. The frame may have been rounded down by one."""
+    return max(at for at, piece in enumerate(pieces) if piece.row == row and piece.offset <= frame + 1)
 
 
 @dataclass(frozen=True)
@@ -86,76 +121,82 @@ class K2Collater:
 
     Supervisions come from the field of that name, or else each example's `text` spans it. The lead gives
     `start_frame` and `num_frames`, or if it is audio, `start_sample` and `num_samples`.
+
+    Args:
+        frame_shift: The seconds between two frames of features.
+        sampling_rate: Of the audio, or of the audio that the features were computed from.
+        return_cuts: Adds `cut`: for each supervision, a dict with its example's key, texts and values.
+        audio: Whether the lead is audio. By default it is if its shape is (B, T).
     """
 
     frame_shift: float = 0.01
     sampling_rate: int = 16_000
     _: KW_ONLY
     return_cuts: bool = False
-    audio: bool | None = None  # By default, a lead of shape (B, T) is audio.
+    audio: bool | None = None
 
     def __call__(self, given: Mapping[str, Any]) -> Batch:
         lead = sequence_names(given)[0]
-        batch = Batch(given) if "cu_seqlens" in given else Batch(given).longest_first(lead)[0]
-        audio, lens = batch[lead].ndim == 2 if self.audio is None else self.audio, _row_lens(batch, lead)
-        shift, rows = (
-            1 / self.sampling_rate if audio else self.frame_shift,
-            batch.get("rows", torch.arange(len(lens))).tolist(),
-        )
-        offsets = batch.get(f"{lead}_offsets", torch.zeros(len(lens), dtype=torch.int64)).tolist()
-        entries: list[tuple[int, int, int, str | None, int]] = []  # Row, start, count, text and example.
+        batch = Batch(given)
+        if "cu_seqlens" not in batch:
+            batch, _ = batch.longest_first(lead)
+        is_audio = batch[lead].ndim == 2 if self.audio is None else self.audio
+        found = self._supervisions(batch, _pieces(batch, lead), is_audio=is_audio)
+        unit = "sample" if is_audio else "frame"
+        supervisions: dict[str, Any] = {
+            "sequence_idx": _int32([one.row for one in found]),
+            f"start_{unit}": _int32([one.start for one in found]),
+            f"num_{unit}s": _int32([one.length for one in found]),
+            "text": [one.text for one in found],
+        }
+        if self.return_cuts:
+            cuts = _cuts(batch)
+            supervisions["cut"] = [cuts[one.example] for one in found]
+        return Batch(inputs=batch[lead], supervisions=supervisions, keys=batch["keys"], repeated=batch.get("repeated"))
+
+    def _supervisions(self, batch: Batch, pieces: Sequence[_Piece], *, is_audio: bool) -> list[_Supervision]:
         if "supervisions" in batch:
-            for row, segments in enumerate(batch["supervisions"]):
-                for segment in segments:
-                    start, count = supervision_to_frames(segment, shift, self.sampling_rate, lens[row])
-                    example = (
-                        max(at for at, own in enumerate(rows) if own == row and offsets[at] <= start + 1)
-                        if "rows" in batch
-                        else row
-                    )
-                    # A length in frames is rounded, by up to half a frame.
-                    if not -_OVERRUN <= segment["start"] <= (lens[row] + 0.5) * shift + _OVERRUN - segment["duration"]:
-                        raise ExampleError(
-                            f"Example {batch['keys'][example]!r}: the supervision {segment} reaches outside its "
-                            f"{lens[row] * shift:g} s. Trim it, or check frame_shift and sampling_rate."
-                        )
-                    entries.append((row, start, count, segment.get("text"), example))
-        elif isinstance(batch.get("text"), list):
-            entries = list(
-                zip(rows, offsets, batch[f"{lead}_lens"].tolist(), batch["text"], range(len(rows)), strict=True)
-            )
-        else:
+            shift = 1 / self.sampling_rate if is_audio else self.frame_shift
+            return list(self._timed(batch, pieces, shift))
+        if not isinstance(batch.get("text"), list):
             raise OptionError(
                 f"K2Collater needs a field called 'supervisions' or 'text', but the batch has {list(batch)}."
             )
-        names = ("sequence_idx", *(("start_sample", "num_samples") if audio else ("start_frame", "num_frames")))
-        supervisions: dict[str, Any] = {
-            name: torch.tensor([entry[at] for entry in entries], dtype=torch.int32) for at, name in enumerate(names)
-        }
-        supervisions["text"] = [entry[3] for entry in entries]
-        if self.return_cuts:
-            cuts = _cuts(batch)
-            supervisions["cut"] = [cuts[entry[4]] for entry in entries]
-        return Batch(inputs=batch[lead], supervisions=supervisions, keys=batch["keys"], repeated=batch.get("repeated"))
+        return [
+            _Supervision(example, piece.row, piece.offset, piece.length, batch["text"][example])
+            for example, piece in enumerate(pieces)
+        ]
+
+    def _timed(self, batch: Batch, pieces: Sequence[_Piece], shift: float) -> Iterator[_Supervision]:
+        lens = _row_lens(pieces)
+        for row, segments in enumerate(batch["supervisions"]):
+            latest_end = (lens[row] + 0.5) * shift + _OVERRUN  # A length in frames is rounded, by up to half a frame.
+            for segment in segments:
+                start, length = supervision_to_frames(segment, shift, self.sampling_rate, lens[row])
+                example = _example_at(pieces, row, start) if "rows" in batch else row
+                if not -_OVERRUN <= segment["start"] <= latest_end - segment["duration"]:
+                    raise ExampleError(
+                        f"Example {batch['keys'][example]!r}: the supervision {segment} reaches outside its "
+                        f"{lens[row] * shift:g} s. Trim it, or check frame_shift and sampling_rate."
+                    )
+                yield _Supervision(example, row, start, length, segment.get("text"))
 
 
 def unsupervised(batch: Mapping[str, Any]) -> Batch:
     """`cuts`, and the lead as `audio` if it is (B, T), else as `features`, with int32 lengths."""
     lead = sequence_names(batch)[0]
     name = "audio" if batch[lead].ndim == 2 or lead == "audio" else "features"
-    return Batch(
-        {
-            "cuts": _cuts(batch),
-            name: batch[lead],
-            f"{name}_lens": torch.tensor(_row_lens(batch, lead), dtype=torch.int32),
-        }
-    )
+    lens = _row_lens(_pieces(batch, lead))
+    return Batch({"cuts": _cuts(batch), name: batch[lead], f"{name}_lens": _int32(lens)})
 
 
 class DiarizationCollater:
     """`features`, `features_lens` and `speaker_activity` (B, S, T), with -100 for absent speakers and padding.
 
-    With `speakers`, a list or a map to row numbers, every example has a row for each of them.
+    Args:
+        frame_shift: The seconds between two frames of features.
+        min_speaker_dim: The least number of speakers' rows that each example has.
+        speakers: Names, or a map from names to row numbers. With them, every example has a row for each.
     """
 
     def __init__(
@@ -165,12 +206,9 @@ class DiarizationCollater:
         min_speaker_dim: int | None = None,
         speakers: Iterable[str] | Mapping[str, int] | None = None,
     ) -> None:
-        self.frame_shift, self.min_speaker_dim = frame_shift, min_speaker_dim
-        self.speakers = (
-            speakers
-            if isinstance(speakers, Mapping | None)
-            else {name: row for row, name in enumerate(sorted(set(speakers)))}
-        )
+        self.frame_shift = frame_shift
+        self.min_speaker_dim = min_speaker_dim
+        self.speakers = speakers if isinstance(speakers, Mapping | None) else _numbered(speakers)
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
         if "supervisions" not in batch:
@@ -178,17 +216,19 @@ class DiarizationCollater:
                 f"DiarizationCollater needs a field called 'supervisions', but the batch has {list(batch)}."
             )
         lead = sequence_names(batch)[0]
-        lens = _row_lens(batch, lead)
+        lens = _row_lens(_pieces(batch, lead))
         masks = [
             speakers_feature_mask(segments, length, self.frame_shift, self.speakers, self.min_speaker_dim)
             for segments, length in zip(batch["supervisions"], lens, strict=True)
         ]
-        activity = np.full((len(masks), max(map(len, masks)), batch[lead].shape[1]), float(IGNORE_INDEX))
-        for row, mask in zip(activity, masks, strict=True):
-            row[: len(mask), : mask.shape[1]] = mask
+        most_speakers = max(map(len, masks))
+        activity = np.full((len(masks), most_speakers, batch[lead].shape[1]), float(IGNORE_INDEX))
+        for row, mask in enumerate(masks):
+            speakers, frames = mask.shape
+            activity[row, :speakers, :frames] = mask
         return Batch(
             features=batch[lead],
-            features_lens=torch.tensor(lens, dtype=torch.int32),
+            features_lens=_int32(lens),
             speaker_activity=torch.from_numpy(activity),
             keys=batch["keys"],
             repeated=batch.get("repeated"),

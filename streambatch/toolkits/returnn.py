@@ -12,8 +12,11 @@ def collate_batch(batch: Mapping[str, Any]) -> Batch:
     """A `collate_fn` that names lengths `<key>:seq_len` (int32) and keys `seq_tag`, as RETURNN's torch engine does."""
     out = Batch()
     for name, value in batch.items():
-        if name.endswith("_lens") and name[:-5] in batch:
-            out[f"{name[:-5]}:seq_len"] = value.to(torch.int32)
+        sequence = name.removesuffix("_lens")
+        if name.endswith("_lens") and sequence in batch:
+            out[f"{sequence}:seq_len"] = value.to(torch.int32)
+        elif name == "keys":
+            out["seq_tag"] = value
         else:
-            out["seq_tag" if name == "keys" else name] = value
+            out[name] = value
     return out
