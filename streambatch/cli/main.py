@@ -13,29 +13,36 @@ from streambatch import __version__
 from streambatch.errors import Error, OptionError
 
 _EXIT = "Exit status: 0 done, 1 bad or unreachable data, 2 a wrong option, 130 interrupted."
+_DONE = 0
+_BAD_DATA = 1
+_WRONG_OPTION = 2
+_INTERRUPTED = 130
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def _size(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)i?b?", text.lower())):
+    size = re.fullmatch(r"(?P<number>\d+(?:\.\d+)?)\s*(?P<unit>[kmgt]?)i?b?", text.lower())
+    if not size:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write 500MB, 2G or a number of bytes.")
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+    return int(float(size["number"]) * _UNITS[size["unit"]])
 
 
-def _frames(text: str) -> Any:
+def _frames(text: str) -> float | dict[str, float]:
     """A number, or name=number pairs separated by commas."""
     try:
-        return (
-            {name: float(value) for name, value in (pair.split("=") for pair in text.split(","))}
-            if "=" in text
-            else float(text)
-        )
+        if "=" not in text:
+            return float(text)
+        pairs = [pair.split("=") for pair in text.split(",")]
+        return {name: float(number) for name, number in pairs}
     except ValueError:
         raise argparse.ArgumentTypeError(
             f"{text!r} is neither a number nor pairs such as audio=3200000,tokens=4000."
         ) from None
 
 
-def _options(text: str) -> Any:
+def _options(text: str) -> dict[str, Any]:
     try:
         return dict(json.loads(text))
     except (ValueError, TypeError):
@@ -128,6 +135,49 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     _parallel(parser)
 
 
+def _index(parser: argparse.ArgumentParser) -> None:
+    _reading(parser, fields=False)
+    parser.add_argument("--force", action="store_true", help="replace indexes that exist")
+    _parallel(parser)
+
+
+def _inspect(parser: argparse.ArgumentParser) -> None:
+    _reading(parser)
+    parser.add_argument("--key", help="show this one example")
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    _reading(parser, fields=False)
+    _parallel(parser, ray=False)
+
+
+def _plan(parser: argparse.ArgumentParser) -> None:
+    _reading(parser)
+    _batching(parser)
+    parser.add_argument("--world-size", type=int, default=1, metavar="N")
+    parser.add_argument("--workers", type=int, default=4, metavar="N", help="per rank, for the memory estimate")
+    parser.add_argument("--tail", default="split", choices=("split", "drop", "uneven"))
+    parser.add_argument("--epoch", type=int, default=0)
+    parser.add_argument("--plot", metavar="FILE", help="draw the lengths and some batches (needs the plot extra)")
+
+
+def _bench(parser: argparse.ArgumentParser) -> None:
+    _reading(parser)
+    _batching(parser)
+    parser.add_argument("--workers", type=int, default=2, metavar="N")
+    parser.add_argument("--seconds", type=float, default=5, help="at most this long for each measurement")
+
+
+def _stats(parser: argparse.ArgumentParser) -> None:
+    _reading(parser)
+    parser.add_argument("--out", metavar="FILE", help="write them to this JSON file")
+    parser.add_argument("--workers", type=int, default=0, metavar="N")
+
+
+def _demo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workers", type=int, default=2, metavar="N")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="streambatch", description="Make, look into and time shards for streambatch.", epilog=_EXIT
@@ -136,63 +186,63 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str) -> argparse.ArgumentParser:
-        own = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", epilog=_EXIT)
+        sentence = f"{purpose[0].upper()}{purpose[1:]}."
+        own = commands.add_parser(name, help=purpose, description=sentence, epilog=_EXIT)
         own.add_argument("--json", action="store_true", help="print the result as JSON")
         if name != "demo":
             own.add_argument("--storage-options", type=_options, default={}, metavar="JSON", help="for URLs")
         return own
 
     _convert(command("convert", "turn a corpus into indexed shards"))
-    _reading(own := command("index", "write an index beside each shard"), fields=False)
-    own.add_argument("--force", action="store_true", help="replace indexes that exist")
-    _parallel(own)
-    _reading(own := command("inspect", "show the fields and lengths of shards, and the code that loads them"))
-    own.add_argument("--key", help="show this one example")
-    _reading(own := command("check", "decode everything, and list each bad example"), fields=False)
-    _parallel(own, ray=False)
-    _reading(own := command("plan", "show the batches of an epoch without reading them"))
-    _batching(own)
-    own.add_argument("--world-size", type=int, default=1, metavar="N")
-    own.add_argument("--workers", type=int, default=4, metavar="N", help="per rank, for the memory estimate")
-    own.add_argument("--tail", default="split", choices=("split", "drop", "uneven"))
-    own.add_argument("--epoch", type=int, default=0)
-    own.add_argument("--plot", metavar="FILE", help="draw the lengths and some batches (needs the plot extra)")
-    _reading(own := command("bench", "time shards, and say whether reading, decoding or collating is the limit"))
-    _batching(own)
-    own.add_argument("--workers", type=int, default=2, metavar="N")
-    own.add_argument("--seconds", type=float, default=5, help="at most this long for each measurement")
-    _reading(own := command("stats", "compute the mean and deviation of features, for sb.Normalize"))
-    own.add_argument("--out", metavar="FILE", help="write them to this JSON file")
-    own.add_argument("--workers", type=int, default=0, metavar="N")
-    own = command("demo", "make a small corpus, convert it and stream it")
-    own.add_argument("--workers", type=int, default=2, metavar="N")
+    _index(command("index", "write an index beside each shard"))
+    _inspect(command("inspect", "show the fields and lengths of shards, and the code that loads them"))
+    _check(command("check", "decode everything, and list each bad example"))
+    _plan(command("plan", "show the batches of an epoch without reading them"))
+    _bench(command("bench", "time shards, and say whether reading, decoding or collating is the limit"))
+    _stats(command("stats", "compute the mean and deviation of features, for sb.Normalize"))
+    _demo(command("demo", "make a small corpus, convert it and stream it"))
     return parser
+
+
+def _print(text: str) -> None:
+    """In UTF-8, whatever the locale is."""
+    if hasattr(sys.stdout, "buffer"):
+        sys.stdout.buffer.write(f"{text}\n".encode(errors="replace"))
+    else:
+        print(text)
+    sys.stdout.flush()
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    command = importlib.import_module(f"streambatch.cli.{arguments.command}")
+    result = command.run(arguments)
+    if arguments.json:
+        _print(json.dumps(result, indent=1))
+    else:
+        text = "\n".join(command.show(result))
+        _print(_CONTROL_CHARACTERS.sub("?", text))  # A key or text from the data must not steer the terminal.
+    return _BAD_DATA if result.get("problems") else _DONE
+
+
+def _own_words(error: Exception) -> str:
+    """Without the traceback that a DataLoader puts before the message of a worker's error. It keeps only that text."""
+    kind = type(error)
+    name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+    return str(error).rpartition(f"\n{name}: ")[2].strip()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
-        command = importlib.import_module(f"streambatch.cli.{arguments.command}")
-        result = command.run(arguments)
-        # A key or text from the data must not steer the terminal.
-        text = (
-            json.dumps(result, indent=1)
-            if arguments.json
-            else re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", "\n".join(command.show(result)))
-        )
-        sys.stdout.buffer.write(f"{text}\n".encode(errors="replace")) if hasattr(sys.stdout, "buffer") else print(text)
-        sys.stdout.flush()
+        return _run(arguments)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again at exit.
+        return _DONE
     except (Error, OSError) as error:
-        message = str(error)
-        if "Original Traceback" in message:  # From a DataLoader worker, which wraps it in a traceback.
-            message = message.rpartition(f"{type(error).__name__}: ")[2].strip()
+        message = _own_words(error)
         print(f"streambatch {arguments.command}: {message}", file=sys.stderr)
         if arguments.json:
             print(json.dumps({"error": message}))
-        return 2 if isinstance(error, OptionError) else 1
+        return _WRONG_OPTION if isinstance(error, OptionError) else _BAD_DATA
     except KeyboardInterrupt:
-        return 130
-    return 1 if result.get("problems") else 0
+        return _INTERRUPTED
