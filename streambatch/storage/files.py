@@ -23,6 +23,7 @@ Locations = Location | Iterable[Location]
 RECENT_SECONDS = 2  # Where times count whole seconds, a file this young may be rewritten and keep its time.
 
 _MOST_OPEN = 64
+_TO_THE_END = 2**62
 _NANOSECONDS = 10**9
 
 
@@ -60,7 +61,8 @@ class Shifted:
     """A source from some offset on."""
 
     def __init__(self, source: Ranges, start: int) -> None:
-        self._source, self._start = source, start
+        self._source = source
+        self._start = start
 
     def read(self, offset: int, size: int) -> Any:
         return self._source.read(self._start + offset, size)
@@ -83,9 +85,10 @@ class Blob(NamedTuple):
     def view(self) -> Any:
         return self.source.read(self.offset, self.size)
 
-    def read(self, offset: int = 0, size: int = 2**62) -> bytes:
+    def read(self, offset: int = 0, size: int = _TO_THE_END) -> bytes:
         """Up to `size` bytes from `offset`."""
-        size = size if offset + size <= self.size else self.size - offset
+        if offset + size > self.size:
+            size = self.size - offset
         return bytes(self.source.read(self.offset + offset, size)) if size > 0 else b""
 
     def open(self, buffer: int = 1 << 16) -> io.BufferedReader:
@@ -96,7 +99,8 @@ class BlobIO(io.RawIOBase):
     """A blob as a seekable file, for libraries that want one."""
 
     def __init__(self, blob: Blob) -> None:
-        self._blob, self._at = blob, 0
+        self._blob = blob
+        self._at = 0
 
     def readable(self) -> bool:
         return True
@@ -104,12 +108,17 @@ class BlobIO(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(offset + (0, self._at, self._blob.size)[whence], 0)
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_CUR:
+            offset += self._at
+        elif whence == io.SEEK_END:
+            offset += self._blob.size
+        self._at = max(offset, 0)
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        out = memoryview(buffer).cast("B")[: max(self._blob.size - self._at, 0)]
+        left = max(self._blob.size - self._at, 0)
+        out = memoryview(buffer).cast("B")[:left]
         if len(out):
             self._blob.source.read_into(self._blob.offset + self._at, out)
         self._at += len(out)
@@ -122,7 +131,9 @@ class File:
     remote = False
 
     def __init__(self, location: str, size: int, version: str) -> None:
-        self.location, self.size, self.version = location, size, version
+        self.location = location
+        self.size = size
+        self.version = version
 
     @property
     def name(self) -> str:
@@ -223,8 +234,10 @@ class LocalFile(File):
             self._verify(handle)
             self._held = handle
             _opened.append(weakref.ref(self))
-            if len(_opened) > _MOST_OPEN and (oldest := _opened.popleft()()):
-                oldest._held = None
+            if len(_opened) > _MOST_OPEN:
+                reference = _opened.popleft()
+                if oldest := reference():
+                    oldest._held = None
         return handle
 
     def _verify(self, handle: Handle) -> None:
@@ -237,8 +250,10 @@ class LocalFile(File):
 
     def cached(self, end: int) -> bool:
         handle = self.handle()
+        if not hasattr(os, "RWF_NOWAIT"):
+            return True
         try:
-            return not hasattr(os, "RWF_NOWAIT") or os.preadv(handle.fd, [bytearray(1)], end - 1, os.RWF_NOWAIT) > 0
+            return os.preadv(handle.fd, [bytearray(1)], end - 1, os.RWF_NOWAIT) > 0
         except OSError:  # It would wait, or the file system cannot tell.
             return False
 
@@ -251,7 +266,7 @@ class LocalFile(File):
         handle = self._held or self.handle()
         try:
             data = os.pread(handle.fd, size, offset)
-        except OSError:
+        except OSError:  # `read_into` tries again, and says what is wrong.
             data = b""
         return data if len(data) == size else super().read(offset, size)
 
@@ -261,6 +276,7 @@ class LocalFile(File):
             while (count := os.preadv(handle.fd, [out], offset)) < len(out):
                 if not count:
                     raise self.changed()
-                offset, out = offset + count, out[count:]
+                offset += count
+                out = out[count:]
         except OSError as error:
             raise ShardError(f"Cannot read {self.name}: {error.strerror}. Check the disk or mount.") from error

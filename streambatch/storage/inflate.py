@@ -21,6 +21,11 @@ from streambatch.storage.settings import Storage, digest, replacing
 
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
+_HEAD_BYTES = 512
+_READ_BYTES = 8 << 20
+_MOST_GZIP_RATIO = 1032  # The format allows no more.
+_UNKNOWN_SIZE = -1
+
 
 def _open_zstd(raw: Any) -> Any:
     return pa.CompressedInputStream(raw, "zstd")
@@ -49,11 +54,9 @@ def opener(head: bytes) -> Callable[[Any], Any] | None:
 def gunzip(blob: Blob) -> Blob:
     try:
         with gzip.open(io.BytesIO(blob.view())) as member:
+            may_be_bomb = blob.size * _MOST_GZIP_RATIO > bounds.INFLATED_BYTES
             # Counted first, so that a bomb costs no memory.
-            if (
-                blob.size * 1032 > bounds.INFLATED_BYTES
-                and member.seek(bounds.INFLATED_BYTES + 1) > bounds.INFLATED_BYTES
-            ):
+            if may_be_bomb and member.seek(bounds.INFLATED_BYTES + 1) > bounds.INFLATED_BYTES:
                 raise ExampleError(f"it inflates to over {bounds.INFLATED_BYTES:,} bytes. Store it uncompressed.")
             member.seek(0)
             return Blob.of(member.read())
@@ -65,9 +68,10 @@ class UnpackedFile(LocalFile):
     """A compressed or remote archive as a plain file in the bounded cache. It is made again if evicted."""
 
     def __init__(self, packed: File, storage: Storage, size: int | None = None) -> None:
-        self._packed, self._storage = packed, storage
+        self._packed = packed
+        self._storage = storage
         self.path = storage.path("payload", digest(packed.identity))
-        super().__init__(packed.location, -1 if size is None else size, packed.version)
+        super().__init__(packed.location, _UNKNOWN_SIZE if size is None else size, packed.version)
         if size is None:
             handle = self._open()
             self.size = os.fstat(handle.fd).st_size
@@ -80,7 +84,7 @@ class UnpackedFile(LocalFile):
         with self._storage.lock("unpack", self.path.name):
             with contextlib.suppress(FileNotFoundError):
                 handle = Handle(self.path)
-                if self.size in (-1, os.fstat(handle.fd).st_size):
+                if self.size in (_UNKNOWN_SIZE, os.fstat(handle.fd).st_size):
                     os.utime(handle.fd)
                     return handle
             handle = self._unpack(self.path)
@@ -88,13 +92,14 @@ class UnpackedFile(LocalFile):
         return handle
 
     def _unpack(self, path: Path) -> Handle:
-        packed, most = self._packed, max(bounds.INFLATED_BYTES, self._packed.size * bounds.INFLATION_RATIO)
-        raw = packed.blob().open(8 << 20)
-        inflate = opener(raw.peek(512)[:512])
+        packed = self._packed
+        most = max(bounds.INFLATED_BYTES, packed.size * bounds.INFLATION_RATIO)
+        raw = packed.blob().open(_READ_BYTES)
+        inflate = opener(raw.peek(_HEAD_BYTES)[:_HEAD_BYTES])
         with replacing(path) as out, inflate(raw) if inflate else raw as source:
             while True:
                 try:
-                    piece = source.read(8 << 20)
+                    piece = source.read(_READ_BYTES)
                 except DAMAGE as error:
                     raise ShardError(f"{packed.name} is cut or damaged: {error}. Fetch or write it again.") from error
                 if not piece:

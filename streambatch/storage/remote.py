@@ -2,11 +2,11 @@
 
 import contextlib
 import email.utils
-import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 import xxhash
@@ -15,12 +15,12 @@ from streambatch.errors import Error, ShardError
 from streambatch.storage.files import RECENT_SECONDS, File, public_name
 from streambatch.storage.identity import content_hash
 from streambatch.storage.settings import Storage, digest, replacing
-from streambatch.storage.transports import Changed, Transport, transport
+from streambatch.storage.transports import ETAG, SLOWEST, Changed, Stat, Transport, transport
 
 T = TypeVar("T")
 
 _CACHE_BLOCK = 1 << 20
-_SLOWEST = 50_000  # Bytes a second. A slower body counts as stalled.
+_CHECKSUM_BYTES = 8  # Before the data of a cached block.
 _PROGRESS = 1024  # Bytes that an attempt must bring to earn new tries.
 _FINAL = (PermissionError, TypeError)  # Wrong credentials or options, which no retry mends.
 _PAUSE_SECONDS = 0.05
@@ -63,8 +63,39 @@ def retrying(location: str, link: Transport, action: Callable[[], T], progress: 
 
 def _is_recent(version: str) -> bool:
     """Whether a version is an HTTP date, and of just now."""
-    date = None if version.startswith("etag:") else email.utils.parsedate_tz(version)
+    date = None if version.startswith(ETAG) else email.utils.parsedate_tz(version)
     return date is not None and abs(time.time() - email.utils.mktime_tz(date)) <= RECENT_SECONDS
+
+
+class _BlockCache:
+    """The blocks of one remote file that are kept on disk."""
+
+    def __init__(self, storage: Storage, name: str) -> None:
+        self._storage = storage
+        self._name = name
+
+    def _path(self, block: int) -> Path:
+        return self._storage.path("payload", f"{self._name}-{block}")
+
+    def get(self, block: int) -> memoryview | None:
+        """None if it is missing or damaged."""
+        path = self._path(block)
+        with contextlib.suppress(OSError):
+            stored = memoryview(path.read_bytes())
+            data = stored[_CHECKSUM_BYTES:]
+            if xxhash.xxh3_64_digest(data) == stored[:_CHECKSUM_BYTES]:
+                os.utime(path)  # Eviction goes by this time.
+                return data
+        return None
+
+    def put(self, block: int, data: memoryview) -> None:
+        size = _CHECKSUM_BYTES + len(data)
+        if size > self._storage.cap:
+            return
+        path = self._path(block)
+        with self._storage.lock("block", path.name), replacing(path) as file:
+            file.writelines([xxhash.xxh3_64_digest(data), data])
+        self._storage.make_room(size, path)
 
 
 class RemoteFile(File):
@@ -78,7 +109,8 @@ class RemoteFile(File):
     @staticmethod
     def at(location: str, storage: Storage) -> "RemoteFile":
         link = transport(location, storage)
-        return RemoteFile(location, *retrying(location, link, lambda: link.stat(location)), storage)
+        stat = retrying(location, link, lambda: link.stat(location))
+        return RemoteFile(location, stat.size, stat.version, storage)
 
     @property
     def stamp(self) -> str | None:
@@ -87,22 +119,25 @@ class RemoteFile(File):
     @property
     def _address(self) -> str:
         # With an ETag, a URL that is signed anew still names the same bytes.
-        return self.name if self.version.startswith("etag:") else digest(self.location)
+        return self.name if self.version.startswith(ETAG) else digest(self.location)
 
     def _content_hash(self) -> str:
         uncached = replace(self._storage, cache_bytes=None)  # Cached blocks go by this very hash.
         return content_hash(RemoteFile(self.location, self.size, self.version, uncached))
 
     def _fetch(self, offset: int, out: memoryview) -> None:
-        link, done = transport(self.location, self._storage), 0
+        link = transport(self.location, self._storage)
+        wanted = Stat(self.size, self.version)
+        done = 0
 
         def attempt() -> None:
             nonlocal done
-            began, before = time.monotonic(), done
-            for piece in link.get(self.location, offset + done, offset + len(out), (self.size, self.version)):
+            deadline = time.monotonic() + link.timeout
+            for piece in link.get(self.location, offset + done, offset + len(out), wanted):
                 out[done : done + len(piece)] = piece
                 done += len(piece)
-                if done < len(out) and time.monotonic() - began > link.timeout + (done - before) / _SLOWEST:
+                deadline += len(piece) / SLOWEST
+                if done < len(out) and time.monotonic() > deadline:
                     raise TimeoutError("the body trickles")
             if done < len(out):
                 raise ConnectionError(f"the body ended after {done} of {len(out)} bytes")
@@ -117,40 +152,41 @@ class RemoteFile(File):
             raise self.changed()
         if not len(out):
             return
-        if not self._storage.cache_bytes:
-            return self._fetch(offset, out)
-        blocks = range(offset // _CACHE_BLOCK, -(-(offset + len(out)) // _CACHE_BLOCK))
-        for block, data in zip(blocks, self._blocks(blocks), strict=True):
-            start = block * _CACHE_BLOCK
-            piece = data[max(offset - start, 0) : offset + len(out) - start]
-            out[max(start - offset, 0) :][: len(piece)] = piece
-        return None
+        if self._storage.cache_bytes:
+            self._read_through_cache(offset, out)
+        else:
+            self._fetch(offset, out)
+
+    def _read_through_cache(self, offset: int, out: memoryview) -> None:
+        first, skip = divmod(offset, _CACHE_BLOCK)
+        last = (offset + len(out) - 1) // _CACHE_BLOCK
+        for data in self._blocks(range(first, last + 1)):
+            piece = data[skip : skip + len(out)]
+            out[: len(piece)] = piece
+            out = out[len(piece) :]
+            skip = 0
 
     def _blocks(self, blocks: range) -> Iterator[memoryview]:
         """These blocks from the disk cache. Each run of missing ones is fetched in one request, and kept."""
-        storage, name = self._storage, digest(self.identity)
-
-        def cached(block: int) -> memoryview | None:
-            path = storage.path("payload", f"{name}-{block}")
-            with contextlib.suppress(OSError):
-                data = memoryview(path.read_bytes())
-                if xxhash.xxh3_64_digest(data[8:]) == data[:8]:
-                    os.utime(path)
-                    return data[8:]
-            return None
-
-        for missing, found in itertools.groupby(((n, cached(n)) for n in blocks), key=lambda pair: pair[1] is None):
-            run = list(found)
-            if not missing:
-                yield from (data for _, data in run if data is not None)
-                continue
-            start = run[0][0] * _CACHE_BLOCK
-            fetched = memoryview(bytearray(min(len(run) * _CACHE_BLOCK, self.size - start)))
-            self._fetch(start, fetched)
-            for at, (block, _) in enumerate(run):
-                data, path = fetched[at * _CACHE_BLOCK :][:_CACHE_BLOCK], storage.path("payload", f"{name}-{block}")
-                if len(data) + 8 <= (storage.cache_bytes or 0):
-                    with storage.lock("block", path.name), replacing(path) as file:
-                        file.writelines([xxhash.xxh3_64_digest(data), data])
-                    storage.make_room(len(data) + 8, path)
+        cache = _BlockCache(self._storage, digest(self.identity))
+        first_missing = blocks.start
+        for block in blocks:
+            data = cache.get(block)
+            if data is not None:
+                yield from self._fetch_blocks(range(first_missing, block), cache)
                 yield data
+                first_missing = block + 1
+        yield from self._fetch_blocks(range(first_missing, blocks.stop), cache)
+
+    def _fetch_blocks(self, blocks: range, cache: _BlockCache) -> Iterator[memoryview]:
+        if not blocks:
+            return
+        start = blocks.start * _CACHE_BLOCK
+        stop = min(blocks.stop * _CACHE_BLOCK, self.size)
+        rest = memoryview(bytearray(stop - start))
+        self._fetch(start, rest)
+        for block in blocks:
+            data = rest[:_CACHE_BLOCK]
+            rest = rest[_CACHE_BLOCK:]
+            cache.put(block, data)
+            yield data

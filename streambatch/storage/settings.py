@@ -3,13 +3,12 @@
 import contextlib
 import errno
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import filelock
 import platformdirs
@@ -18,6 +17,9 @@ import xxhash
 from streambatch.errors import Error
 
 _CACHE_BYTES = 32 << 30
+_EVICTED_TO = 0.9  # Of the cap, so that the folder is not scanned again for the next file.
+_ABANDONED_SECONDS = 600  # A partial file that is so much older than the newest has lost its writer.
+_LOCK_DIGITS = 3  # Names share locks, so that lock files do not pile up.
 
 
 def digest(*parts: object) -> str:
@@ -50,6 +52,36 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
+class _Cached(NamedTuple):
+    used: float  # When it last was.
+    size: int
+    path: Path
+
+
+def _cached_files(folder: Path) -> list[_Cached]:
+    """The least recently used first."""
+    files = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(FileNotFoundError):
+            status = entry.stat()
+            files.append(_Cached(status.st_mtime, status.st_size, Path(entry.path)))
+    return sorted(files)
+
+
+def _evict(keep: Path, most_bytes: float) -> int:
+    """Removes old files from the folder of `keep`, and returns the bytes that are left."""
+    files = _cached_files(keep.parent)
+    total = sum(file.size for file in files)
+    for file in files:
+        if total <= most_bytes:
+            break
+        being_written = is_partial(file.path.name) and file.used > files[-1].used - _ABANDONED_SECONDS
+        if file.path != keep and not being_written:
+            file.path.unlink(missing_ok=True)
+            total -= file.size
+    return total
+
+
 @dataclass(frozen=True)
 class Storage:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # They may hold credentials.
@@ -62,10 +94,12 @@ class Storage:
     def folder(self) -> Path:
         chosen = self.cache_dir or os.environ.get("STREAMBATCH_CACHE")
         spare = Path(tempfile.gettempdir(), f"streambatch-{os.getuid()}")  # For a read-only home.
-        for folder in [Path(chosen).expanduser()] if chosen else [platformdirs.user_cache_path("streambatch"), spare]:
+        folders = [Path(chosen).expanduser()] if chosen else [platformdirs.user_cache_path("streambatch"), spare]
+        for folder in folders:
             with contextlib.suppress(OSError):
                 folder.mkdir(mode=0o777 if chosen else 0o700, parents=True, exist_ok=True)
-                if os.access(folder, os.W_OK) and (folder != spare or folder.lstat().st_uid == os.getuid()):
+                is_planted = folder == spare and folder.lstat().st_uid != os.getuid()  # By another user.
+                if os.access(folder, os.W_OK) and not is_planted:
                     return folder.absolute()
         raise Error(f"Cannot write to the cache folder {folder}. Name another with cache_dir= or STREAMBATCH_CACHE.")
 
@@ -81,7 +115,7 @@ class Storage:
     @contextlib.contextmanager
     def lock(self, kind: str, name: str) -> Iterator[None]:
         """Excludes other processes and threads. The system releases it if the holder is killed."""
-        lock = filelock.FileLock(self.path("locks", f"{kind}-{digest(name)[:3]}"))
+        lock = filelock.FileLock(self.path("locks", f"{kind}-{digest(name)[:_LOCK_DIGITS]}"))
         try:
             lock.acquire(poll_interval=0.01)
         except OSError as error:
@@ -113,21 +147,12 @@ class Storage:
 
     def make_room(self, added: int, keep: Path) -> None:
         """Counts `added` bytes of cached payload, and evicts the least recently used files when over the cap."""
-        cap = self.cap
         ledger = self.path("locks", "payload-bytes")
         with self.lock("payload", ""):
             noted = ledger.read_text() if ledger.exists() else ""
-            total = int(noted) + added if noted.isdecimal() else cap + 1
-            if total > cap:
-                files = []
-                for entry in os.scandir(keep.parent):
-                    with contextlib.suppress(FileNotFoundError):
-                        files.append((entry.stat().st_mtime, entry.stat().st_size, Path(entry.path)))
-                total, newest = sum(size for _, size, _ in files), max((time for time, _, _ in files), default=0)
-                for time, size, path in sorted(files):
-                    being_written = re.match(r"\..*\.partial", path.name) and time > newest - 600
-                    if total > cap * 0.9 and path != keep and not being_written:
-                        path.unlink(missing_ok=True)
-                        total -= size
+            if noted.isdecimal() and int(noted) + added <= self.cap:
+                total = int(noted) + added
+            else:
+                total = _evict(keep, self.cap * _EVICTED_TO)
             with replacing(ledger) as file:
                 file.write(b"%d" % total)

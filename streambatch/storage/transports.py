@@ -4,15 +4,33 @@ import os
 import re
 import urllib.parse
 from collections.abc import Iterator, Mapping
-from typing import Any
+from http import HTTPStatus
+from typing import Any, NamedTuple
 
 from streambatch.errors import MissingExtraError, OptionError, ShardError, need
 from streambatch.storage.files import public_name
 from streambatch.storage.settings import Storage, digest
 
 CONNECTIONS = 16
+SLOWEST = 50_000  # Bytes a second. A slower body counts as stalled.
+ETAG = "etag:"  # Starts a version that is no time.
 
-Stat = tuple[int, str]  # Size and version.
+_TIMEOUT_SECONDS = 15
+_RETRIES = 7
+_REDIRECTS = 8
+_PIECE_BYTES = 1 << 20
+_UNKNOWN_SIZE = -1
+_SHORTEST_SECRET = 4  # Shorter texts occur in any message by chance.
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}  # By scheme.
+
+_ANSWERS = (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
+_MISSING = (HTTPStatus.NOT_FOUND, HTTPStatus.GONE)
+_BUSY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+
+
+class Stat(NamedTuple):
+    size: int
+    version: str
 
 
 class Changed(Exception):
@@ -31,12 +49,14 @@ def _strings(value: Any) -> Iterator[str]:
 class Transport:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = dict(options)
-        self.timeout, self.retries = float(self.options.pop("timeout", 15)), int(self.options.pop("retries", 7))
+        self.timeout = float(self.options.pop("timeout", _TIMEOUT_SECONDS))
+        self.retries = int(self.options.pop("retries", _RETRIES))
 
     def censor(self, text: str, location: str) -> str:
         parts = urllib.parse.urlsplit(location)
         for secret in (parts.query, parts.password, *_strings(self.options)):
-            text = text.replace(secret, "***") if secret and len(secret) > 3 else text
+            if secret and len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, "***")
         return re.sub(r"\?[^\s'\")]+", "?***", text)
 
     def stat(self, location: str) -> Stat:
@@ -62,38 +82,67 @@ class Http(Transport):
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
         self._urllib3 = urllib3 = need("urllib3", "remote")
-        follow = urllib3.Retry(total=None, connect=0, read=0, other=0, redirect=8, respect_retry_after_header=False)
+        follow = urllib3.Retry(
+            total=None, connect=0, read=0, other=0, redirect=_REDIRECTS, respect_retry_after_header=False
+        )
         self._settings = {"maxsize": CONNECTIONS, "timeout": self.timeout, "retries": follow}
         self._pools: dict[str | None, Any] = {}
 
-    def _request(self, location: str, start: int, stop: int) -> Any:
+    def _pool(self, url: urllib.parse.SplitResult) -> Any:
         import urllib.request
 
-        parts = urllib.parse.urlsplit(location)
-        proxy = (
-            None if urllib.request.proxy_bypass(parts.hostname or "") else urllib.request.getproxies().get(parts.scheme)
-        )
+        proxy = None
+        if not urllib.request.proxy_bypass(url.hostname or ""):
+            proxy = urllib.request.getproxies().get(url.scheme)
         if proxy not in self._pools:
-            manager = self._urllib3.ProxyManager if proxy else self._urllib3.PoolManager
-            self._pools[proxy] = manager(*filter(None, [proxy]), **self._settings)
+            if proxy:
+                self._pools[proxy] = self._urllib3.ProxyManager(proxy, **self._settings)
+            else:
+                self._pools[proxy] = self._urllib3.PoolManager(**self._settings)
+        return self._pools[proxy]
+
+    def _request(self, location: str, start: int, stop: int) -> Any:
+        url = urllib.parse.urlsplit(location)
         headers = {**self.options.get("headers", {}), "Range": f"bytes={start}-{stop - 1}"}
-        if parts.username:
-            headers |= self._urllib3.make_headers(basic_auth=urllib.parse.unquote(parts.netloc.rpartition("@")[0]))
-        response = self._pools[proxy].request("GET", location, headers=headers, preload_content=False)
-        if response.status in (200, 206, 416):
+        if url.username:
+            credentials, _, _ = url.netloc.rpartition("@")
+            headers |= self._urllib3.make_headers(basic_auth=urllib.parse.unquote(credentials))
+        response = self._pool(url).request("GET", location, headers=headers, preload_content=False)
+        if response.status in _ANSWERS:
             return response
         response.close()
-        if response.status in (404, 410):
+        if response.status in _MISSING:
             raise FileNotFoundError(public_name(location))
-        again = response.status >= 500 or response.status in (408, 429)
-        raise (ConnectionError if again else PermissionError)(f"HTTP {response.status}")
+        if response.status in _BUSY or response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise ConnectionError(f"HTTP {response.status}")
+        raise PermissionError(f"HTTP {response.status}")
 
     @staticmethod
     def _stat(response: Any) -> Stat:
         headers = response.headers
-        size = headers.get("Content-Length" if response.status == 200 else "Content-Range", "").rpartition("/")[2]
-        version = f"etag:{headers['ETag']}" if "ETag" in headers else headers.get("Last-Modified", "")
-        return int(size) if size.isdecimal() else -1, version
+        size_header = "Content-Length" if response.status == HTTPStatus.OK else "Content-Range"
+        _, _, size = headers.get(size_header, "").rpartition("/")
+        version = ETAG + headers["ETag"] if "ETag" in headers else headers.get("Last-Modified", "")
+        return Stat(int(size) if size.isdecimal() else _UNKNOWN_SIZE, version)
+
+    def _check_version(self, response: Any, wanted: Stat) -> None:
+        found = self._stat(response)
+        if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE or found.version != wanted.version:
+            raise Changed
+        if found.size in (wanted.size, _UNKNOWN_SIZE):
+            return
+        if response.status == HTTPStatus.PARTIAL_CONTENT:
+            raise Changed
+        # The length of a plain 200 may be that of a short body, which is worth another try.
+        raise ConnectionError(f"the body has {found.size} bytes, not {wanted.size}")
+
+    @staticmethod
+    def _body_start(response: Any) -> int | None:
+        """The place in the file of the first byte sent, if the server tells."""
+        if response.status == HTTPStatus.OK:  # It ignores Range.
+            return 0
+        sent = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+        return int(sent[1]) if sent else None
 
     @staticmethod
     def _release(response: Any) -> None:
@@ -107,29 +156,19 @@ class Http(Transport):
             response.read(1)
         finally:
             self._release(response)
-        size, version = self._stat(response)
-        if size < 0:
+        stat = self._stat(response)
+        if stat.size == _UNKNOWN_SIZE:
             raise ShardError(f"The server gives no size for {public_name(location)}. Download the file first.")
-        return size, version
+        return stat
 
     def get(self, location: str, start: int, stop: int, wanted: Stat) -> Iterator[bytes]:
         response = self._request(location, start, stop)
         try:
-            size, version = self._stat(response)
-            # The length of a plain 200 may be that of a short body, which is worth another try.
-            if (
-                response.status == 416
-                or version != wanted[1]
-                or (response.status == 206 and size not in (wanted[0], -1))
-            ):
-                raise Changed
-            if response.status == 200 and size not in (wanted[0], -1):
-                raise ConnectionError(f"the body has {size} bytes, not {wanted[0]}")
-            sent = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
-            at = int(sent[1]) if sent and response.status == 206 else 0  # A server that ignores Range starts at 0.
-            if at > start or (response.status == 206 and not sent):
+            self._check_version(response, wanted)
+            at = self._body_start(response)
+            if at is None or at > start:
                 raise ConnectionError("the server sent another range than was asked for")
-            while at < stop and (piece := response.read1(min(stop - at, 1 << 20), decode_content=False)):
+            while at < stop and (piece := response.read1(min(stop - at, _PIECE_BYTES), decode_content=False)):
                 yield piece[max(start - at, 0) :]
                 at += len(piece)
         finally:
@@ -139,8 +178,7 @@ class Http(Transport):
 class Fsspec(Transport):
     def __init__(self, scheme: str, options: Mapping[str, Any]) -> None:
         super().__init__(options)
-        self._scheme = scheme
-        extra = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}.get(scheme, "remote")
+        extra = _EXTRAS.get(scheme, "remote")
         try:
             self.fs = need("fsspec", "remote").filesystem(scheme, skip_instance_cache=True, **self._arguments())
         except ImportError as error:
@@ -159,7 +197,7 @@ class Fsspec(Transport):
     def _stat(info: Mapping[str, Any]) -> Stat:
         tag = next((info[name] for name in ("ETag", "etag", "blob_id") if info.get(name)), None)
         time = next((info[name] for name in ("mtime", "updated", "last_modified", "created") if info.get(name)), "")
-        return int(info["size"]), f"etag:{tag}" if tag else str(time)
+        return Stat(int(info["size"]), f"{ETAG}{tag}" if tag else str(time))
 
     def stat(self, location: str) -> Stat:
         self.fs.invalidate_cache()
@@ -172,18 +210,20 @@ class Fsspec(Transport):
         data = self.fs.cat_file(location, start, stop)
         if self.stat(location) != wanted:
             raise Changed
-        yield data[start:stop] if len(data) == wanted[0] else data[: stop - start]
+        is_whole_file = len(data) == wanted.size  # Some file systems ignore the range.
+        yield data[start:stop] if is_whole_file else data[: stop - start]
 
     def glob(self, pattern: str) -> dict[str, Stat]:
         self.fs.invalidate_cache()
-        found = self.fs.glob(pattern, detail=True)  # A listing may spell times differently from `info`.
-        return {
-            self.fs.unstrip_protocol(path): stat
-            if (stat := self._stat(info))[1].startswith("etag:")
-            else self.stat(path)
-            for path, info in found.items()
-            if info["type"] == "file"
-        }
+        found = {}
+        for path, info in self.fs.glob(pattern, detail=True).items():
+            if info["type"] != "file":
+                continue
+            stat = self._stat(info)
+            if not stat.version.startswith(ETAG):  # A listing may spell times differently from `info`.
+                stat = self.stat(path)
+            found[self.fs.unstrip_protocol(path)] = stat
+        return found
 
     def put(self, path: str, location: str) -> None:
         self.fs.put_file(path, location)
@@ -213,11 +253,12 @@ class S3(Fsspec):
         response = self.fs.call_s3(
             "get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", **self.fs.req_kw
         )
-        body, wait = response["Body"], need("fsspec.asyn", "s3").sync
+        body = response["Body"]
+        wait = need("fsspec.asyn", "s3").sync
         try:
-            if self._stat({**response, "size": wanted[0]}) != wanted:
+            if self._stat({**response, "size": wanted.size}) != wanted:
                 raise Changed
-            data = wait(self.fs.loop, body.read, timeout=self.timeout + (stop - start) / 50_000)
+            data = wait(self.fs.loop, body.read, timeout=self.timeout + (stop - start) / SLOWEST)
             yield data[: stop - start] if "ContentRange" in response else data[start:stop]
         finally:
             self.fs.loop.call_soon_threadsafe(body.close)
@@ -226,12 +267,18 @@ class S3(Fsspec):
 _transports: dict[tuple[int, str, str], Transport] = {}
 
 
+def _connect(scheme: str, options: Mapping[str, Any]) -> Transport:
+    if scheme in ("http", "https"):
+        return Http(options)
+    if scheme in ("s3", "s3a"):
+        return S3(scheme, options)
+    return Fsspec(scheme, options)
+
+
 def transport(location: str, storage: Storage) -> Transport:
     """The connection pool for a URL. Each process has its own, since sockets and event loops do not survive a fork."""
     scheme = location.partition("://")[0].lower()
     key = os.getpid(), scheme, digest(storage.options)
     if key not in _transports:
-        kind = S3 if scheme in ("s3", "s3a") else Fsspec
-        link = Http(storage.options) if scheme in ("http", "https") else kind(scheme, storage.options)
-        _transports.setdefault(key, link)
+        _transports.setdefault(key, _connect(scheme, storage.options))  # Another thread may have been faster.
     return _transports[key]
