@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from streambatch.errors import Error, ShardError
 from streambatch.formats.parquet import columns
+from streambatch.formats.parquet.footer import checked_metadata
 from streambatch.formats.parquet.pages import CODECS, Page, check_sizes, pages
 from streambatch.storage.files import Blob, BlobIO, File
 
@@ -60,7 +61,7 @@ class ParquetFile:
 
     @cached_property
     def _footer(self) -> _Footer:
-        with self.reading(), self._open() as opened:
+        with self.reading(), self._open(checked_metadata(self.file)) as opened:
             return _Footer(opened.metadata, opened.schema_arrow)
 
     @property
