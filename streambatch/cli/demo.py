@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from streambatch.arrays import AnyArray
+from streambatch.arrays import Ints
 from streambatch.cli.bench import speed_text, throughput
 from streambatch.cli.common import size_text, table
 from streambatch.convert.corpus import convert
@@ -25,7 +25,7 @@ _SEMITONES = {"do": 0, "re": 2, "mi": 4, "fa": 5, "so": 7, "la": 9, "ti": 11}
 _MIDDLE_C_HZ = 262
 
 
-def _tone(semitones: int) -> AnyArray:
+def _tone(semitones: int) -> Ints:
     time = np.arange(_RATE // 4) / _RATE
     wave = np.sin(2 * np.pi * _MIDDLE_C_HZ * 2 ** (semitones / 12) * time)
     return np.asarray(6000 * np.hanning(len(time)) * wave).astype(np.int16)
@@ -41,12 +41,11 @@ def _make_corpus(folder: Path) -> Path:
         rows.writerow(["path", "text"])
         for number in range(_CLIPS):
             tune = rng.integers(len(tones), size=rng.integers(4, 33))
-            soundfile.write(
-                folder / f"tune{number:04d}.flac",
-                np.concatenate([tones[note] for note in tune])[rng.integers(2000) :],
-                _RATE,
-            )
-            rows.writerow([f"tune{number:04d}.flac", " ".join(notes[note] for note in tune)])
+            samples = np.concatenate([tones[note] for note in tune])
+            trimmed = samples[rng.integers(2000) :]  # So that the lengths are not all multiples of a tone's.
+            name = f"tune{number:04d}.flac"
+            soundfile.write(folder / name, trimmed, _RATE)
+            rows.writerow([name, " ".join(notes[note] for note in tune)])
     return folder / "corpus.csv"
 
 

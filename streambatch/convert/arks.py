@@ -1,6 +1,7 @@
 """Values inside Kaldi archives. kaldiio decodes the matrices; what it would unpickle or run never reaches it."""
 
 import io
+import math
 import re
 import struct
 from collections.abc import Iterator
@@ -60,9 +61,7 @@ def _matrix_size(blob: Blob, head: bytes) -> int:
         column_bytes = {b"CM": 8 + rows, b"CM2": 2 * rows, b"CM3": rows}[kind]
         return start + header.size + int(column_bytes * columns)
     header = struct.Struct("<xIxI" if kind.endswith(b"M") else "<xI")
-    items = 1
-    for size in header.unpack_from(head, start):
-        items *= size
+    items: int = math.prod(header.unpack_from(head, start))
     return start + header.size + items * _ITEM_BYTES[kind]
 
 

@@ -9,7 +9,7 @@ import miniaudio
 import numpy as np
 import soundfile
 
-from streambatch.arrays import Ints
+from streambatch.arrays import Floats
 from streambatch.errors import ExampleError
 from streambatch.fields import ffmpeg
 from streambatch.fields.base import RAW, Ref
@@ -35,6 +35,7 @@ SEEKING_FLAC_BITS = (8, 16, 24)
 
 _SEEKABLE = frozenset({RAW, FLAC, SEEKS, *RAW_SUBTYPES})
 _COUNTED_AT_ONCE = 1 << 16
+_BUFFER_BYTES = 1 << 16
 _MOST_FLAC_CHANNELS = 8
 _WIDEST_FLAC = 32  # Bits. The difference of two channels then has 33, and dr_flac skips such frames.
 # After a seek, Opus only converges on what decoding from the start gives. Its transform coder does so in a fraction
@@ -81,7 +82,7 @@ def _flac_decoder(blob: Blob, channels: int) -> Iterator[Any]:
         lib.ma_dr_flac_close(decoder)
 
 
-def _read_flac(decoder: Any, out: Ints) -> int:
+def _read_flac(decoder: Any, out: Floats) -> int:
     return int(lib.ma_dr_flac_read_pcm_frames_f32(decoder, len(out), ffi.from_buffer("float[]", out)))
 
 
@@ -104,7 +105,7 @@ def _refuse_joined_flac(blob: Blob) -> None:
         )
 
 
-def _whole_flac(blob: Blob, out: Ints) -> None:
+def _whole_flac(blob: Blob, out: Floats) -> None:
     with _flac_decoder(blob, out.shape[1]) as decoder:
         got = _read_flac(decoder, out)
         got += lib.ma_dr_flac_read_pcm_frames_f32(decoder, 1, ffi.new("float[]", _MOST_FLAC_CHANNELS))
@@ -124,7 +125,7 @@ def count_mp3(blob: Blob) -> int:
         raise ExampleError("it holds no MP3 frames. Encode it again.") from None
 
 
-def _long_mp3(blob: Blob, out: Ints) -> None:
+def _long_mp3(blob: Blob, out: Floats) -> None:
     data = blob.read()
     if found := mpeg.streams(data):
         data = data[: found[-1].end]  # dr_mp3 drops a frame that junk follows.
@@ -163,7 +164,7 @@ class _Callbacks(io.BufferedReader):
 @contextlib.contextmanager
 def opened(blob: Blob, *, at_once: bool, **raw: Any) -> Iterator[Any]:
     """The blob in libsndfile. With `at_once` it is read into memory first."""
-    stream = _InMemory(blob.view()) if at_once else _Callbacks(blob.open().detach(), 1 << 16)
+    stream = _InMemory(blob.view()) if at_once else _Callbacks(blob.open().detach(), _BUFFER_BYTES)
     audio = None
     try:
         with soundfile.SoundFile(stream, **raw) as audio:
@@ -180,7 +181,7 @@ def opened(blob: Blob, *, at_once: bool, **raw: Any) -> Iterator[Any]:
             raise stream.failure
 
 
-def _read(audio: Any, start: int, out: Ints) -> None:
+def _read(audio: Any, start: int, out: Floats) -> None:
     if audio.channels != out.shape[1]:
         raise _other_channels()
     _check_count(start + len(audio.read(out=out)), start + len(out))
@@ -196,7 +197,7 @@ def _preroll(audio: Any, size: int) -> int:
     return int(seconds * audio.samplerate)
 
 
-def _span(blob: Blob, start: int, out: Ints) -> None:
+def _span(blob: Blob, start: int, out: Floats) -> None:
     with opened(blob, at_once=False) as audio:
         first = max(start - _preroll(audio, blob.size), 0)
         if first:
@@ -218,7 +219,7 @@ def _seeks_in_flac(blob: Blob) -> bool:
     return info.bits in SEEKING_FLAC_BITS
 
 
-def _raw(ref: Ref, start: int, out: Ints) -> None:
+def _raw(ref: Ref, start: int, out: Floats) -> None:
     stored = ref.frames(start, len(out)).reshape(out.shape)
     if stored.dtype.kind == "f":
         out[...] = stored
@@ -231,7 +232,7 @@ def _raw(ref: Ref, start: int, out: Ints) -> None:
         out -= 1
 
 
-def _raw_subtype(ref: Ref, start: int, out: Ints) -> None:
+def _raw_subtype(ref: Ref, start: int, out: Floats) -> None:
     form = ref.form
     frame_bytes = RAW_SUBTYPES[form.codec] * form.shape[0]
     first = ref.skip + start * frame_bytes
@@ -241,7 +242,7 @@ def _raw_subtype(ref: Ref, start: int, out: Ints) -> None:
         _read(audio, start, out)
 
 
-def _whole(blob: Blob, codec: str, out: Ints) -> None:
+def _whole(blob: Blob, codec: str, out: Floats) -> None:
     if codec in (FLAC, WHOLE_FLAC):
         _whole_flac(blob, out)
     elif codec == FFMPEG:
@@ -254,7 +255,7 @@ def _whole(blob: Blob, codec: str, out: Ints) -> None:
                 _read(audio, 0, out)
 
 
-def decode(ref: Ref, start: int, out: Ints) -> None:
+def decode(ref: Ref, start: int, out: Floats) -> None:
     """Fills the contiguous float32 `out`, (samples,) or (samples, channels), with the samples from `start`."""
     codec = ref.form.codec
     if codec == RAW or codec.startswith(LOW_BITS):

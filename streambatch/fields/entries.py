@@ -16,6 +16,7 @@ ABSENT = Form("absent")
 OTHER = Form("other")
 NO_NUMBER = Form("no number")  # Text such as `007`, in a member where numbers are usual.
 
+_INT64_END = 2**63
 _EXACT_INTEGERS = np.float64(2**53)  # In float64.
 _SCALARS = {bool: Form("", "|b1"), int: Form("", "<i8"), float: Form("", "<f8")}
 
@@ -24,8 +25,10 @@ def form_of(value: Any, *, lists: bool = False) -> Form:
     """With `lists`, a list of numbers counts as an array."""
     if value is None:
         return ABSENT
+    if type(value) is int and not -_INT64_END <= value < _INT64_END:
+        return OTHER
     if type(value) in _SCALARS:
-        return OTHER if type(value) is int and not -(2**63) <= value < 2**63 else _SCALARS[type(value)]
+        return _SCALARS[type(value)]
     if lists and isinstance(value, list | tuple):
         try:
             value = np.array(value)
@@ -102,4 +105,6 @@ def stack_values(values: list[Any], dtype: np.dtype[Any] | None = None) -> Any:
     entry = Entry.of(values, dtype)
     if not entry.stacks:
         return values
-    return entry.collate(values if entry.takes_as_they_are(values) else list(map(entry.value, values)))
+    if not entry.takes_as_they_are(values):
+        values = [entry.value(value) for value in values]
+    return entry.collate(values)

@@ -31,6 +31,7 @@ class Layout(NamedTuple):
     def padded(lens: Ints, axis: Axis, side: str = "right") -> "Layout":
         """One piece to a row. With padding on "both" sides, an odd frame goes on the left."""
         width = int(axis.padded(lens.max(initial=0)))
+        offset: Ints
         if side == "right":
             offset = np.zeros(len(lens), np.int64)
         elif side == "left":

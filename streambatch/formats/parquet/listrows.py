@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from streambatch.arrays import Ints
+from streambatch.arrays import AnyArray, Ints, Mask
 from streambatch.errors import OptionError
 from streambatch.formats.parquet import columns
 from streambatch.formats.part import numbers, present
 from streambatch.plan.integers import edges_of
 
+_NULL = -1
 _HAS_NULL = "it has a null inside the sequence. Fill it in, or use sb.Value."
 _RAGGED = "its inner lists differ in length. Pad them, or use sb.Value."
 
@@ -22,7 +23,7 @@ class _Level(NamedTuple):
     """All lists at one depth."""
 
     edges: Ints  # In the next level.
-    there: Ints  # False for a null.
+    there: Mask  # False for a null.
     fixed_size: int  # Or 0.
 
 
@@ -30,9 +31,9 @@ class _Level(NamedTuple):
 class Rows:
     """Row i is `numbers[edges[i] : edges[i + 1]]`. A null of a fixed-size list takes room there, as in Arrow."""
 
-    numbers: Ints
+    numbers: AnyArray
     edges: Ints
-    shapes: Ints  # (axes, rows). A null row has length -1.
+    shapes: Ints  # (axes, rows). A null row has the length _NULL.
     errors: dict[int, str]  # Why a row is no array.
     rearranged: bool = False  # Whether the numbers are in another order than in the file.
 
@@ -44,14 +45,14 @@ class Rows:
     @property
     def end_of_gaps(self) -> int:
         """How many numbers there are up to the end of the last null row that takes room."""
-        gaps = (self.lengths < 0) & (np.diff(self.edges) > 0)
+        gaps = (self.lengths == _NULL) & (np.diff(self.edges) > 0)
         return int(self.edges[1:][gaps].max(initial=0))
 
-    def arrays(self) -> list[Ints | None]:
+    def arrays(self) -> list[AnyArray | None]:
         """A view of each row, or None for one that is null or has an error."""
         flat = self.numbers
-        found: list[Ints | None] = [flat[low:high] for low, high in pairwise(self.edges.tolist())]
-        for row in [*np.flatnonzero(self.lengths < 0).tolist(), *self.errors]:
+        found: list[AnyArray | None] = [flat[low:high] for low, high in pairwise(self.edges.tolist())]
+        for row in [*np.flatnonzero(self.lengths == _NULL).tolist(), *self.errors]:
             found[row] = None
         if len(self.shapes) == 1:
             return found
@@ -87,9 +88,10 @@ def _is_rearranged(kind: pa.DataType) -> bool:
     return columns.is_list(kind) and _is_rearranged(kind.value_type)
 
 
-def flat_numbers(array: pa.Array) -> Ints:
+def flat_numbers(array: pa.Array) -> AnyArray:
     """The `numbers` of `list_rows`, for less work."""
-    return numbers(_levels(array)[1])
+    _, values = _levels(array)
+    return numbers(values)
 
 
 def list_rows(array: pa.Array) -> Rows:
@@ -100,12 +102,12 @@ def list_rows(array: pa.Array) -> Rows:
     reach = outer.edges  # The rows' edges in the level at hand.
     errors: dict[int, str] = {}
 
-    def blame(wrong: Ints, why: str) -> None:
+    def blame(wrong: Mask, why: str) -> None:
         if wrong.any():
             rows = np.unique(np.searchsorted(reach, np.flatnonzero(wrong), "right") - 1)
             errors.update(dict.fromkeys(rows[outer.there[rows]].tolist(), why))
 
-    shapes = [np.where(outer.there, np.diff(reach), -1)]
+    shapes = [np.where(outer.there, np.diff(reach), _NULL)]
     for level in levels[1:]:
         counts = np.diff(reach)
         sizes = np.diff(level.edges)

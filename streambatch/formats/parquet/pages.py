@@ -15,14 +15,18 @@ from streambatch.storage.files import Blob, File
 
 CODECS = {"UNCOMPRESSED": None, "SNAPPY": "snappy", "GZIP": "gzip", "BROTLI": "brotli", "ZSTD": "zstd"}
 
-_HEADER_BYTES, _MOST_HEADER_BYTES = 1 << 10, 16 << 20  # Only statistics of long values make a header long.
+_HEADER_BYTES = 1 << 10
+_MOST_HEADER_BYTES = 16 << 20  # Only statistics of long values make a header long.
 _HARMLESS_BYTES = 16 << 20
 _PREFIX_BYTES = 4  # The length before a run of levels, or before a value of bytes.
 _MOST_BYTES = 2**31 - 1  # Sizes are 32-bit.
 
 # Numbers from parquet.thrift.
-_DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3
-_PLAIN, _RLE = 0, 3
+_DATA = 0
+_DICTIONARY = 2
+_DATA_V2 = 3
+_PLAIN = 0
+_RLE = 3
 _HEADER = {1: "type", 2: "raw", 3: "stored", 4: "crc", 5: "data", 7: "dictionary", 8: "data_v2"}
 _DATA_HEADER = {1: "count", 2: "encoding", 3: "definition_encoding", 4: "repetition_encoding"}
 _DICTIONARY_HEADER = {1: "count"}
@@ -100,7 +104,8 @@ def _page(header: dict[str, Any], offset: int, codec: str | None, level_runs: in
     elif header["type"] == _DATA_V2:
         about = _named(header["data_v2"], _DATA_V2_HEADER)
         plain = about["encoding"] == _PLAIN
-        level_bytes = _size(_size(about["definition_bytes"]) + _size(about["repetition_bytes"]), min(stored, raw))
+        level_bytes = _size(about["definition_bytes"]) + _size(about["repetition_bytes"])
+        _size(level_bytes, min(stored, raw))
         if not about.get("compressed", True) or stored == level_bytes:  # A page of nulls may hold no stream at all.
             codec = None
     else:

@@ -22,14 +22,25 @@ CHECKSUM_MARK = b"xxh3"
 
 SIZE = slice(124, 136)  # Places in a header.
 SUM = slice(148, 156)
+_NAME = slice(0, 100)
+_KIND = slice(156, 157)
+_LINK = slice(157, 257)
+_MAGIC = slice(257, 263)
+_PREFIX = slice(345, 500)
 
 _ZEROS = bytes(BLOCK)
 _EXTENSIONS = b"xgLKX"  # Kinds of header that describe the next member, or all that follow.
 _WITHOUT_DATA = b"123456"  # Links, devices, folders and pipes.
 _FILES = b"07\0"
+_GLOBAL_RECORDS = b"g"
+_LONG_NAME = b"L"
+_LONG_LINK = b"K"
+_SPARSE = b"S"
 _HARD_LINK = b"1"
 _SYMBOLIC_LINK = b"2"
 _LONGEST_CHAIN = 8  # Of links to links.
+_BINARY_NUMBER = 0x80  # The first byte of a number that is too large for octal digits.
+_ADLER_MODULUS = 65521
 
 
 class Member(NamedTuple):
@@ -47,7 +58,10 @@ def _number(raw: bytes) -> int:
     try:
         return int(raw.rstrip(b" \0"), 8)
     except ValueError:
-        return int.from_bytes(raw[1:], "big") if raw[0] == 0x80 else int(raw.partition(b"\0")[0].strip() or b"0", 8)
+        if raw[0] == _BINARY_NUMBER:
+            return int.from_bytes(raw[1:], "big")
+        digits, _, _ = raw.partition(b"\0")
+        return int(digits.strip() or b"0", 8)
 
 
 def _text(raw: bytes) -> str:
@@ -55,14 +69,16 @@ def _text(raw: bytes) -> str:
 
 
 def _records(data: bytes) -> dict[str, str]:
-    records, at = {}, 0
+    records = {}
+    at = 0
     while at < len(data) and data[at]:
         space = data.index(b" ", at)
         end = at + int(data[at:space])
         if not space < end <= len(data):
             raise ValueError("a PAX record has a wrong length")
         name, _, value = data[space + 1 : end - 1].partition(b"=")
-        records[_text(name)], at = _text(value), end
+        records[_text(name)] = _text(value)
+        at = end
     return records
 
 
@@ -70,8 +86,10 @@ def _sound(header: bytes) -> bool:
     # Adler-32 holds 1 + the sum of the bytes, modulo 65521, and is far faster than sum().
     total = (zlib.adler32(header) & 0xFFFF) - (zlib.adler32(header[SUM]) & 0xFFFF) + 8 * ord(" ")
     excess = total - _number(header[SUM])
-    # Some old programs sum the bytes as signed.
-    return excess % 65521 == 0 or (excess - 256 * sum(byte > 127 for byte in header)) % 65521 == 0
+    if excess % _ADLER_MODULUS == 0:
+        return True
+    negative = sum(byte > 127 for byte in header)  # Some old programs sum the bytes as signed.
+    return (excess - 256 * negative) % _ADLER_MODULUS == 0
 
 
 def _checksum(header: bytes) -> int:
@@ -81,13 +99,15 @@ def _checksum(header: bytes) -> int:
 
 
 def _clean(name: str) -> str:
-    return posixpath.normpath(name).lstrip("/") if name[:1] in "./" or "/." in name or "//" in name else name
+    if name[:1] in "./" or "/." in name or "//" in name:  # Any other is clean, and normpath is slow.
+        return posixpath.normpath(name).lstrip("/")
+    return name
 
 
 def _name(header: bytes, records: dict[str, str]) -> str:
-    name = records.get("path") or _text(header[:100])
-    if header[345] and header[257:263] == b"ustar\0" and "path" not in records:
-        name = f"{_text(header[345:500])}/{name}"
+    name = records.get("path") or _text(header[_NAME])
+    if header[_PREFIX.start] and header[_MAGIC] == b"ustar\0" and "path" not in records:
+        name = f"{_text(header[_PREFIX])}/{name}"
     return name
 
 
@@ -114,12 +134,12 @@ class _Walk:
         data = self._read(self._at + BLOCK, size)
         if len(data) < size:
             raise self._broken("is cut short", self._at)
-        if kind == b"g":
+        if kind == _GLOBAL_RECORDS:
             self._ours = _records(data).get(OURS, self._ours)
             self._sealed_end = self._at + (sealed_size(data) or 0)
-        elif kind == b"L":
+        elif kind == _LONG_NAME:
             self._records["path"] = _text(data)
-        elif kind == b"K":
+        elif kind == _LONG_LINK:
             self._records["linkpath"] = _text(data)
         elif re.search(rb"path=|size=|GNU\.sparse", data):
             self._records |= _records(data)
@@ -129,7 +149,7 @@ class _Walk:
         self._records = {}
         stored_name = _name(header, records)
         self._last = name = _clean(stored_name)
-        if kind == b"S" or (records and any(record.startswith("GNU.sparse") for record in records)):
+        if kind == _SPARSE or (records and any(record.startswith("GNU.sparse") for record in records)):
             raise ShardError(f"{self._name}: {name!r} is a sparse file. Pack the shard without --sparse.")
         if size > bounds.MEMBER_BYTES:
             raise ShardError(
@@ -139,7 +159,7 @@ class _Walk:
             return Member(name, self._at + BLOCK, size, self._archive, self._ours, _checksum(header))
         if kind not in (_HARD_LINK, _SYMBOLIC_LINK):
             return None
-        target = records.get("linkpath") or _text(header[157:257])
+        target = records.get("linkpath") or _text(header[_LINK])
         if kind == _SYMBOLIC_LINK:
             target = posixpath.join(posixpath.dirname(name), target)
         return Member(name, 0, 0, self._archive, self._ours, link=_clean(target), hard=kind == _HARD_LINK)
@@ -148,7 +168,7 @@ class _Walk:
         """Takes in one header, and moves past its data. Raises ValueError if it is damaged."""
         if not _sound(header):
             raise ValueError("a wrong checksum")
-        kind = header[156:157]
+        kind = header[_KIND]
         size = _number(header[SIZE])
         member = None
         if kind in _EXTENSIONS:
@@ -160,7 +180,8 @@ class _Walk:
             member = self._member(header, kind, size)
             if kind in _WITHOUT_DATA:
                 size = 0
-        self._at += BLOCK + -(-size // BLOCK) * BLOCK
+        padding = -size % BLOCK
+        self._at += BLOCK + size + padding
         return member
 
     def _skip_zeros(self) -> bytes:
@@ -212,7 +233,8 @@ def with_links_followed(found: list[Member]) -> list[Member]:
     holders = []
     for member in found:
         holder = latest.get(member.link or "", member) if member.hard else member
-        latest[member.name] = by_archive[member.archive, member.name] = holder
+        latest[member.name] = holder
+        by_archive[member.archive, member.name] = holder
         holders.append(holder)
     followed = []
     for member, holder in zip(found, holders, strict=True):
