@@ -13,7 +13,8 @@ from torch import nn
 import streambatch as sb
 from streambatch.cli.main import main as streambatch
 
-RATE, BINS = 8000, 40
+RATE = 8000
+BINS = 40
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
@@ -30,7 +31,8 @@ def generated(count=400):
     """Stand-ins for speech: each digit is its own glide between two pitches."""
     rng = np.random.default_rng(0)
     for number in range(count):
-        digit, samples = number % 10, int(rng.integers(2400, 6000))
+        digit = number % 10
+        samples = int(rng.integers(2400, 6000))
         pitch = np.linspace(300 + 250 * digit, 2800 - 600 * (digit % 4), samples) * rng.uniform(0.97, 1.03)
         wave = 0.3 * np.hanning(samples) * np.sin(2 * np.pi * pitch.cumsum() / RATE) + rng.normal(0, 0.003, samples)
         split = "test" if number // 10 % 4 == 0 else "train"
@@ -76,7 +78,8 @@ class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.encoder, self.out = Encoder(), nn.Linear(64, 10)
+        self.encoder = Encoder()
+        self.out = nn.Linear(64, 10)
 
     def forward(self, batch):
         states = self.encoder(batch["features"], batch["features_lens"])

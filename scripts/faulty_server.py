@@ -24,7 +24,8 @@ class Handler(BaseHTTPRequestHandler):
         if fault in (403, 503) or not path.is_file():
             self.send_error(fault if fault in (403, 503) else 404)
             return
-        status, asked = path.stat(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        status = path.stat()
+        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         ranged = asked and fault != "no range"
         start, stop = (int(asked[1]), min(int(asked[2]) + 1, status.st_size)) if ranged else (0, status.st_size)
         self.send_response(206 if ranged else 200)
@@ -34,7 +35,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{status.st_size}")
         self.end_headers()
         if fault in ("short", "stall"):
-            stop, self.close_connection = (start + stop) // 2, True
+            stop = (start + stop) // 2
+            self.close_connection = True
         server.log.append((path.name, stop - start))
         with path.open("rb") as file:
             if stop > start:
@@ -54,7 +56,10 @@ class Server(ThreadingHTTPServer):
 def serving(folder, delay=0.0):
     """Set `fault` to a function that gives each request's: None, 403, 503, "short", "stall" or "no range"."""
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.delay, server.fault, server.log = Path(folder), delay, lambda: None, []
+        server.folder = Path(folder)
+        server.delay = delay
+        server.fault = lambda: None
+        server.log = []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

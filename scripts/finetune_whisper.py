@@ -49,7 +49,8 @@ def main():
             same.append(text == other)
             print(key, text)
     print(f"same text for {sum(same)} of {len(same)}")
-    loader, optimizer = sb.Loader(dataset), torch.optim.AdamW(model.train().parameters(), 2e-5)
+    loader = sb.Loader(dataset)
+    optimizer = torch.optim.AdamW(model.train().parameters(), 2e-5)
     for step, batch in enumerate(
         itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), arguments.steps)
     ):

@@ -45,15 +45,18 @@ def leg(url, cache, state, rng, seen, events):
     loader = sb.Loader(sb.BatchDataset(url, cache_dir=cache, **options), num_workers=rng.choice([0, 1, 2, 3]))
     if state:
         loader.load_state_dict(json.loads(state))
-    others, killed = set(multiprocessing.active_children()), False
+    others = set(multiprocessing.active_children())
+    killed = False
     try:
         for batch in loader:
             rows = zip(batch["keys"], batch["x"], batch["x_lens"], strict=True)
             assert all((row[:length] == int(key)).all() for key, row, length in rows)
-            seen[loader.epoch], state = seen[loader.epoch] + Counter(batch["keys"]), json.dumps(loader.state_dict())
+            seen[loader.epoch] += Counter(batch["keys"])
+            state = json.dumps(loader.state_dict())
             workers = [child for child in multiprocessing.active_children() if child not in others]
             if rng.random() < 0.01 and workers and not killed:
-                killed, events["kills"] = True, events["kills"] + 1
+                killed = True
+                events["kills"] += 1
                 os.kill(rng.choice(workers).pid, signal.SIGKILL)
             elif rng.random() < 0.01 and not killed:
                 events["stops"] += 1
@@ -68,14 +71,18 @@ def leg(url, cache, state, rng, seen, events):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=50)
-    epochs, rng = parser.parse_args().epochs, random.Random(0)
+    epochs = parser.parse_args().epochs
+    rng = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         examples = ({"x": np.full((rng.randint(20, 200), 80), n, np.float32)} for n in range(EXAMPLES))
         sb.write(examples, Path(folder, "shards"), shard_examples=EXAMPLES // 6)
         ours, theirs = multiprocessing.Pipe()
         server = multiprocessing.Process(target=serve, args=(Path(folder, "shards"), theirs), daemon=True)
         server.start()
-        url, state, events, history = f"{ours.recv()}/0000{{0..5}}.tar", None, Counter(), []
+        url = f"{ours.recv()}/0000{{0..5}}.tar"
+        state = None
+        events = Counter()
+        history = []
         for epoch in range(epochs):
             seen = {epoch: Counter()}
             while not state or json.loads(state)["epoch"] == epoch:

@@ -10,8 +10,10 @@ from accelerate import Accelerator
 
 def main():
     arguments = digits.parse(__doc__, epochs=10, stop_at=-1)
-    accelerator, model = Accelerator(cpu=not torch.cuda.is_available()), digits.Classifier()
-    loader, folder = digits.loader(arguments, "train"), arguments.work / "checkpoint"
+    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    model = digits.Classifier()
+    loader = digits.loader(arguments, "train")
+    folder = arguments.work / "checkpoint"
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-3))
     accelerator.register_for_checkpointing(loader)
     if folder.exists():

@@ -25,7 +25,8 @@ def main():
     recipe = [sb.Speed(), sb.Noise(noise, snr=(15, 30)), sb.SpecAugment(5, 1, 6, 1, 5)]
     loader = digits.loader(arguments, "train", fields, transforms=recipe)
     torch.manual_seed(0)
-    encoder, out = digits.Encoder(), nn.Linear(64, len(letters))
+    encoder = digits.Encoder()
+    out = nn.Linear(64, len(letters))
     optimizer = torch.optim.AdamW([*encoder.parameters(), *out.parameters()])
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=arguments.epochs * len(loader))
 

@@ -12,8 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 def main():
     arguments = digits.parse(__doc__, epochs=10)
     dist.init_process_group("gloo")  # Before the dataset is built, which then finds its rank.
-    loader, model = digits.loader(arguments, "train"), digits.Classifier()
-    optimizer, path = torch.optim.AdamW(model.parameters(), 2e-3), arguments.work / "checkpoint.pt"
+    loader = digits.loader(arguments, "train")
+    model = digits.Classifier()
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
+    path = arguments.work / "checkpoint.pt"
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
     if path.exists():
         for name, state in torch.load(path).items():

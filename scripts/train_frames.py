@@ -10,7 +10,8 @@ from torch import nn
 
 import streambatch as sb
 
-SILENCE, IGNORE = 10, -100
+SILENCE = 10
+IGNORE = -100
 
 
 def recordings(arguments, split):
@@ -18,7 +19,8 @@ def recordings(arguments, split):
     for batch in digits.loader(
         arguments, split, {"audio": sb.Audio(), "digit": sb.Value()}, ordering="random", max_duration=10
     ):
-        audio, labels = [], []
+        audio = []
+        labels = []
         for wave, length, digit in zip(
             batch["audio"], batch["audio_lens"].tolist(), batch["digit"].tolist(), strict=True
         ):
@@ -41,7 +43,8 @@ def main():
         fields = {"data": sb.Array(), "classes": sb.Array(pad_value=IGNORE)}
         dataset = sb.BatchDataset(arguments.work / split, fields, chunking=chunking, max_frames=1000)
         loaders[split] = sb.Loader(dataset, num_workers=arguments.workers)
-    encoder, out = digits.Encoder(stride=4), nn.Linear(64, 11)
+    encoder = digits.Encoder(stride=4)
+    out = nn.Linear(64, 11)
     optimizer = torch.optim.AdamW([*encoder.parameters(), *out.parameters()], 2e-3)
     for epoch in range(arguments.epochs):
         total = 0

@@ -12,7 +12,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 class Module(lightning.LightningModule):
     def __init__(self, arguments):
         super().__init__()
-        self.arguments, self.model, self.totals = arguments, digits.Classifier(), 0
+        self.arguments = arguments
+        self.model = digits.Classifier()
+        self.totals = 0
 
     def train_dataloader(self):  # Built here, where torch.distributed is up.
         self.loader = digits.loader(self.arguments, "train")
@@ -46,7 +48,8 @@ def main():
         logger=False,
         enable_progress_bar=False,
     )
-    module, path = Module(arguments), arguments.work / "last.ckpt"
+    module = Module(arguments)
+    path = arguments.work / "last.ckpt"
     trainer.fit(module, ckpt_path=path if path.exists() else None)
     trainer.test(module, verbose=False)
     digits.leave_group()

@@ -16,7 +16,8 @@ from transformers.trainer_utils import get_last_checkpoint
 class StreamingTrainer(Trainer):
     def __init__(self, arguments, loader, **options):
         super().__init__(**options)
-        self.arguments, self.loader = arguments, loader
+        self.arguments = arguments
+        self.loader = loader
 
     def get_train_dataloader(self):
         return self.loader
@@ -28,7 +29,8 @@ class StreamingTrainer(Trainer):
 
 class SaveLoader(TrainerCallback):
     def __init__(self, loader, stop_at):
-        self.loader, self.stop_at = loader, stop_at
+        self.loader = loader
+        self.stop_at = stop_at
 
     def on_save(self, args, state, control, **_):
         if state.is_world_process_zero:
@@ -51,7 +53,8 @@ def main():
         ddp_backend="gloo" if cpu and "RANK" in os.environ else None,
         disable_tqdm=True,
     )
-    loader, model = digits.loader(arguments, "train"), digits.Classifier()
+    loader = digits.loader(arguments, "train")
+    model = digits.Classifier()
     if last := get_last_checkpoint(arguments.work):
         loader.load_state_dict(json.loads(Path(last, "loader.json").read_text()))
     trainer = StreamingTrainer(

@@ -52,7 +52,8 @@ def two(work, halves):
 
 def converting(corpora, peer, format="tar"):
     files = corpora.files("read")
-    paths, cuts = sorted(files.glob("*.flac")), corpora.cuts("read")
+    paths = sorted(files.glob("*.flac"))
+    cuts = corpora.cuts("read")
     theirs = {
         "ShardWriter, 2 processes": lambda out: two(
             shard_writer, [(paths[half::2], out / str(half)) for half in (0, 1)]

@@ -31,10 +31,13 @@ CODECS = {
 
 class Corpora:
     def __init__(self, folder, seed, scale):
-        self.folder, self.seed, self.scale = folder / f"seed{seed}-scale{scale:g}", seed, scale
+        self.folder = folder / f"seed{seed}-scale{scale:g}"
+        self.seed = seed
+        self.scale = scale
 
     def made(self, name, make):
-        path, partial = self.folder / name, self.folder / f"{name}.partial"
+        path = self.folder / name
+        partial = self.folder / f"{name}.partial"
         if not path.exists():
             partial.mkdir(parents=True, exist_ok=True)
             make(partial)
@@ -53,7 +56,8 @@ class Corpora:
         ) + rng.normal(0, 5e-4, 960_000)
 
     def _recordings(self, shape, codec):
-        (container, subtype, rate), voice = CODECS[codec], (self.voice() * 32768).astype(np.int16)
+        container, subtype, rate = CODECS[codec]
+        voice = (self.voice() * 32768).astype(np.int16)
         for number, seconds in enumerate(self.seconds(shape)):
             out = io.BytesIO()
             soundfile.write(out, np.resize(voice[number * 37 :], int(seconds * rate)), rate, subtype, format=container)
@@ -91,10 +95,8 @@ class Corpora:
         )
 
     def features(self, shape, width=80, format="tar"):
-        pool, rate = (
-            np.random.default_rng(self.seed).standard_normal((4000, width), np.float32),
-            min(100, 16_000 / width),
-        )
+        pool = np.random.default_rng(self.seed).standard_normal((4000, width), np.float32)
+        rate = min(100, 16_000 / width)
         examples = (
             {"key": f"u{n}", "x": pool[n % 2000 :][: int(seconds * rate)]}
             for n, seconds in enumerate(self.seconds(shape))

@@ -10,7 +10,8 @@ COLUMNS = ("data", "peer", "0 workers", "2", "4", "`Loader`, 2", "stream, best",
 
 def race(make_folder, stored, budget, chunk=None, buffer=1000):
     folder = make_folder()
-    field, parquet = (sb.Array if stored.startswith("x") else sb.Audio)(stored), any(folder.glob("*.parquet"))
+    field = (sb.Array if stored.startswith("x") else sb.Audio)(stored)
+    parquet = any(folder.glob("*.parquet"))
     whole = (from_parquet if parquet else from_tar)(folder, stored)
     arrays = (
         (lambda: (row[at : at + chunk[0]] for row in whole() for at in range(0, len(row), chunk[1])))
@@ -31,7 +32,8 @@ def race(make_folder, stored, budget, chunk=None, buffer=1000):
 
 
 def rows(corpora):
-    features, audio = corpora.features, corpora.audio
+    features = corpora.features
+    audio = corpora.audio
     for name, *arguments in [
         ("features, tar", partial(features, "read"), "x.npy", 40_000),
         ("features, Parquet", partial(features, "read", format="parquet"), "x", 40_000),

@@ -111,10 +111,8 @@ def measure(corpora, s3):
     if s3 and not shutil.which("weed"):
         return ["needs weed"]
     folder = corpora.audio("read")
-    names, size = (
-        sorted(path.name for path in folder.glob("*.tar")),
-        sum(path.stat().st_size for path in folder.glob("*.tar")),
-    )
+    names = sorted(path.name for path in folder.glob("*.tar"))
+    size = sum(path.stat().st_size for path in folder.glob("*.tar"))
     make = partial(sb.BatchDataset, fields={"x": sb.Audio("flac")}, max_frames=BUDGET)
     with (seaweed if s3 else serving)(folder) as server, delayed(server if s3 else server.server_port) as (url, counts):
         urls = [f"{url}/bucket/{name}" for name in names]

@@ -51,15 +51,19 @@ def measure(corpora, shards):
         return sb.Loader(dataset, num_workers=2, collate_fn=anonymous_mb)
 
     def start(state=None, world_size=1024):
-        began, base = time.perf_counter(), anonymous_mb()
+        began = time.perf_counter()
+        base = anonymous_mb()
         own = loader(world_size)
         if state:
             own.load_state_dict(state)
-        steps, counted = len(own), time.perf_counter() - began
+        steps = len(own)
+        counted = time.perf_counter() - began
         worker = next(batches := iter(own))
-        first, memory = time.perf_counter() - began, f"{anonymous_mb() - base} and {worker - base}"
+        first = time.perf_counter() - began
+        memory = f"{anonymous_mb() - base} and {worker - base}"
         del batches
-        schedule, began = indexed(own.dataset).schedule, time.perf_counter()
+        schedule = indexed(own.dataset).schedule
+        began = time.perf_counter()
         states = [
             schedule.save(schedule.advance(schedule.start(0, None, 2), 2, int(steps * part))) for part in (0.99, 0.5)
         ]

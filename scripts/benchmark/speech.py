@@ -46,29 +46,30 @@ def from_shar(folder):
 
 
 def features(corpora, augment):
-    shar, shards, noise = corpora.shar("read"), corpora.audio("read"), corpora.audio("noise", "wav")
+    shar = corpora.shar("read")
+    shards = corpora.audio("read")
+    noise = corpora.audio("noise", "wav")
     steps = [ld.OnTheFlyFeatures(lhotse.Fbank())]
     if augment:
-        masks, mix = ld.SpecAugment(), ld.CutMix(corpora.cuts("noise", "wav"), pad_to_longest=False)
+        masks = ld.SpecAugment()
+        mix = ld.CutMix(corpora.cuts("noise", "wav"), pad_to_longest=False)
         steps = [ld.PerturbSpeed([0.9, 1.1], p=2 / 3), mix, *steps, lambda pair: (masks(pair[0]), pair[1])]
-    transforms = [sb.Speed(), sb.Noise(noise), sb.SpecAugment()] * augment
+    transforms = [sb.Speed(), sb.Noise(noise), sb.SpecAugment()] if augment else []
     ours = partial(sb.BatchDataset, shards, {"x": sb.Fbank()}, max_duration=200, transforms=transforms)
     return race(lambda: theirs(from_shar(shar), *steps), ours, shar, shards)
 
 
 def waveforms(corpora, shape, codec):
-    shar, shards = corpora.shar(shape, codec), corpora.audio(shape, codec)
+    shar = corpora.shar(shape, codec)
+    shards = corpora.audio(shape, codec)
     ours = partial(sb.BatchDataset, shards, {"x": sb.Audio(rate=16_000)}, max_duration=200)
-    return race(
-        lambda: theirs(from_shar(shar), *[lambda cuts: cuts.resample(16_000)] * (shape == "lossy"), collate_audio),
-        ours,
-        shar,
-        shards,
-    )
+    steps = [lambda cuts: cuts.resample(16_000)] if shape == "lossy" else []
+    return race(lambda: theirs(from_shar(shar), *steps, collate_audio), ours, shar, shards)
 
 
 def crops(corpora, codec):
-    whole, shards = list(corpora.cuts("hours", codec)), corpora.audio("hours", codec)
+    whole = list(corpora.cuts("hours", codec))
+    shards = corpora.audio("hours", codec)
 
     class Crops(torch.utils.data.Dataset):
         def __len__(self):

@@ -66,7 +66,9 @@ class HandBatched(IterableDataset):
     """Sorts a buffer of arrays by length, cuts it at a frame budget, and pads."""
 
     def __init__(self, arrays, budget, buffer=1000):
-        self.arrays, self.budget, self.buffer = arrays, budget, buffer
+        self.arrays = arrays
+        self.budget = budget
+        self.buffer = buffer
 
     def __iter__(self):
         arrays = iter(self.arrays())
@@ -103,7 +105,8 @@ def from_parquet(folder, column):
                 if column == "audio":
                     yield from map(decode_audio, batch[0].field("bytes").to_pylist())
                     continue
-                values, ends = batch[0].flatten(), batch[0].offsets.to_numpy()
+                values = batch[0].flatten()
+                ends = batch[0].offsets.to_numpy()
                 values = (
                     values.flatten().to_numpy().reshape(len(values), -1)
                     if hasattr(values, "flatten")

@@ -61,7 +61,8 @@ def returnn(corpora, options, limits, **ours):
     from returnn.datasets.basic import Dataset
     from returnn.util.basic import NumbersDict
 
-    lengths, options = lengths_of(corpora, 1000 if "chunking" in ours else 100_000), dict(options)
+    lengths = lengths_of(corpora, 1000 if "chunking" in ours else 100_000)
+    options = dict(options)
 
     class Lengths(Dataset):
         num_seqs = len(lengths)
@@ -133,7 +134,8 @@ def collater(corpora, name):
 def rows(corpora):
     for kind in ("unsorted", "sorted", "folded", "length", "numel"):
         yield f"ESPnet {kind}, a million lines", partial(race, partial(espnet, corpora, kind))
-    frames, table = (Frames(20_000),), [(500, 40), (1000, 20), (1500, 13), (2000, 10)]
+    frames = (Frames(20_000),)
+    table = [(500, 40), (1000, 20), (1500, 13), (2000, 10)]
     for name, *arguments, ours in [
         ("padded", {}, frames, {}),
         ("padding cap", {"max_pad_size": 3000}, (*frames, Padding(3000)), {}),
