@@ -12,7 +12,6 @@ from streambatch import collate
 from streambatch.plan.chunking import Chunking
 from streambatch.plan.limits import Buckets, Duration, Frames, Padding, TotalFrames
 from streambatch.plan.packing import Packing
-from streambatch.plan.planner import Corpora
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Axis, Table
 from streambatch.plan.schedule import Schedule
@@ -52,8 +51,8 @@ def espnet(corpora, kind):
 def plan(lengths, limits, **options):
     """Counts an epoch's batches, and then makes every one."""
     blocks = np.append(np.arange(0, len(lengths), 10), len(lengths))
-    corpora = Corpora([Table([lengths], blocks, np.diff(blocks) * 200_000, np.ones(len(blocks) - 1, bool))])
-    schedule = Schedule(corpora, Recipe(AXES, **options), Budget(limits))
+    table = Table([lengths], blocks, np.diff(blocks) * 200_000, np.ones(len(blocks) - 1, bool))
+    schedule = Schedule([table], Recipe(AXES, **options), Budget(limits))
     return [jobs for _, jobs in schedule.shares(schedule.start(0, None, 0), 0, 0, 0)]
 
 

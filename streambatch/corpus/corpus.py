@@ -21,8 +21,7 @@ from streambatch.fields.base import Field, Form, SequenceField
 from streambatch.fields.entries import ABSENT, NO_NUMBER, Entry, form_of
 from streambatch.formats.part import Part
 from streambatch.plan.integers import edges_of
-from streambatch.plan.items import slices
-from streambatch.plan.rows import Axis, Table
+from streambatch.plan.rows import Axis, Table, slices
 from streambatch.storage.settings import Storage
 
 log = logging.getLogger("streambatch")

@@ -24,7 +24,7 @@ from streambatch.corpus.measuring import Carrier, attach, behaviour, measured_ro
 from streambatch.fields.base import SequenceField
 from streambatch.formats.locations import SAMPLED_SHARDS, spread_over
 from streambatch.plan.integers import spread
-from streambatch.plan.items import slices
+from streambatch.plan.rows import slices
 from streambatch.storage.files import File
 from streambatch.storage.settings import Storage, digest
 

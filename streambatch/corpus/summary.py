@@ -22,7 +22,7 @@ from streambatch.formats.parquet.columns import bytes_of
 from streambatch.formats.part import Part
 from streambatch.formats.shard import Extent
 from streambatch.plan.integers import edges_of
-from streambatch.plan.items import BLOCK_BYTES
+from streambatch.plan.rows import BLOCK_BYTES
 from streambatch.storage.files import File
 from streambatch.storage.transports import CONNECTIONS
 

@@ -14,10 +14,9 @@ from streambatch.corpus.summary import BlockSize
 from streambatch.errors import OptionError, whole
 from streambatch.fields.base import Field, Form
 from streambatch.fields.infer import check_fields
-from streambatch.plan.items import block_target
 from streambatch.plan.limits import Cuts
 from streambatch.plan.recipe import Budget, Recipe, Sampling
-from streambatch.plan.rows import NORMAL_SPEED, Axis
+from streambatch.plan.rows import NORMAL_SPEED, Axis, block_target
 from streambatch.read.loop import Reading
 from streambatch.read.pad import check_pad_value
 from streambatch.storage.files import Locations

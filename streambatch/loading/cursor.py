@@ -10,7 +10,7 @@ from streambatch.errors import Error, whole
 from streambatch.loading.ledger import Ledger, Ticket
 from streambatch.loading.ranks import RankGuard
 from streambatch.loading.supply import Supply
-from streambatch.plan.schedule import Position
+from streambatch.plan.position import Position
 
 
 @dataclass(eq=False)

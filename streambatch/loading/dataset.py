@@ -29,8 +29,8 @@ from streambatch.loading.supply import Supply, Worker
 from streambatch.plan.chunking import Chunking, RandomCrop, parse_chunking
 from streambatch.plan.limits import Limit, LimitFunction, PerField, gather_limits
 from streambatch.plan.packing import Packing, parse_packing
+from streambatch.plan.position import Position
 from streambatch.plan.recipe import Budget, Direction, Ordering, Oversize, Sampling, Tail, WeightBy
-from streambatch.plan.schedule import Position
 from streambatch.read.batch import Batch
 from streambatch.read.loop import Reading
 from streambatch.storage.files import Location

@@ -14,10 +14,10 @@ from streambatch.loading.fingerprint import fingerprint
 from streambatch.loading.supply import Report, Supply, Worker, other_settings
 from streambatch.plan.batches import Job
 from streambatch.plan.integers import seed_of
-from streambatch.plan.legs import Leg
-from streambatch.plan.planner import Corpora
+from streambatch.plan.passes import Pass
+from streambatch.plan.position import Position, state_version
 from streambatch.plan.rows import Rows
-from streambatch.plan.schedule import Position, Schedule, state_version
+from streambatch.plan.schedule import Schedule
 from streambatch.read.batch import Batch
 from streambatch.read.loop import Reader
 from streambatch.read.pad import Layout
@@ -34,14 +34,16 @@ class IndexedSupply(Supply):
         self.recipe, self._transforms = config.applied_to(corpus)
         self.remote = any(file.remote for file in corpus.files)
         marks = corpus.marks()
-        corpora = Corpora(
-            tables=corpus.tables(self.recipe.axes),
+        self.schedule = Schedule(
+            corpus.tables(self.recipe.axes),
+            self.recipe,
+            config.budget,
+            config.epoch_steps,
             fingerprint=fingerprint(marks, self.recipe),
             name=corpus.describe,
             remember=corpus.remember,
             version1_fingerprint=state1.data_mark(marks, self.recipe),
         )
-        self.schedule = Schedule(corpora, self.recipe, config.budget, config.epoch_steps)
 
     def start(self, epoch: int, workers: int, known: Position | None = None) -> Position:
         return self.schedule.start(epoch, known, workers)
@@ -70,12 +72,12 @@ class IndexedSupply(Supply):
         return position
 
     def prepare(self, position: Position, workers: int) -> None:
-        _ = self.schedule.leg(position, workers)[0].deal
+        _ = self.schedule.pass_at(position, workers).deal
 
     def counts(self, position: Position, workers: int) -> Counter[str]:
-        return self.schedule.leg(position, workers)[0].counts() + self.corpus.dropped
+        return self.schedule.pass_at(position, workers).counts() + self.corpus.dropped
 
-    def _assignment(self, current: Leg, jobs: list[Job]) -> Assignment:
+    def _assignment(self, current: Pass, jobs: list[Job]) -> Assignment:
         seed = seed_of(self.recipe.seed, "transforms", self.recipe.drawn_as(current.number))
         return Assignment(self.corpus, self.recipe, self._transforms, jobs, seed, current.neighbours)
 
@@ -100,7 +102,7 @@ class IndexedSupply(Supply):
         """A batch of these examples, with all their chunks, whatever the limits say."""
         if not keys:
             raise OptionError("A batch needs at least one key.")
-        parts = [self.schedule.rows_of(number) for number in self.corpus.numbers(keys)]
+        parts = [self.schedule.sampler.rows_of(number) for number in self.corpus.numbers(keys)]
         for key, part in zip(keys, parts, strict=True):
             if not len(part):
                 raise OptionError(
@@ -116,6 +118,6 @@ class IndexedSupply(Supply):
 
     def read(self, jobs: Sequence[Job], epoch: int) -> list[Batch]:
         """These batches, here and now, with the random transforms of that epoch."""
-        current = self.schedule.leg(self.start(epoch, 0), 0)[0]
+        current = self.schedule.pass_at(self.start(epoch, 0), 0)
         reader = Reader(self.config.reading, Pool(shared=False), report=lambda _: None)
         return list(reader.batches((self._assignment(current, [job]) for job in jobs), remote=self.remote))

@@ -9,7 +9,7 @@ from streambatch.errors import Error
 from streambatch.loading.ledger import Ledger, Ticket
 from streambatch.loading.ranks import RankGuard
 from streambatch.loading.supply import Supply, Worker
-from streambatch.plan.schedule import Position
+from streambatch.plan.position import Position
 from streambatch.read.batch import Batch
 from streambatch.read.exiting import closed_at_exit
 

@@ -213,7 +213,7 @@ class Plan(Sequence[PlannedBatch]):
         for at, source in enumerate(self._supply.corpus.sources):
             mix[source.name] = {
                 "share": float(weights[at] / max(weights.sum(), 1e-9)),
-                "passes": passes * (schedule.laps[at] if source.weight else 1.0),
+                "passes": passes * (schedule.sampler.laps[at] if source.weight else 1.0),
                 "rows": int(amounts.rows[at]),
                 "hours": float(amounts.seconds[at] / _HOUR),
             }
@@ -272,7 +272,7 @@ class Plan(Sequence[PlannedBatch]):
             "repeated": self.repeated,
             "mix": self.mix,
             "batch_bytes": max(map(self._bytes_of, worst.values()), default=0),
-            "window_bytes": self._supply.schedule.window_bytes,
+            "window_bytes": self._supply.schedule.sampler.window_bytes,
         }
 
     def __repr__(self) -> str:

@@ -13,8 +13,9 @@ from streambatch.errors import whole
 from streambatch.loading.fingerprint import grown_lengths
 from streambatch.loading.supply import Worker, other_settings
 from streambatch.plan.integers import seed_of
+from streambatch.plan.position import Position, damaged_state
 from streambatch.plan.recipe import Recipe
-from streambatch.plan.schedule import Position, Schedule, damaged_state
+from streambatch.plan.schedule import Schedule
 from streambatch.storage.settings import digest
 
 _OPTIONS = {
@@ -58,8 +59,8 @@ def data_mark(sources: Sequence[SourceMarks], recipe: Recipe) -> str:
 def worker_position(state: Mapping[str, Any], schedule: Schedule, worker: Worker) -> Position:
     """From the state that torchdata kept for a worker: where its pass began, and the batches served since."""
     budget = {name: getattr(schedule.budget, name) for name in _OPTIONS["Budget"].split()}
-    data = schedule.corpora.version1_fingerprint
-    settings = [data, schedule.saved_limits, {"limits": [], **budget}, schedule.epoch_steps]
+    limits = schedule.sampler.batcher.saved_limits
+    settings = [schedule.version1_fingerprint, limits, {"limits": [], **budget}, schedule.epoch_steps]
     if state.get("settings") != json.dumps(settings):
         raise other_settings()
     epoch, saved = _place(state)

@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 from streambatch.errors import OptionError
 from streambatch.fields.base import Field
 from streambatch.loading.config import Config
-from streambatch.plan.schedule import Position
+from streambatch.plan.position import Position
 from streambatch.read.batch import Batch
 from streambatch.read.loop import Reader
 from streambatch.read.slots import Pool, worker_pool

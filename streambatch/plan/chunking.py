@@ -3,22 +3,23 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from streambatch.arrays import Ints
+from streambatch.arrays import Floats, Ints
 from streambatch.errors import OptionError, fraction, one_of, whole
-from streambatch.plan.integers import spread
 from streambatch.plan.limits import PerField
 from streambatch.plan.rows import Axis, by_axis
 
 _SLACK = 3  # Frames of the slower field by which front ends disagree about the same audio.
 
+ChunkTail = Literal["keep", "trim", "shift", "drop"]
+
 
 @dataclass(frozen=True)
 class Chunking:
-    """RETURNN's chunking: chunk i is frames [i * step, i * step + size), cut off at the end.
+    """RETURNN's chunking: chunk i is the `size` frames from i times `step` on, cut off at the end.
 
     A plain `size` is in lead frames and covers every field but tokens, scaled by the fields' rates where both are
     known. A dict covers the fields it names. Other fields are copied whole into each chunk.
@@ -33,12 +34,12 @@ class Chunking:
     step: PerField | None = None
     _: KW_ONLY
     min_size: PerField = 0
-    tail: str = "keep"
+    tail: ChunkTail = "keep"
     variance: float = 0.0
     context: PerField | tuple[PerField, PerField] | None = None
 
     def __post_init__(self) -> None:
-        one_of("tail", self.tail, ("keep", "trim", "shift", "drop"))
+        one_of("tail", self.tail, get_args(ChunkTail))
         fraction("variance", self.variance)
 
     def spans(self, lengths: Mapping[str, int], draw: float = 0.0) -> list[dict[str, tuple[int, int]]]:
@@ -47,11 +48,11 @@ class Chunking:
         frames = np.array([[length] for length in lengths.values()])
         if problem := grid.misaligned(frames):
             raise OptionError(f"The example {problem[1]}")
-        count = grid.counts(frames, np.array([draw]))
-        nth = spread(np.zeros(1, int), count)
-        start, size = grid.spans(np.repeat(frames, count[0], axis=1), nth, np.full(len(nth), draw))
+        (count,) = grid.counts(frames, np.array([draw]))
+        start, size = grid.spans(np.repeat(frames, count, axis=1), np.arange(count), np.full(count, draw))
+        stop = start + size
         return [
-            {name: (int(start[at, i]), int(start[at, i] + size[at, i])) for at, name in enumerate(lengths)} for i in nth
+            {name: (int(start[at, nth]), int(stop[at, nth])) for at, name in enumerate(lengths)} for nth in range(count)
         ]
 
 
@@ -77,19 +78,33 @@ def parse_chunking(value: Any) -> Chunking | RandomCrop | None:
     return Chunking(*parts)
 
 
+def _ceil_div(frames: Ints, step: Ints) -> Ints:
+    return np.asarray(-(-frames // step))
+
+
+def _shrunk(full: Ints, factor: Floats) -> Ints:
+    """Shrinking in whole common units keeps the ratios between the fields exact."""
+    units = math.gcd(*full[:, 0])
+    return np.asarray(np.maximum(units * factor, 1).astype(np.int64) * (full // units))
+
+
 class Grid:
     """A chunking resolved against the fields. Its arrays have one row per chunked axis; the first is the reference."""
 
     def __init__(self, spec: Chunking | RandomCrop, axes: Sequence[Axis]) -> None:
-        self.crops = whole("count", spec.count) if isinstance(spec, RandomCrop) else 0
-        self.spec = spec = Chunking(spec.size) if isinstance(spec, RandomCrop) else spec
+        self.crops = 0
+        if isinstance(spec, RandomCrop):
+            self.crops = whole("count", spec.count)
+            spec = Chunking(spec.size)
+        self.spec = spec
         self._axes = axes
-        sizes = by_axis("chunking", spec.size, axes)
-        plain = not isinstance(spec.size, Mapping)
-        self.chunked = [at for at in sizes if not plain or at == 0 or axes[at].timed == axes[0].timed]
+        self.chunked = list(by_axis("chunking", spec.size, axes))
+        is_plain = not isinstance(spec.size, Mapping)
+        if is_plain:
+            self.chunked = [at for at in self.chunked if axes[at].timed == axes[0].timed]
         if not self.chunked:
             raise OptionError("chunking names no field. Give a size, or a dict of sizes by field.")
-        self._by_rate = plain and np.array([[bool(axes[at].rate and axes[0].rate)] for at in self.chunked])
+        self._by_rate = np.array([[bool(is_plain and axes[at].rate and axes[0].rate)] for at in self.chunked])
         self.size = self._scaled("size", spec.size)
         self.step = self._scaled("step", spec.step) if spec.step else self.size
         if (self.size * self.step[0] != self.step * self.size[0]).any():
@@ -99,7 +114,8 @@ class Grid:
             self.left, self.right = (self._column("context", side) for side in spec.context)
         else:
             extra = np.maximum(self._column("context", spec.context or 0) - 1, 0)
-            self.left, self.right = extra // 2, extra - extra // 2
+            self.left = extra // 2
+            self.right = extra - self.left
 
     def _column(self, option: str, value: PerField) -> Ints:
         """A number for the reference axis, or a dict by field; 0 for the others."""
@@ -109,7 +125,10 @@ class Grid:
         return np.array([[whole(option, given.get(at, 0), 0)] for at in self.chunked])
 
     def _scaled(self, what: str, value: PerField) -> Ints:
-        given, lead, out = by_axis("chunking", value, self._axes), self._axes[0], []
+        """A size or step in each chunked axis's own frames."""
+        given = by_axis("chunking", value, self._axes)
+        lead = self._axes[0]
+        out = []
         for at in self.chunked:
             axis = self._axes[at]
             frames: float = whole(f"The chunk {what} of {axis.name!r}", given.get(at))
@@ -128,71 +147,90 @@ class Grid:
         length = frames[self.chunked]
         gap = np.abs(length * self.step[0] - length[0] * self.step)  # In 1 / (step * step[0]) of a chunk step.
         far = gap > _SLACK * np.maximum(self.step, self.step[0])
-        counts = -(-length // self.step)
-        unequal = np.where(self.step == self.step[0], gap > 0, (counts != counts[0]) & (not self.crops))
-        wrong = far | (unequal & ~np.asarray(self._by_rate))
+        counts = _ceil_div(length, self.step)
+        other_count = False if self.crops else counts != counts[0]
+        unequal = np.where(self.step == self.step[0], gap > 0, other_count)
+        wrong = far | (unequal & ~self._by_rate)
         if not wrong.any():
             return None
         example, row = np.argwhere(wrong.T)[0]
-        first, other = self._axes[self.chunked[0]].name, self._axes[self.chunked[row]].name
+        first = self._axes[self.chunked[0]].name
+        other = self._axes[self.chunked[row]].name
         return int(example), (
             f"has {length[0, example]} frames of {first!r} but {length[row, example]} of {other!r}, which do not line "
             f"up in chunks of {self.size[0, 0]} and {self.size[row, 0]}. Give each field its rate or its own chunk "
             f"size, or copy {other!r} whole with chunking={{{first!r}: {self.size[0, 0]}}}."
         )
 
-    def _varied(self, draws: Ints | None) -> tuple[Ints, Ints]:
+    def _varied(self, draws: Floats | None) -> tuple[Ints, Ints]:
+        """Each example's size and step."""
         if draws is None or not self.spec.variance:
             return self.size, self.step
-        # Shrinking in whole common units keeps the ratios between the fields exact.
         factor = 1 - draws * self.spec.variance
-        size, step = (
-            np.maximum(units * factor, 1).astype(np.int64) * (full // units)
-            for full in (self.size, self.step)
-            for units in [math.gcd(*full[:, 0])]
-        )
-        return size, step
+        return _shrunk(self.size, factor), _shrunk(self.step, factor)
 
-    def counts(self, frames: Ints, draws: Ints | None) -> Ints:
+    def counts(self, frames: Ints, draws: Floats | None) -> Ints:
         """How many chunks each example has."""
         length = frames[self.chunked]
         if self.crops:
             return np.where(length[0] > self.size[0], self.crops, np.minimum(length[0], 1))
         size, step = self._varied(draws)
-        count = -(-length // step)
-        if self.spec.tail == "drop":
-            count = np.maximum((length[:1] - size[:1]) // step[:1] + 1, 0)
-        elif self.spec.tail != "keep":
-            count = np.minimum(count, -(-np.maximum(length - size, 0) // step) + 1)[:1]
-        count = count.max(axis=0)
+        if self.spec.tail == "keep":
+            count = _ceil_div(length, step).max(axis=0)
+        elif self.spec.tail == "drop":
+            count = np.maximum((length[0] - size[0]) // step[0] + 1, 0)
+        else:
+            to_the_end = _ceil_div(np.maximum(length[0] - size[0], 0), step[0]) + 1
+            count = np.minimum(_ceil_div(length[0], step[0]), to_the_end)
         for row in np.flatnonzero(self.min_size):
             least = self.min_size[row]
-            long_enough = count if self.spec.tail == "shift" else (length[row] - least) // step[row] + 1
-            count = np.where(np.minimum(length[row], size[row]) >= least, np.minimum(count, long_enough), 0)
+            if self.spec.tail != "shift":
+                count = np.minimum(count, (length[row] - least) // step[row] + 1)
+            count = np.where(np.minimum(length[row], size[row]) >= least, count, 0)
         return np.asarray(count)
 
-    def spans(self, frames: Ints, nth: Ints, draws: Ints | None) -> tuple[Ints, Ints]:
-        """Start and size of each example's `nth` chunk, on every axis."""
-        length = frames[self.chunked]
+    def _inner_spans(self, length: Ints, nth: Ints, draws: Floats | None) -> tuple[Ints, Ints]:
+        """Start and size on the chunked axes, without context."""
         size, step = self._varied(draws)
-        at = nth * step
+        start = nth * step
         if self.crops or self.spec.tail == "shift":
             unit = self.size // math.gcd(*self.size[:, 0])  # The smallest move that is whole on every axis.
             room = np.maximum(length - size, 0)
             if self.crops and draws is not None:
-                at = (draws * ((room // unit).min(axis=0) + 1)).astype(np.int64) * unit
+                places = (room // unit).min(axis=0) + 1
+                start = (draws * places).astype(np.int64) * unit
             else:
-                at = np.minimum(at, -(-room[0] // unit[0]) * unit)
-        at = np.minimum(at, length)
-        start, taken = np.zeros_like(frames), frames.copy()
-        start[self.chunked] = at - self.left
-        taken[self.chunked] = np.minimum(size, length - at) + self.left + self.right
-        return start, taken
+                start = np.minimum(start, _ceil_div(room[0], unit[0]) * unit)
+        start = np.minimum(start, length)
+        return start, np.minimum(size, length - start)
 
-    def covered(self, frames: Ints, count: Ints, draws: Ints | None) -> Ints:
-        """How many reference frames of each example lie in some chunk (for crops: at most)."""
+    def spans(self, frames: Ints, nth: Ints, draws: Floats | None) -> tuple[Ints, Ints]:
+        """Start and size of each example's `nth` chunk, on every axis."""
+        inner_start, inner_size = self._inner_spans(frames[self.chunked], nth, draws)
+        start = np.zeros_like(frames)
+        start[self.chunked] = inner_start - self.left
+        size = frames.copy()
+        size[self.chunked] = inner_size + self.left + self.right
+        return start, size
+
+    def covered(self, frames: Ints, count: Ints, draws: Floats | None) -> Ints:
+        """At most how many reference frames of each example lie in some chunk. Blocks are sized by this."""
         length = frames[self.chunked[0]]
         size, step = (column[0] for column in self._varied(draws))
-        last = size if self.spec.tail == "shift" else np.minimum(size, length - (count - 1) * step)
-        reach = count * size if self.crops else (count - 1) * np.minimum(size, step) + last
+        if self.crops:
+            reach = count * size
+        elif self.spec.tail == "shift":
+            reach = (count - 1) * np.minimum(size, step) + size
+        else:
+            reach = (count - 1) * np.minimum(size, step) + np.minimum(size, length - (count - 1) * step)
         return np.where(count > 0, np.minimum(reach, length), 0)
+
+    def inside(self, frames: Ints, count: Ints, draws: Floats | None) -> Ints:
+        """As `covered`, but exact for chunks: a last one that is shifted back may overlap the one before."""
+        if self.spec.tail != "shift":
+            return self.covered(frames, count, draws)
+        size, step = (column[0] for column in self._varied(draws))
+        own = np.minimum(size, step)  # What each chunk but the last adds.
+        last_start, last_size = (column[0] for column in self._inner_spans(frames[self.chunked], count - 1, draws))
+        overlap = np.maximum((count - 2) * step + own - last_start, 0)
+        return np.where(count > 0, (count - 1) * own + last_size - overlap, 0)

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 
-from streambatch.arrays import Ints
+from streambatch.arrays import Floats, Ints
 
 GOLDEN = 0x9E3779B97F4A7C15  # 2**64 / phi: its multiples cover the range more evenly than any other step's.
 
@@ -42,17 +42,18 @@ def stable_order(*keys: Ints) -> Ints:
     """The order that sorts by non-negative `keys`, the first mattering most. Ties keep their order."""
     count = len(keys[0])
     widths = [int(key.max(initial=0)).bit_length() for key in keys]
-    shift = tail = count.bit_length()
-    if sum(widths) + tail > 63:
+    place_bits = count.bit_length()
+    if sum(widths) + place_bits > 63:
         return np.lexsort(keys[::-1])
     # With the position packed in, all values differ, so the fast unstable sort has only one answer.
     packed = np.arange(count, dtype=np.int64)
+    shift = place_bits
     for key, width in zip(keys[::-1], widths[::-1], strict=True):
         if width:
             packed |= key.astype(np.int64, copy=False) << shift
             shift += width
     packed.sort()
-    packed &= (1 << tail) - 1
+    packed &= (1 << place_bits) - 1
     return packed
 
 
@@ -60,7 +61,7 @@ def permutation(seed: int, count: int) -> Ints:
     return stable_order(draw(seed, np.arange(count)))
 
 
-def ranks(values: Ints) -> Ints:
+def ranks(values: Ints | Floats) -> Ints:
     """Each value's place in the stable ascending order."""
     places = np.empty(len(values), np.int64)
     places[np.argsort(values, kind="stable")] = np.arange(len(values))

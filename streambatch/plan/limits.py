@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from streambatch.arrays import Ints
+from streambatch.arrays import Floats, Ints, Mask
 from streambatch.errors import OptionError, positive, whole
 from streambatch.plan.rows import Axis, by_axis
 
 UNLIMITED = 2**31 - 1
+_MOST_SAVED_CHARACTERS = 400
 
 PerField = int | Mapping[str, int]
 LimitFunction = Callable[[dict[str, np.ndarray]], np.ndarray | int]
@@ -22,11 +23,11 @@ class Limit:
 
     joint: ClassVar[bool] = False  # Whether it needs `fits`, as it looks at more than one longest length.
 
-    def rows(self, axes: Sequence[Axis], length: Sequence[Ints], rate: Ints) -> Ints | int:
+    def rows(self, axes: Sequence[Axis], length: Sequence[Ints], rate: Floats) -> Ints | int:
         """The most rows of any batch that holds a row of this length."""
         return UNLIMITED
 
-    def fits(self, axes: Sequence[Axis], count: Ints, longest: Sequence[Ints], total: Sequence[Ints]) -> Ints:
+    def fits(self, axes: Sequence[Axis], count: Ints, longest: Sequence[Ints], total: Sequence[Ints]) -> Mask:
         """Whether batches of `count` rows with these longest and summed lengths are allowed."""
         raise NotImplementedError
 
@@ -55,7 +56,7 @@ class Cuts(Limit):
     def __post_init__(self) -> None:
         self._set(max_cuts=whole("max_cuts", self.max_cuts))
 
-    def rows(self, axes: Sequence[Axis], length: Sequence[Ints], rate: Ints) -> int:
+    def rows(self, axes: Sequence[Axis], length: Sequence[Ints], rate: Floats) -> int:
         return self.max_cuts
 
 
@@ -68,7 +69,7 @@ class Frames(Limit):
     def __post_init__(self) -> None:
         self._set(max_frames=_per_field("max_frames", self.max_frames))
 
-    def rows(self, axes: Sequence[Axis], length: Sequence[Ints], rate: Ints) -> Ints:
+    def rows(self, axes: Sequence[Axis], length: Sequence[Ints], rate: Floats) -> Ints:
         caps = [cap // np.maximum(length[at], 1) for at, cap in by_axis("max_frames", self.max_frames, axes).items()]
         return np.asarray(caps[0] if len(caps) == 1 else np.minimum.reduce(caps))
 
@@ -85,7 +86,7 @@ class Duration(Limit):
         if self.quadratic is not None:
             self._set(quadratic=positive("quadratic", self.quadratic))
 
-    def frames(self, axes: Sequence[Axis], rate: Ints) -> Ints:
+    def frames(self, axes: Sequence[Axis], rate: Floats) -> Floats:
         if not axes or not rate.all():
             lead = f"the lead field {axes[0].name!r} has none" if axes else "there is no sequence field"
             raise OptionError(
@@ -94,7 +95,7 @@ class Duration(Limit):
             )
         return self.max_duration * rate + 1e-6  # So that 0.29 s at 100 frames a second is 29 frames, not 28.99.
 
-    def rows(self, axes: Sequence[Axis], length: Sequence[Ints], rate: Ints) -> Ints:
+    def rows(self, axes: Sequence[Axis], length: Sequence[Ints], rate: Floats) -> Ints:
         budget = self.frames(axes, rate)
         cost = np.maximum(length[0], 1).astype(np.float64)
         if self.quadratic:
@@ -113,7 +114,7 @@ class Folded(Limit):
         self._set(batch_size=whole("batch_size", self.batch_size))
         self._set(fold_lengths=_per_field("fold_lengths", self.fold_lengths))
 
-    def rows(self, axes: Sequence[Axis], length: Sequence[Ints], rate: Ints) -> Ints:
+    def rows(self, axes: Sequence[Axis], length: Sequence[Ints], rate: Floats) -> Ints:
         folds = [length[at] // fold for at, fold in by_axis("fold_lengths", self.fold_lengths, axes).items()]
         return np.asarray(np.maximum(self.batch_size // (1 + np.maximum.reduce(folds)), 1))
 
@@ -129,16 +130,19 @@ class Buckets(Limit):
     fields: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        names = [self.fields] if isinstance(self.fields, str) else self.fields and list(self.fields)
-        if not all(isinstance(name, str) for name in names or ()):
-            raise OptionError(f"The fields of Buckets must be names, not {self.fields!r}.")
-        table = sorted(
-            ([whole("A bucket's length", n) for n in np.ravel(bound).tolist()], whole("A bucket's rows", rows))
-            for bound, rows in self.table
-        )
-        if {len(bound) for bound, _ in table} != {len(names or [0])}:
+        names = [self.fields] if isinstance(self.fields, str) else self.fields
+        if names:
+            names = list(names)
+            if not all(isinstance(name, str) for name in names):
+                raise OptionError(f"The fields of Buckets must be names, not {self.fields!r}.")
+        table = []
+        for bound, rows in self.table:
+            lengths = [whole("A bucket's length", length) for length in np.ravel(bound).tolist()]
+            table.append((lengths, whole("A bucket's rows", rows)))
+        field_count = len(names) if names else 1
+        if {len(lengths) for lengths, _ in table} != {field_count}:
             raise OptionError(f"Every bucket needs one length for each of fields={names or 'the lead'}: {self.table}.")
-        self._set(table=table, fields=names)
+        self._set(table=sorted(table), fields=names)
 
     def bucket(self, axes: Sequence[Axis], length: Sequence[Ints]) -> Ints:
         names = self.fields or [axis.name for axis in axes[:1]]
@@ -149,7 +153,7 @@ class Buckets(Limit):
             found[np.logical_and.reduce([length[places[name]] <= bound for name, bound in bounds])] = number
         return found
 
-    def rows(self, axes: Sequence[Axis], length: Sequence[Ints], rate: Ints) -> Ints:
+    def rows(self, axes: Sequence[Axis], length: Sequence[Ints], rate: Floats) -> Ints:
         return np.array([*(rows for _, rows in self.table), 0])[self.bucket(axes, length)]
 
 
@@ -163,7 +167,7 @@ class TotalFrames(Limit):
     def __post_init__(self) -> None:
         self._set(frames=_per_field("TotalFrames", self.frames))
 
-    def fits(self, axes: Sequence[Axis], count: Ints, longest: Sequence[Ints], total: Sequence[Ints]) -> Ints:
+    def fits(self, axes: Sequence[Axis], count: Ints, longest: Sequence[Ints], total: Sequence[Ints]) -> Mask:
         caps = by_axis("TotalFrames", self.frames, axes)
         return np.asarray(np.logical_and.reduce([total[at] <= cap for at, cap in caps.items()]))
 
@@ -178,7 +182,7 @@ class Padding(Limit):
     def __post_init__(self) -> None:
         self._set(frames=_per_field("Padding", self.frames, 0))
 
-    def fits(self, axes: Sequence[Axis], count: Ints, longest: Sequence[Ints], total: Sequence[Ints]) -> Ints:
+    def fits(self, axes: Sequence[Axis], count: Ints, longest: Sequence[Ints], total: Sequence[Ints]) -> Mask:
         caps = by_axis("Padding", self.frames, axes)
         return np.asarray(np.logical_and.reduce([count * longest[at] - total[at] <= cap for at, cap in caps.items()]))
 
@@ -195,12 +199,12 @@ class Bins(Limit):
     def __post_init__(self) -> None:
         self._set(batch_bins=whole("batch_bins", self.batch_bins))
 
-    def fits(self, axes: Sequence[Axis], count: Ints, longest: Sequence[Ints], total: Sequence[Ints]) -> Ints:
-        cost = sum(
-            (count * longest[at] if self.padding else total[at]) * (axis.elements if self.numel else 1)
-            for at, axis in by_axis("Bins", {axis.name: axis for axis in axes}, axes).items()
-        )
-        return np.asarray(cost <= self.batch_bins)
+    def fits(self, axes: Sequence[Axis], count: Ints, longest: Sequence[Ints], total: Sequence[Ints]) -> Mask:
+        costs = []
+        for at in by_axis("Bins", self.batch_bins, axes):
+            frames = count * longest[at] if self.padding else total[at]
+            costs.append(frames * axes[at].elements if self.numel else frames)
+        return np.asarray(sum(costs) <= self.batch_bins)
 
 
 @dataclass(frozen=True)
@@ -210,7 +214,7 @@ class Function(Limit):
     function: LimitFunction
     joint = True
 
-    def fits(self, axes: Sequence[Axis], count: Ints, longest: Sequence[Ints], total: Sequence[Ints]) -> Ints:
+    def fits(self, axes: Sequence[Axis], count: Ints, longest: Sequence[Ints], total: Sequence[Ints]) -> Mask:
         try:
             rows = self.function({axis.name: np.maximum(n, 1) for axis, n in zip(axes, longest, strict=True)})
         except Exception as error:
@@ -261,7 +265,7 @@ def save_limit(limit: Any) -> list[Any] | None:
     if type(limit) not in _SAVED.values():
         return None
     text = json.dumps([type(limit).__name__, *asdict(limit).values()])
-    return list(json.loads(text)) if len(text) <= 400 else None
+    return list(json.loads(text)) if len(text) <= _MOST_SAVED_CHARACTERS else None
 
 
 def load_limit(saved: Sequence[Any]) -> Limit:

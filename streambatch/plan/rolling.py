@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streambatch.arrays import Ints
-from streambatch.plan.batches import Arranged, Batcher, Batches, Job
-from streambatch.plan.integers import edges_of, permutation, run_edges, seed_of
-from streambatch.plan.items import Items
-from streambatch.plan.planner import WINDOW_BYTES, window_size
+from streambatch.plan.batches import LEAST_WINDOW_BYTES, Batcher, Batches, Job
+from streambatch.plan.integers import permutation, seed_of
+from streambatch.plan.numbering import Numbering
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Rows, Table
 
@@ -38,7 +37,7 @@ class Roller:
     def __init__(self, budget: Budget, seed: int) -> None:
         self._budget = budget
         self._seed = seed
-        self._full_bytes: float = budget.buffer_bytes or WINDOW_BYTES[0]
+        self._full_bytes: float = budget.buffer_bytes or LEAST_WINDOW_BYTES
         self._full_examples = math.inf
         self._windows = 0
         self._waiting: Rows | None = None
@@ -67,15 +66,15 @@ class Roller:
         if not len(rows):
             return Rolled([], [], dropped)
         batcher = Batcher(recipe, self._budget, rows[:: len(rows) // _SAMPLE_ROWS + 1], name)
-        self._full_bytes, full_rows = window_size(batcher, int(sizes.sum()) / len(rows))
+        self._full_bytes, full_rows = batcher.window_size(int(sizes.sum()) / len(rows))
         self._full_examples = max(full_rows * len(table) // len(rows), 1)
-        arranged = batcher.arrange(rows, self._seed)
-        dropped["oversize"] += len(arranged.oversize)
+        batches = batcher.cut(rows, self._seed)
+        dropped["oversize"] += len(batches.oversize)
         carried: list[int] = []
         if not last:
-            arranged, carried = self._hold_back(batcher, arranged, sizes)
-        batches = Batches(batcher, arranged, len(arranged), seed)
-        places = range(len(batches)) if recipe.in_order else permutation(seed, len(batches))
+            batches, carried = self._hold_back(batcher, batches, sizes)
+        batches = batcher.finish(batches, len(batches), seed)
+        places = range(len(batches)) if recipe.in_order else permutation(seed, len(batches)).tolist()
         return Rolled([batches[place] for place in places], carried, dropped)
 
     def _rows(self, recipe: Recipe, table: Table, name: Callable[[int], str]) -> tuple[Rows, Counter[str]]:
@@ -84,12 +83,13 @@ class Roller:
         if table.keep is not None:
             keep &= table.keep
         seed = seed_of(self._seed, self.rows_seen)
-        items = Items(replace(table, keep=keep), recipe, first_example=0, seed=seed, target=_ONE_BLOCK, name=name)
-        ids = np.arange(len(items))
-        rows = items.drawn(ids, ids + self.rows_seen, np.zeros_like(ids), seed=self._seed, crop_seed=self._seed)
+        table = replace(table, keep=keep)
+        numbering = Numbering(table, recipe, first_example=0, seed=seed, target=_ONE_BLOCK, name=name)
+        ids = np.arange(len(numbering))
+        rows = numbering.drawn(ids, ids + self.rows_seen, np.zeros_like(ids), seed=self._seed, crop_seed=self._seed)
         self.rows_seen += len(ids)
         gone = rows.dropped(self._seed, recipe.drop)
-        dropped = items.dropped + Counter(random_drop=int(gone.sum()))
+        dropped = numbering.dropped + Counter(random_drop=int(gone.sum()))
         waiting = self._waiting
         if waiting is None:
             return rows[~gone], dropped
@@ -97,24 +97,15 @@ class Roller:
             waiting = waiting.but(group=table.groups[waiting.example])
         return Rows.join([waiting, rows[~gone]]), dropped
 
-    def _hold_back(self, batcher: Batcher, arranged: Arranged, sizes: Ints) -> tuple[Arranged, list[int]]:
+    def _hold_back(self, batcher: Batcher, batches: Batches, sizes: Ints) -> tuple[Batches, list[int]]:
         """Takes each group's last batch out, to wait for more rows, unless those would fill half the buffer."""
-        rows = arranged.rows[arranged.order]
-        batch_rows = np.diff(arranged.edges)
-        buckets = [] if batcher.recipe.packing else batcher.cutter.buckets(rows.length)
-        batch_waits = np.isin(arranged.edges[1:], run_edges(rows.group, *buckets))
-        examples = np.unique(rows.example[np.repeat(batch_waits, batch_rows)])
+        waits = batcher.last_of_their_kind(batches)
+        waiting = batches.rows[np.sort(batches.take(np.flatnonzero(waits)).order)]
+        examples = np.unique(waiting.example)
         if sizes[examples].sum() * 2 > self._full_bytes:
-            batch_waits[:] = False
-            examples = examples[:0]
-        row_waits = np.repeat(batch_waits, batch_rows)
-        waiting = arranged.rows[np.sort(arranged.order[row_waits])]
+            self._waiting = waiting[:0]
+            self._carried = 0
+            return batches, []
         self._waiting = waiting.but(example=np.searchsorted(examples, waiting.example))
         self._carried = len(examples)
-        ready = replace(
-            arranged,
-            order=arranged.order[~row_waits],
-            edges=edges_of(batch_rows[~batch_waits]),
-            line=None if arranged.line is None else arranged.line[~row_waits],
-        )
-        return ready, examples.tolist()
+        return batches.take(np.flatnonzero(~waits)), examples.tolist()

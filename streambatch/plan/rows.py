@@ -1,16 +1,30 @@
 """What the planner knows of a corpus, and the table of rows that it plans on."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
-from streambatch.arrays import Ints
+from streambatch.arrays import AnyArray, Floats, Ints, Mask
 from streambatch.errors import OptionError, choices
 from streambatch.plan.integers import draw, seed_of
 
 NORMAL_SPEED = 1000  # Speed factors are held in thousandths, so lengths stay exact integers.
+BLOCK_BYTES = 2 << 20
+SLICE = 1 << 17  # Rows handled at once. Keeps temporaries in the CPU cache, and memory flat.
+_LEAST_BLOCKS = 16  # In a window, so that it holds a fair sample.
+
+
+def slices(count: int) -> Iterator[slice]:
+    return (slice(at, min(at + SLICE, count)) for at in range(0, count, SLICE))
+
+
+def block_target(buffer_bytes: int | None) -> int:
+    """The bytes of a block. Small buffers need small blocks."""
+    if not buffer_bytes:
+        return BLOCK_BYTES
+    return max(1, min(BLOCK_BYTES, buffer_bytes // _LEAST_BLOCKS))
 
 
 def stretched(samples: Any, speed: Any) -> Any:
@@ -68,10 +82,10 @@ class Table:
     lengths: Sequence[Ints]  # Per axis, each example's stored length.
     blocks: Ints  # The example at which each block starts, and the end.
     block_bytes: Ints
-    seekable: Ints  # Per block: whether a part of it can be read without the rest.
-    keep: Ints | None = None  # A mask over the examples.
+    seekable: Mask  # Per block: whether a part of it can be read without the rest.
+    keep: Mask | None = None
     groups: Ints | None = None
-    rates: Ints | None = None  # Each example's lead rate, where they differ.
+    rates: Floats | None = None  # Each example's lead rate, where they differ.
     weight: float | None = None
 
     def __len__(self) -> int:
@@ -79,20 +93,20 @@ class Table:
 
     @staticmethod
     def join(tables: Sequence["Table"]) -> "Table":
-        def column(name: str, absent: Any) -> Ints | None:
-            found = [getattr(table, name) for table in tables]
-            if all(values is None for values in found):
+        def column(name: str, absent: object) -> AnyArray | None:
+            if all(getattr(table, name) is None for table in tables):
                 return None
-            return np.concatenate(
-                [np.full(len(t), absent) if v is None else v for t, v in zip(tables, found, strict=True)]
-            )
+            parts = []
+            for table in tables:
+                values = getattr(table, name)
+                parts.append(np.full(len(table), absent) if values is None else values)
+            return np.concatenate(parts)
 
         firsts = np.cumsum([0, *map(len, tables)])
+        starts = [table.blocks[:-1] + first for table, first in zip(tables, firsts[:-1], strict=True)]
         return Table(
             lengths=[np.concatenate(parts) for parts in zip(*(table.lengths for table in tables), strict=True)],
-            blocks=np.concatenate(
-                [*(t.blocks[:-1] + first for t, first in zip(tables, firsts, strict=False)), firsts[-1:]]
-            ),
+            blocks=np.concatenate([*starts, firsts[-1:]]),
             block_bytes=np.concatenate([table.block_bytes for table in tables]),
             seekable=np.concatenate([table.seekable for table in tables]),
             keep=column("keep", True),
@@ -101,7 +115,7 @@ class Table:
         )
 
 
-def _take(column: Ints, which: Ints) -> Ints:
+def _take(column: AnyArray, which: AnyArray) -> AnyArray:
     if column.size and not column.strides[-1]:  # A constant stays one, and takes no memory.
         return np.broadcast_to(column[..., :1], (*column.shape[:-1], len(which)))
     return np.asarray(column.take(which, axis=-1))
@@ -119,22 +133,31 @@ class Rows:
     length: Ints  # (axes, rows): frames after speed change and other declared growth.
     speed: Ints
     group: Ints
-    rate: Ints  # Lead frames a second, 0 if unknown.
+    rate: Floats  # Lead frames a second, 0 if unknown.
 
     def __len__(self) -> int:
         return len(self.tag)
 
-    def __getitem__(self, which: Ints | slice) -> "Rows":
+    def __getitem__(self, which: Ints | Mask | slice) -> "Rows":
         if isinstance(which, slice):
             return Rows(*[column[..., which] for column in vars(self).values()])
-        which = np.flatnonzero(which) if which.dtype == bool else which
+        if which.dtype == bool:
+            which = np.flatnonzero(which)
         return Rows(*[_take(column, which) for column in vars(self).values()])
 
-    def dropped(self, seed: int, rate: float) -> Ints:
+    def dropped(self, seed: int, rate: float) -> Mask:
         """Which rows a random drop at this rate takes."""
         return np.asarray(draw(seed_of(seed, "drop"), self.tag) < rate * 2**32)
 
-    def but(self, **columns: Ints) -> "Rows":
+    def amounts(self, weight_by: str) -> Ints:
+        """What each row adds to a mix: 1, or its lead's milliseconds (frames, if it has no rate)."""
+        if weight_by == "examples" or not len(self.size):
+            return np.ones(len(self), np.int64)
+        milliseconds = self.size[0] * 1000 / np.maximum(self.rate, 1e-9)
+        time = np.where(self.rate > 0, milliseconds, self.size[0])
+        return np.asarray(np.maximum(np.rint(time), 1).astype(np.int64))
+
+    def but(self, **columns: AnyArray) -> "Rows":
         return replace(self, **columns)
 
     @staticmethod

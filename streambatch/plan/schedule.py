@@ -1,124 +1,123 @@
-"""Maps epochs onto passes, and saves and restores a place in them."""
+"""Maps epochs onto passes. It is all that the loader sees of the planner."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from streambatch.errors import OptionError, whole
 from streambatch.plan.batches import Job
-from streambatch.plan.legs import Leg, Stop
-from streambatch.plan.limits import load_limit
-from streambatch.plan.planner import Corpora, Planner
+from streambatch.plan.passes import Pass, Passes, Remember
+from streambatch.plan.position import Position, Stop, check_state, load_position, save_position
 from streambatch.plan.recipe import Budget, Recipe
-from streambatch.plan.rows import Rows
-
-STATE_VERSION = 2
-
-# Replaying a state past these would take hours.
-_MOST_READERS = 1 << 20
-_MOST_STINTS = 2000
+from streambatch.plan.rows import Table
+from streambatch.plan.sampler import Sampler
 
 
-def state_version(state: object) -> int:
-    """The version of a state that can be loaded."""
-    version = state.get("version") if isinstance(state, Mapping) else None
-    if type(version) is not int or not 1 <= version <= STATE_VERSION:
-        raise OptionError(
-            f"This is not a streambatch loader state of version {STATE_VERSION} or earlier. Pass what state_dict() "
-            "returned; if a newer streambatch wrote it, upgrade."
-        )
-    return version
-
-
-def damaged_state(cause: object) -> OptionError:
-    return OptionError(f"This loader state is damaged ({cause!r}). Load an earlier checkpoint.")
-
-
-@dataclass(frozen=True)
-class Stint:
-    """Steps taken in one pass under one budget and number of workers."""
-
-    budget: Budget
-    workers: int
-    steps: int
-
-
-@dataclass(frozen=True)
-class Position:
-    """A place between two steps. It is the same on every rank."""
-
-    epoch: int
-    step: int  # Steps taken in the epoch.
-    number: int  # The pass.
-    stints: tuple[Stint, ...] = ()  # How that pass has been read so far.
+class _Latest(NamedTuple):
+    stops: tuple[Stop, ...]
+    found: Pass
 
 
 class Schedule:
-    """An epoch is a pass, or with `epoch_steps` the next so many steps of an endless series of passes."""
+    """An epoch is a pass, or with `epoch_steps` the next so many steps of an endless series of passes.
 
-    def __init__(self, corpora: Corpora, recipe: Recipe, budget: Budget, epoch_steps: int | None = None) -> None:
-        self.corpora, self.recipe = corpora, recipe
+    `fingerprint` has a hash for each thing that a resumed run must keep, and `name` describes an example.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        recipe: Recipe,
+        budget: Budget,
+        epoch_steps: int | None = None,
+        *,
+        fingerprint: Mapping[str, str] | None = None,
+        version1_fingerprint: str = "",
+        name: Callable[[int], str] = "example {}".format,
+        remember: Remember | None = None,
+    ) -> None:
         self.epoch_steps = None if epoch_steps is None else whole("epoch_steps", epoch_steps)
         if self.epoch_steps:
             if self.epoch_steps % budget.step_multiple:
                 raise OptionError(f"epoch_steps={epoch_steps} is no multiple of step_multiple={budget.step_multiple}.")
             # The ranks must reach the end of a pass together, to keep one position.
             budget = replace(budget, step_multiple=1, tail="split" if budget.tail == "uneven" else budget.tail)
-        self.budget, self.planner = budget, Planner(corpora, recipe, budget)
-        if budget.oversize == "error":
-            self.planner.refuse_oversize()
-        self._planners = [self.planner]
-        self._latest: tuple[int, tuple[Stint, ...], Leg] | None = None
-        self.pass_steps = Leg(self.planner, 0).steps(0)
+        self.budget = budget
+        self.version1_fingerprint = version1_fingerprint
+        self._fingerprint = fingerprint or {}
+        self._name = name
+        self._remember = remember
+        self.sampler = Sampler(tables, recipe, budget, name)
+        if budget.oversize == "error":  # Fail now, and not hours into a job.
+            self.sampler.batcher.refuse_oversize(self.sampler.longest_rows())
+        self._passes = [Passes(self.sampler, self._fingerprint, remember)]  # For each budget that has come up.
+        self._latest: _Latest | None = None
+        self.pass_steps = self._under(budget).whole(0).steps(0)
 
-    def _planner(self, budget: Budget) -> Planner:
-        for planner in self._planners:
-            if planner.budget == budget:
-                return planner
-        self._planners.append(Planner(self.corpora, self.recipe, budget))
-        return self._planners[-1]
+    def _under(self, budget: Budget) -> Passes:
+        for passes in self._passes:
+            if passes.sampler.budget == budget:
+                return passes
+        sampler = Sampler(self.sampler.tables, self.sampler.recipe, budget, self._name)
+        self._passes.append(Passes(sampler, self._fingerprint, self._remember))
+        return self._passes[-1]
 
-    def _lanes(self, workers: int) -> int:
-        return 1 if self.recipe.in_order else max(workers, 1)  # Batches taken in turn do not depend on the workers.
+    def _dealt_to(self, workers: int) -> int:
+        """The workers, as far as the deal depends on them. It does not if batches are taken in turn."""
+        return 1 if self.sampler.recipe.in_order else max(workers, 1)
 
-    def _split(self, position: Position, workers: int) -> tuple[tuple[Stint, ...], int]:
-        """The stints that are over, and the steps of the one that these settings continue."""
-        if position.stints:
-            last = position.stints[-1]
-            if last.budget == self.budget and last.workers == self._lanes(workers):
-                return position.stints[:-1], last.steps
-        return position.stints, 0
+    def continues(self, position: Position, workers: int) -> bool:
+        """Whether these settings are the last that the pass was read with, if it was."""
+        if not position.stops:
+            return True
+        last = position.stops[-1]
+        return last.budget == self.budget and last.workers == self._dealt_to(workers)
 
-    def leg(self, position: Position, workers: int) -> tuple[Leg, int]:
-        """The leg that goes on from `position`, and the step in it."""
-        over, step = self._split(position, workers)
-        if self._latest is None or self._latest[:2] != (position.number, over):
-            stop = None
-            for stint in over:
-                stop = Stop(Leg(self._planner(stint.budget), position.number, stop), stint.workers, stint.steps)
-            self._latest = position.number, over, Leg(self.planner, position.number, stop)
-        return self._latest[2], step
+    def _split(self, position: Position, workers: int) -> tuple[tuple[Stop, ...], int]:
+        """The stops after which the pass was dealt anew, and the steps since then."""
+        if position.stops and self.continues(position, workers):
+            return position.stops[:-1], position.stops[-1].steps
+        return position.stops, 0
+
+    def _pass(self, number: int, stops: tuple[Stop, ...]) -> Pass:
+        latest = self._latest
+        if latest and latest.found.number == number and latest.stops == stops:
+            return latest.found
+        budgets = [*(stop.budget for stop in stops), self.budget]
+        found = self._under(budgets[0]).whole(number)
+        for stop, budget in zip(stops, budgets[1:], strict=True):
+            found = self._under(budget).rest(found, stop)
+        self._latest = _Latest(stops, found)
+        return found
+
+    def pass_at(self, position: Position, workers: int) -> Pass:
+        """The pass that goes on from `position`, or the rest of one if the settings have changed."""
+        stops, _ = self._split(position, workers)
+        return self._pass(position.number, stops)
 
     def advance(self, position: Position, workers: int, steps: int) -> Position:
         """The position `steps` steps later, in the same epoch."""
         if not steps:
             return position
-        (over, step), number = self._split(position, workers), position.number
+        number = position.number
+        stops, step = self._split(position, workers)
         step += steps
         if self.epoch_steps:
-            first = self.leg(position, workers)[0].steps(0) if over else self.pass_steps
-            if step >= first:
-                passes, step = divmod(step - first, self.pass_steps)
-                number, over = number + 1 + passes, ()
-        stints = (*over, Stint(self.budget, self._lanes(workers), step)) if step else over
-        return Position(position.epoch, position.step + steps, number, stints)
+            present_steps = self._pass(number, stops).steps(0) if stops else self.pass_steps
+            if step >= present_steps:
+                whole_passes, step = divmod(step - present_steps, self.pass_steps)
+                number += 1 + whole_passes
+                stops = ()
+        if step:
+            stops = (*stops, Stop(self.budget, self._dealt_to(workers), step))
+        return Position(position.epoch, position.step + steps, number, stops)
 
     def start(self, epoch: int, known: Position | None, workers: int) -> Position:
         """Where `epoch` starts. An endless series goes on from a `known` earlier position, whatever its settings."""
         if not self.epoch_steps:
-            return Position(epoch, 0, epoch)
+            return Position(epoch, step=0, number=epoch)
         if known is None or known.epoch >= epoch:
-            known = Position(0, 0, 0)
+            known = Position(epoch=0, step=0, number=0)
         steps = (epoch - known.epoch - 1) * self.epoch_steps + self.left(known, 0, workers)
         return replace(self.advance(known, workers, steps), epoch=epoch, step=0)
 
@@ -126,110 +125,38 @@ class Schedule:
         """The steps that a rank has left in the epoch."""
         if self.epoch_steps:
             return max(self.epoch_steps - position.step, 0)
-        leg, step = self.leg(position, workers)
-        return max(leg.steps(rank) - step, 0)
+        stops, step = self._split(position, workers)
+        return max(self._pass(position.number, stops).steps(rank) - step, 0)
 
-    def shares(self, position: Position, rank: int, workers: int, turn: int) -> Iterator[tuple[Leg, list[Job]]]:
+    def shares(self, position: Position, rank: int, workers: int, turn: int) -> Iterator[tuple[Pass, list[Job]]]:
         """The batches of a worker that serves steps `turn`, `turn + workers`, ... after `position`."""
-        left, lanes = self.left(position, rank, workers), max(workers, 1)
+        left = self.left(position, rank, workers)
+        stride = max(workers, 1)
         while turn < left:
-            leg, step = self.leg(self.advance(position, workers, turn), workers)
-            if self.epoch_steps and step >= leg.steps(rank):  # Nothing was left of a resumed pass.
-                leg, step = self.leg(Position(0, 0, leg.number + 1), workers)
-            for jobs in leg.shares(rank, lanes, step, step + left - turn):
-                yield leg, jobs
-                turn += lanes * len(jobs)
+            here = self.advance(position, workers, turn)
+            stops, step = self._split(here, workers)
+            present = self._pass(here.number, stops)
+            if self.epoch_steps and step >= present.steps(rank):  # Nothing was left of a resumed pass.
+                present = self._pass(here.number + 1, ())
+                step = 0
+            for jobs in present.shares(rank, stride, step, step + left - turn):
+                yield present, jobs
+                turn += stride * len(jobs)
 
     def jobs(self, position: Position, rank: int, workers: int) -> list[Job]:
-        lanes = max(workers, 1)
-        own = [[job for _, jobs in self.shares(position, rank, workers, turn) for job in jobs] for turn in range(lanes)]
-        return [own[step % lanes][step // lanes] for step in range(sum(map(len, own)))]
+        """A rank's batches from `position` on, in the order in which a loader hands them out."""
+        stride = max(workers, 1)
+        by_worker = []
+        for turn in range(stride):
+            by_worker.append([job for _, jobs in self.shares(position, rank, workers, turn) for job in jobs])
+        return [by_worker[step % stride][step // stride] for step in range(sum(map(len, by_worker)))]
 
-    def continues(self, position: Position, workers: int) -> bool:
-        return not position.stints or self._split(position, workers)[0] != position.stints
-
-    def rows_of(self, example: int) -> Rows:
-        return Rows.join([items.of_example(example) for items in self.planner.items])
-
-    @property
-    def saved_limits(self) -> list[object]:
-        return self.planner.saved_limits
-
-    @property
-    def window_bytes(self) -> int:
-        return self.planner.window_bytes
-
-    @property
-    def laps(self) -> list[float]:
-        return self.planner.mix.laps if self.planner.mix else [1.0]
+    def _saved_limits(self, budget: Budget) -> list[object]:
+        return self._under(budget).sampler.batcher.saved_limits
 
     def save(self, position: Position) -> dict[str, Any]:
-        settings: list[list[Any]] = []
-        history = []
-        for stint in position.stints:
-            budget = stint.budget
-            limits = self._planner(budget).saved_limits
-            entry = [limits, budget.oversize, budget.tail, budget.step_multiple, budget.buffer_bytes]
-            settings += [entry][: entry not in settings]
-            history.append([settings.index(entry), budget.world_size, stint.workers, stint.steps])
-        return {
-            "version": STATE_VERSION,
-            "data": dict(self.corpora.fingerprint),
-            "epoch": position.epoch,
-            "step": position.step,
-            "pass": position.number,
-            "endless": bool(self.epoch_steps),
-            "settings": settings,
-            "history": history,
-        }
-
-    def _differences(self, state: Mapping[str, Any]) -> list[str]:
-        """What a resumed run must keep, and this one has not."""
-        saved = state.get("data")
-        ours = self.corpora.fingerprint
-        if state["version"] == 1 or not isinstance(saved, Mapping):
-            same = state["version"] == 1 and saved == self.corpora.version1_fingerprint
-            names = [] if same else ["the examples, seed, ordering, chunking, filters, packing or padding"]
-        else:
-            names = [str(name) for name in {**ours, **saved} if saved.get(name) != ours.get(name)]
-        if state.get("endless") != bool(self.epoch_steps):
-            names.append("the use of epoch_steps")
-        return names
+        return save_position(position, self._fingerprint, self._saved_limits, endless=bool(self.epoch_steps))
 
     def load(self, state: Mapping[str, Any]) -> Position:
-        state_version(state)
-        if differences := self._differences(state):
-            raise OptionError(
-                f"This state belongs to other data or options. It differs in: {', '.join(differences)}. "
-                "Restore those, or start the epoch afresh with set_epoch(state['epoch'])."
-            )
-        try:
-            stints = tuple(
-                Stint(self._budget(state["settings"][at], world_size), whole("workers", workers), whole("steps", steps))
-                for at, world_size, workers, steps in state["history"]
-            )
-            epoch, step, number = (whole(name, state[name], 0) for name in ("epoch", "step", "pass"))
-        except OptionError:
-            raise
-        except (LookupError, TypeError, ValueError) as error:
-            raise damaged_state(error) from error
-        if len(stints) > _MOST_STINTS:
-            raise OptionError(f"This state has over {_MOST_STINTS:,} changes of settings. Start the next epoch.")
-        for stint in stints:
-            if stint.budget.world_size * max(stint.workers, stint.budget.step_multiple) > _MOST_READERS:
-                raise damaged_state(f"{stint.budget.world_size:,} ranks of {stint.workers:,} workers")
-        return Position(epoch, step, number, stints)
-
-    def _budget(self, entry: list[Any], world_size: int) -> Budget:
-        saved, oversize, tail, step_multiple, buffer_bytes = entry
-        ours = list(zip(self.planner.saved_limits, self.budget.limits, strict=True))
-        limits = []
-        for limit in saved:
-            same = [own for written, own in ours if written == limit]
-            if not same and isinstance(limit, int):
-                raise OptionError(
-                    "This state was saved under a limit function or large bucket table that this dataset lacks. "
-                    "Keep it in limits= until the epoch ends, and add the tighter limit beside it."
-                )
-            limits.append(same[0] if same else load_limit(limit))
-        return Budget(tuple(limits), oversize, world_size, tail, step_multiple, buffer_bytes)
+        check_state(state, self._fingerprint, self.version1_fingerprint, endless=bool(self.epoch_steps))
+        return load_position(state, list(zip(self._saved_limits(self.budget), self.budget.limits, strict=True)))

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from streambatch.plan.chunking import Chunking, RandomCrop
 from streambatch.plan.limits import Bins, Buckets, Cuts, Duration, Folded, Frames, Function, Padding, TotalFrames
 from streambatch.plan.packing import Packing
-from streambatch.plan.planner import Corpora
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Axis, Table
 
@@ -57,7 +56,7 @@ ORDERINGS = st.sampled_from(["bucketed", "bucketed", "random", "stored", "sorted
 
 @st.composite
 def setups(draw, random_rows=False):
-    """Corpora and a recipe. With `random_rows`, which rows exist may differ from epoch to epoch."""
+    """Tables and a recipe. With `random_rows`, which rows exist may differ from epoch to epoch."""
     rng, count = np.random.default_rng(draw(st.integers(0, 99))), draw(st.integers(1, 120))
     packing = draw(st.sampled_from([None, None, None, Packing(), Packing(80, gap=2), Packing(split=True)]))
     x, y = rng.integers(1, 61, count), rng.integers(1, 25, count)
@@ -78,9 +77,7 @@ def setups(draw, random_rows=False):
         row_multiple=1 if packing else draw(st.sampled_from([1, 1, 4])),
         min_cuts=1 if packing else draw(st.sampled_from([1, 1, 3])),
     )
-    return Corpora(
-        [table(x, x if split else y, block=draw(st.integers(1, 9)), groups=groups, keep=keep)], {"examples": "data"}
-    ), recipe
+    return [table(x, x if split else y, block=draw(st.integers(1, 9)), groups=groups, keep=keep)], recipe
 
 
 @st.composite

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import streambatch as sb
 from streambatch.plan.integers import seed_of
 from streambatch.plan.limits import Cuts, Frames
-from streambatch.plan.planner import Corpora
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Axis
 from streambatch.plan.schedule import Schedule
@@ -24,9 +23,9 @@ def everyone(schedule, position, workers):
     return [serve(schedule, position, rank, workers) for rank in range(schedule.budget.world_size)]
 
 
-def every_frame(corpora, recipe):
+def every_frame(tables, recipe):
     """What an epoch must hold, worked out one example at a time."""
-    (own,), wanted, tag = corpora.tables, [], 0
+    (own,), wanted, tag = tables, [], 0
     for example, length in enumerate(own.lengths[0].tolist()):
         if own.keep is None or own.keep[example]:
             for span in recipe.grid.spec.spans({"x": length}) if recipe.grid else [{"x": (0, length)}]:
@@ -38,30 +37,30 @@ def every_frame(corpora, recipe):
 @settings(max_examples=settings().max_examples * 2)
 @given(setups(), WORKERS, st.integers(0, 50), st.data())
 def test_an_epoch_holds_each_row_once_in_equal_steps_within_the_limits(setup, workers, epoch, data):
-    corpora, recipe = setup
+    tables, recipe = setup
     budget = data.draw(budgets(recipe, ("split", "split", "uneven")))
-    schedule = Schedule(corpora, recipe, budget)
+    schedule = Schedule(tables, recipe, budget)
     position = schedule.start(epoch, None, workers)
     ranks = everyone(schedule, position, workers)
     jobs = [job for own in ranks for job in own]
     for job in jobs:
         assert_within_limits(job, recipe, budget)
-    assert frames_in(jobs) == every_frame(corpora, recipe)
+    assert frames_in(jobs) == every_frame(tables, recipe)
     assert [len(own) for own in ranks] == [
         schedule.left(schedule.start(0, None, 0), rank, 0) for rank in range(len(ranks))
     ]
     assert budget.tail == "uneven" or {len(own) for own in ranks} == {schedule.pass_steps}
     assert schedule.pass_steps % budget.step_multiple == 0
     repeats = sum(job.repeated for job in jobs)
-    assert schedule.leg(position, workers)[0].counts()["repeated"] == repeats
+    assert schedule.pass_at(position, workers).counts()["repeated"] == repeats
     assert not repeats or (budget.tail != "uneven" and all(len(job) == 1 for job in jobs))
 
 
 @given(setups(random_rows=True), WORKERS, st.sampled_from([0, 0.3]), st.data())
 def test_random_rows_keep_the_length_and_the_limits(setup, workers, drop, data):
-    corpora, recipe = setup[0], replace(setup[1], drop=drop * (len(setup[0].tables[0]) > 20))
+    tables, recipe = setup[0], replace(setup[1], drop=drop * (len(setup[0][0]) > 20))
     budget = data.draw(budgets(recipe))
-    schedule = Schedule(corpora, recipe, budget)
+    schedule = Schedule(tables, recipe, budget)
     for epoch in (0, 5, 6):
         ranks = everyone(schedule, schedule.start(epoch, None, workers), workers)
         assert {len(own) for own in ranks} == {schedule.pass_steps}
@@ -73,31 +72,31 @@ def test_random_rows_keep_the_length_and_the_limits(setup, workers, drop, data):
 
 @given(setups(), WORKERS, st.data())
 def test_dropping_the_tail_counts_what_it_drops(setup, workers, data):
-    corpora, recipe = setup
+    tables, recipe = setup
     budget = data.draw(budgets(recipe, ("drop",)))
-    whole = Schedule(corpora, recipe, replace(budget, tail="uneven", step_multiple=1))
-    if whole.planner.batches < budget.world_size * budget.step_multiple:
+    whole = Schedule(tables, recipe, replace(budget, tail="uneven", step_multiple=1))
+    if sum(map(len, everyone(whole, whole.start(0, None, 0), 0))) < budget.world_size * budget.step_multiple:
         with pytest.raises(sb.Error, match="zero steps"):
-            Schedule(corpora, recipe, budget)
+            Schedule(tables, recipe, budget)
         return
-    schedule = Schedule(corpora, recipe, budget)
+    schedule = Schedule(tables, recipe, budget)
     position = schedule.start(1, None, workers)
     ranks = everyone(schedule, position, workers)
     assert len({len(own) for own in ranks}) == 1
     rows = sum(len(job) for own in everyone(whole, position, 0) for job in own)
-    assert sum(len(job) for own in ranks for job in own) + schedule.leg(position, workers)[0].counts()["tail"] == rows
+    assert sum(len(job) for own in ranks for job in own) + schedule.pass_at(position, workers).counts()["tail"] == rows
 
 
 @settings(max_examples=settings().max_examples * 2)
 @given(setups(), st.integers(1, 4), st.data())
 def test_any_history_of_stops_and_new_settings_gives_each_row_once(setup, stops, data):
-    corpora, recipe = setup
+    tables, recipe = setup
     state, done, functions = None, [], ()
     for stop in range(stops + 1):
         budget, workers = data.draw(budgets(recipe, ("split", "split", "uneven"))), data.draw(WORKERS)
         functions = functions or tuple(limit for limit in budget.limits if hasattr(limit, "function"))
         budget = replace(budget, limits=(*budget.limits, *functions))
-        schedule = Schedule(corpora, recipe, budget)
+        schedule = Schedule(tables, recipe, budget)
         position = schedule.load(json.loads(state)) if state else schedule.start(2, None, workers)
         ranks = everyone(schedule, position, workers)
         steps = len(ranks[0])
@@ -109,17 +108,17 @@ def test_any_history_of_stops_and_new_settings_gives_each_row_once(setup, stops,
             done.append(job)
         state = json.dumps(schedule.save(schedule.advance(position, workers, taken)))
         assert len(state) < 2000
-        again = Schedule(corpora, recipe, budget)
+        again = Schedule(tables, recipe, budget)
         rest = serve(again, again.load(json.loads(state)), 0, workers)
         assert [job.rows.tag.tolist() for job in rest] == [job.rows.tag.tolist() for job in ranks[0][taken:]]
-    assert frames_in(done) == every_frame(corpora, recipe)
+    assert frames_in(done) == every_frame(tables, recipe)
 
 
 @given(setups(), WORKERS, st.integers(1, 30), st.data())
 def test_short_epochs_run_through_whole_passes(setup, workers, epoch_steps, data):
-    corpora, recipe = setup
+    tables, recipe = setup
     budget = replace(data.draw(budgets(recipe)), step_multiple=1, world_size=data.draw(st.integers(1, 3)))
-    passes, short = Schedule(corpora, recipe, budget), Schedule(corpora, recipe, budget, epoch_steps)
+    passes, short = Schedule(tables, recipe, budget), Schedule(tables, recipe, budget, epoch_steps)
     got = [serve(short, short.start(epoch, None, workers), 0, workers) for epoch in range(3)]
     assert {len(epoch) for epoch in got} == {epoch_steps}
     wanted = [
@@ -134,12 +133,12 @@ def test_short_epochs_run_through_whole_passes(setup, workers, epoch_steps, data
 
 @given(st.integers(0, 7), st.integers(1, 4), WORKERS)
 def test_short_epochs_resume_on_other_ranks_without_losing_a_row(taken, world_size, workers):
-    corpora, recipe = Corpora([table(np.full(96, 5))], {"examples": "data"}), Recipe((Axis("x"),))
-    first = Schedule(corpora, recipe, Budget((Cuts(2),), world_size=2), 7)
+    tables, recipe = [table(np.full(96, 5))], Recipe((Axis("x"),))
+    first = Schedule(tables, recipe, Budget((Cuts(2),), world_size=2), 7)
     start = first.start(1, None, 3)
     done = [job for own in everyone(first, first.start(0, None, 3), 3) for job in own]
     done += [job for own in everyone(first, start, 3) for job in own[:taken]]
-    second = Schedule(corpora, recipe, Budget((Cuts(3),), world_size=world_size), 7)
+    second = Schedule(tables, recipe, Budget((Cuts(3),), world_size=world_size), 7)
     known = second.load(first.save(first.advance(start, 3, taken)))
     later = [
         everyone(second, known if epoch == 1 else second.start(epoch, known, workers), workers) for epoch in range(1, 6)
@@ -150,9 +149,9 @@ def test_short_epochs_resume_on_other_ranks_without_losing_a_row(taken, world_si
 
 
 def test_the_plan_is_pinned_so_that_saved_states_stay_valid():
-    corpora = Corpora([table(np.arange(3000) * 7919 % 211 + 1)])
+    tables = [table(np.arange(3000) * 7919 % 211 + 1)]
     first, wider = (
-        Schedule(corpora, Recipe((Axis("x"),)), Budget((Frames(cap),), world_size=ranks, buffer_bytes=20_000))
+        Schedule(tables, Recipe((Axis("x"),)), Budget((Frames(cap),), world_size=ranks, buffer_bytes=20_000))
         for cap, ranks in ((900, 2), (700, 3))
     )
     start = first.start(3, None, 2)
@@ -163,10 +162,10 @@ def test_the_plan_is_pinned_so_that_saved_states_stay_valid():
 
 
 def test_batches_differ_between_epochs_in_one_window_unless_shuffle_is_off():
-    corpora = Corpora([table(np.random.default_rng(0).integers(200, 400, 600))])
+    tables = [table(np.random.default_rng(0).integers(200, 400, 600))]
 
     def batches(epoch, shuffle):
-        schedule = Schedule(corpora, Recipe((Axis("x"),), shuffle=shuffle), Budget((Frames(4000),)))
+        schedule = Schedule(tables, Recipe((Axis("x"),), shuffle=shuffle), Budget((Frames(4000),)))
         return [frozenset(job.rows.example.tolist()) for job in serve(schedule, schedule.start(epoch, None, 0), 0, 0)]
 
     assert len(set(batches(0, True)) & set(batches(1, True))) < len(batches(0, True)) / 4
@@ -181,21 +180,19 @@ def test_stored_order_gives_the_greedy_batches_across_windows_and_workers():
             wanted.append([])
         wanted[-1].append(example)
     schedule = Schedule(
-        Corpora([table(lengths)]), Recipe((Axis("x"),), ordering="stored"), Budget((Frames(200),), buffer_bytes=4000)
+        [table(lengths)], Recipe((Axis("x"),), ordering="stored"), Budget((Frames(200),), buffer_bytes=4000)
     )
     assert [job.rows.example.tolist() for job in serve(schedule, schedule.start(4, None, 3), 0, 3)] == wanted
 
 
 def test_max_cuts_alone_leaves_one_short_batch():
-    schedule = Schedule(
-        Corpora([table(np.arange(1, 1004))]), Recipe((Axis("x"),)), Budget((Cuts(8),), buffer_bytes=5000)
-    )
+    schedule = Schedule([table(np.arange(1, 1004))], Recipe((Axis("x"),)), Budget((Cuts(8),), buffer_bytes=5000))
     assert sorted(map(len, serve(schedule, schedule.start(3, None, 0), 0, 0))) == [3] + [8] * 125
 
 
 def test_min_cuts_evens_out_the_last_batch():
     schedule = Schedule(
-        Corpora([table(np.full(17, 10))]), Recipe((Axis("x"),), ordering="stored", min_cuts=4), Budget((Frames(50),))
+        [table(np.full(17, 10))], Recipe((Axis("x"),), ordering="stored", min_cuts=4), Budget((Frames(50),))
     )
     assert list(map(len, serve(schedule, schedule.start(0, None, 0), 0, 0))) == [5, 4, 4, 4]
 
@@ -205,15 +202,15 @@ def test_a_mix_follows_its_weights_and_repeats_nothing_inside_a_pass(weight_by):
     rng = np.random.default_rng(0)
     lengths = [rng.integers(1000, 1600, 9000), rng.integers(100, 700, 1500), rng.integers(100, 1500, 3000)]
     weights, firsts = np.array([0.5, 0.3, 0.2]), np.cumsum([0, *map(len, lengths)])
-    corpora = Corpora([table(own, block=20, weight=weight) for own, weight in zip(lengths, weights, strict=True)])
+    tables = [table(own, block=20, weight=weight) for own, weight in zip(lengths, weights, strict=True)]
     schedule = Schedule(
-        corpora, Recipe((Axis("x", 100),), weight_by=weight_by), Budget((Frames(6000),), buffer_bytes=60_000)
+        tables, Recipe((Axis("x", 100),), weight_by=weight_by), Budget((Frames(6000),), buffer_bytes=60_000)
     )
     times = np.zeros(firsts[-1], int)
     for epoch in range(20, 24):
         jobs = serve(schedule, schedule.start(epoch, None, 2), 0, 2)
         assert len(jobs) == schedule.pass_steps
-        assert not schedule.leg(schedule.start(epoch, None, 2), 2)[0].counts()
+        assert not schedule.pass_at(schedule.start(epoch, None, 2), 2).counts()
         for tenth in np.array_split(np.arange(len(jobs)), 10):
             examples = np.concatenate([jobs[at].rows.example for at in tenth])
             amounts = np.bincount(

@@ -62,8 +62,6 @@ def with_chunks(rng, case):
     size = rng.randint(3, 12)
     step = rng.choice([size, size, rng.randint(size // 2 + 1, size + 4)])
     chunks = Chunks(size * hop, step * hop, rng.choice(["keep", "trim", "shift", "drop"]))
-    if chunks.tail == "shift" and step > size:  # The frames between such chunks are counted wrongly.
-        chunks = replace(chunks, tail="trim")
     if sometimes(rng):
         chunks = replace(chunks, min_size=rng.randint(1, size - 1) * hop)
     if sometimes(rng):

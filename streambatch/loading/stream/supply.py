@@ -18,7 +18,7 @@ from streambatch.loading.stream.rolling import RollingBuffer
 from streambatch.loading.stream.sources import Feed, Seat
 from streambatch.loading.supply import Report, Supply, Worker, other_settings
 from streambatch.plan.integers import seed_of
-from streambatch.plan.schedule import STATE_VERSION, Position, state_version
+from streambatch.plan.position import STATE_VERSION, Position, state_version
 from streambatch.read.batch import Batch
 from streambatch.read.exiting import closed_at_exit
 from streambatch.read.share import Assignment
