@@ -67,7 +67,7 @@ class Batches:
         return len(self.edges) - 1
 
     def __getitem__(self, at: int) -> Job:
-        return self.joined[self.edges[at] : self.edges[at + 1]]
+        return self.joined[self.edges.item(at) : self.edges.item(at + 1)]  # Plain integers slice faster.
 
     @cached_property
     def joined(self) -> Job:
@@ -99,8 +99,8 @@ class Batches:
         if self.line is not None:
             return np.asarray(np.add.reduceat(lead, starts))
         longest = np.maximum.reduceat(lead, starts)
-        rate = self.rows.rate[self.order]
-        quadratic = rate[starts] * _QUADRATIC_SECONDS if rate.all() else int(lead.sum()) / len(lead) + 1
+        rate = self.rows.rate
+        quadratic = rate[self.firsts] * _QUADRATIC_SECONDS if rate.all() else int(lead.sum()) / len(lead) + 1
         return np.asarray(self.sizes * longest * (1 + longest / quadratic))
 
 
@@ -201,12 +201,14 @@ class Batcher:
         order, edges = self._cut_padded(rows, caps, seed)
         return Batches(rows, order, edges, None, oversize)
 
+    def _kinds(self, rows: Rows) -> list[Ints]:
+        """Keys in which the rows of a padded batch must agree: their group and buckets, if there are any."""
+        buckets = self._limits.buckets(rows.length)
+        return [rows.group, *buckets] if rows.group.any() else buckets
+
     def _cut_padded(self, rows: Rows, caps: Ints, seed: int) -> tuple[Ints, Ints]:
         recipe = self._recipe
-        segments = [rows.window]
-        if rows.group.any():
-            segments.append(rows.group)
-        segments += self._limits.buckets(rows.length)
+        segments = [rows.window, *self._kinds(rows)]
         order = order_rows(rows, segments, recipe, self._profile, seed)
         bounds = run_edges(*(key[order] for key in segments))
         length = rows.length.take(order, axis=1)
@@ -278,7 +280,7 @@ class Batcher:
         if not recipe.in_order:
             by_cost = stable_order(ranks(batches.costs()))
             return batches.take(by_cost[cost_ranks(seed, count)])
-        if recipe.ordering == "stored" and not recipe.packing:
+        if recipe.ordering == "stored" and not recipe.packing and self._kinds(batches.rows):
             return batches.take(self._as_they_fill(batches))
         return batches
 

@@ -119,7 +119,7 @@ def _fill_lines(sizes: Ints, room: int, most: int) -> Ints:
             held += np.bincount(into, minlength=count)
             line[left[picks]] = opened + into
             left = np.delete(left, picks)
-        lines = np.flatnonzero(held < most)
+        lines: Ints = np.flatnonzero(held < most)
         while len(lines) and len(left):
             picks, lines = _closest_fits(sizes[left], lines, free, held)
             free[lines] -= sizes[left[picks]]

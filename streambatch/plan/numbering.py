@@ -84,7 +84,8 @@ class Numbering:
         """Each example's first row, and the part of each block that its rows use."""
         table = self.table
         may_be_many = self.recipe.grid or len(table) >= 2**31
-        first_rows = np.zeros(len(table) + 1, np.int64 if may_be_many else np.int32)
+        dtype: type[np.integer] = np.int64 if may_be_many else np.int32
+        first_rows = np.zeros(len(table) + 1, dtype)
         used = np.zeros(len(table.block_bytes))
         held = np.zeros(len(table.block_bytes))
         for part in slices(len(table)):

@@ -129,7 +129,10 @@ class Windows:
         ids, tags = laps.ids(int(edges[0]), int(edges[-1]))
         if len(self.series) > 1:
             tags = tags * len(self.series) + table  # So a tag tells its table.
-        window = np.repeat(np.arange(high - low), np.diff(edges))
+        if high - low == 1:  # A constant column costs nothing to reorder.
+            window: Ints = np.broadcast_to(np.int64(0), ids.shape)
+        else:
+            window = np.repeat(np.arange(high - low), np.diff(edges))
         return laps.numbering.drawn(ids, tags, window, seed=self.seed, crop_seed=self.crop_seed)
 
     def _progress(self, table: int, low: int, high: int) -> Ints:
