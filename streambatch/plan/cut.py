@@ -27,24 +27,30 @@ def _least_in_runs(values: Ints, sizes: Ints) -> Ints:
     for level in range(1, len(least)):
         half = 1 << (level - 1)
         np.minimum(least[level - 1, :-half], least[level - 1, half:], out=least[level, :-half])
-    _, exponents = np.frexp(sizes.astype(np.float32 if count < _EXACT_IN_FLOAT32 else np.float64))
-    levels = exponents - 1
-    first = levels.astype(np.int64) * count + np.arange(count, dtype=np.int32)
-    second = first + sizes - (1 << levels)
-    return np.asarray(np.minimum(least.take(first), least.take(second)))
+    # Steps are taken in place, because fresh memory costs as much as the arithmetic.
+    levels = np.frexp(sizes.astype(np.float32 if count < _EXACT_IN_FLOAT32 else np.float64))[1]
+    levels -= 1
+    cells = np.multiply(levels, count, dtype=np.int64)
+    cells += np.arange(count, dtype=np.int32)
+    found = least.take(cells)
+    cells += sizes - (1 << levels)
+    return np.asarray(np.minimum(found, least.take(cells), out=found))
+
+
+def _reach(bounds: Ints, caps: Ints) -> Ints:
+    """A batch stops at the end of its segment, and before the first row that is as many rows away as its own cap."""
+    count = len(caps)
+    rows = np.arange(count, dtype=np.int32)
+    first_allowed = np.maximum.accumulate(rows - caps + 1).clip(0)  # To start a batch that reaches each row.
+    stop = np.cumsum(np.bincount(first_allowed, minlength=count)[:count], dtype=np.int32)
+    segment_end = np.repeat(bounds[1:].astype(np.int32), np.diff(bounds))
+    return np.asarray(np.minimum(stop, segment_end) - rows)
 
 
 def _largest(bounds: Ints, caps: Ints) -> Ints:
-    """For each row, the most rows of a batch that starts with it."""
-    count = len(caps)
-    rows = np.arange(count, dtype=np.int32)
-    caps = caps.clip(1, count).astype(np.int32)
-    # A batch stops before the first row that is as many rows away as its own cap...
-    barred = np.maximum(np.maximum.accumulate(rows - caps), -1)
-    stop = np.cumsum(np.bincount(barred + 1, minlength=count)[:count], dtype=np.int32)
-    segment_end = np.repeat(bounds[1:].astype(np.int32), np.diff(bounds))
-    reach = np.minimum(stop, segment_end) - rows
-    # ...and obeys the least cap before that row.
+    """For each row, the most rows of a batch that starts with it. It obeys the least cap within its reach."""
+    caps = caps.clip(1, len(caps)).astype(np.int32)
+    reach = _reach(bounds, caps)
     return np.asarray(np.minimum(_least_in_runs(caps, reach), reach))
 
 
