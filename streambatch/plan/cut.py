@@ -30,7 +30,7 @@ def _least_in_runs(values: Ints, sizes: Ints) -> Ints:
     # Steps are taken in place, because fresh memory costs as much as the arithmetic.
     levels = np.frexp(sizes.astype(np.float32 if count < _EXACT_IN_FLOAT32 else np.float64))[1]
     levels -= 1
-    cells = np.multiply(levels, count, dtype=np.int64)
+    cells: Ints = np.multiply(levels, count, dtype=np.int64)
     cells += np.arange(count, dtype=np.int32)
     found = least.take(cells)
     cells += sizes - (1 << levels)

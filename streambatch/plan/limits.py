@@ -15,7 +15,7 @@ UNLIMITED = 2**31 - 1
 _MOST_SAVED_CHARACTERS = 400
 
 PerField = int | Mapping[str, int]
-LimitFunction = Callable[[dict[str, np.ndarray]], np.ndarray | int]
+LimitFunction = Callable[[dict[str, Ints]], Ints | Floats | int]
 
 
 class Limit:
@@ -105,7 +105,10 @@ class Duration(Limit):
 
 @dataclass(frozen=True)
 class Folded(Limit):
-    """ESPnet's folded rule: `batch_size // (1 + longest // fold_length)` rows, and at least one."""
+    """ESPnet's folded rule: `batch_size` // (1 + longest // fold length) rows, and at least one.
+
+    `fold_lengths` is one number for all fields, or a dict by field. The field that folds most often decides.
+    """
 
     batch_size: int
     fold_lengths: PerField
@@ -121,7 +124,7 @@ class Folded(Limit):
 
 @dataclass(frozen=True)
 class Buckets(Limit):
-    """A table of `(longest, rows)`. A row joins the smallest bucket that holds it, and buckets never mix.
+    """A `table` of `(longest, rows)`. A row joins the smallest bucket that holds it, and buckets never mix.
 
     `longest` is in frames of the lead, or of `fields`. With several fields it is a tuple, one length for each.
     """
@@ -189,7 +192,10 @@ class Padding(Limit):
 
 @dataclass(frozen=True)
 class Bins(Limit):
-    """ESPnet's length rule as a cap: frames summed over all sequence fields, or with `numel` their elements."""
+    """ESPnet's length rule as a cap: at most `batch_bins` frames, summed over all sequence fields.
+
+    With `numel`, the numbers in the frames count. With `padding` off, only real frames do.
+    """
 
     batch_bins: int
     numel: bool = False
