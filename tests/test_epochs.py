@@ -1,6 +1,7 @@
 """The position belongs to whoever reads, and no epoch repeats in silence."""
 
 import multiprocessing
+import os
 import time
 from itertools import islice
 
@@ -138,6 +139,24 @@ def test_a_look_inside_the_loop_changes_neither_pass_nor_state(dataset, options)
     assert loader.epoch == 2
 
 
+def test_a_look_inside_the_loop_does_not_replace_persistent_workers(dataset):
+    loader = sb.Loader(dataset, num_workers=1, persistent_workers=True, collate_fn=lambda _: os.getpid())
+    workers = set()
+    for _ in range(2):
+        for step, worker in enumerate(loader):
+            workers.add(worker)
+            if step == 3:
+                assert next(iter(loader)) != worker
+    assert len(workers) == 1
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_look_at_an_epoch_of_one_step_does_not_move_it(shards, world_size):
+    loader = sb.Loader(sb.BatchDataset(shards, max_cuts=4, epoch_steps=1, rank=0, world_size=world_size))
+    for epoch in range(3):
+        assert [next(iter(loader))["keys"]] == keys_of(loader) == planned(loader.dataset, epoch)
+
+
 def test_two_loaders_of_one_dataset_keep_their_own_positions(dataset):
     train, other = sb.Loader(dataset), sb.Loader(dataset)
     batches = iter(train)
@@ -227,6 +246,18 @@ def test_a_look_at_a_stream_takes_nothing_away(source):
             if step == 9:
                 next(iter(loader))
     assert seen(batches) == once(600)
+
+
+def test_a_refused_look_at_a_generator_leaves_the_loop_going():
+    loader = sb.Loader(sb.BatchDataset(examples(), max_cuts=4, epoch_steps=50), num_workers=1)
+    batches = []
+    for _ in range(2):
+        for step, batch in enumerate(loader):
+            batches.append(batch)
+            if step == 9:
+                with pytest.raises(sb.OptionError, match="only once"):
+                    next(iter(loader))
+    assert len(seen(batches)) == 400
 
 
 def test_examples_with_no_key_are_shared_out_whatever_they_hold():

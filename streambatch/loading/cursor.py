@@ -28,11 +28,12 @@ class Run:
 
     @property
     def took_all(self) -> bool:
-        return self.ended or (self.taken > 0 and self.taken == self.steps)
+        """One batch is only a look even if the epoch has no more, until the caller asks for another."""
+        return self.ended or (self.taken > 1 and self.taken == self.steps)
 
     @property
     def is_look(self) -> bool:
-        return self.taken <= 1 and not self.took_all
+        return self.taken <= 1 and not self.ended
 
     @property
     def may_go_on(self) -> bool:
@@ -123,7 +124,7 @@ class Cursor:
         run.taken += 1
         if was_look and not run.is_look:
             self._ledger.went_on(run.ticket)
-        if run.taken == run.steps:
+        if run.took_all:
             self._ledger.finished(run.ticket)
         if not run.is_look or self._counted is None or self._counted.is_look:
             self._counted = run

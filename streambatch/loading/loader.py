@@ -105,18 +105,22 @@ class Loader(DataLoader[Batch]):
     def __len__(self) -> int:
         return epoch_length(self._supply, self._cursor.start(), self.num_workers)
 
-    def _begin(self, iterator: "_Iterator") -> tuple[Run, Iterator[Batch]]:
+    def _begin(self, iterator: "_Iterator") -> tuple[Run, "_Workers", Iterator[Batch]]:
         self._cursor.workers = self.num_workers
         run = self._cursor.begin(iterator)
         order = Order(run.ticket, self._supply.save(run.start))
         workers = self._kept
         if workers is None or workers.are_busy():  # A look inside the loop must not restart the loop's workers.
             workers = _Workers(self, order)
-        if self.persistent_workers:
-            self._kept = workers
+        if self._kept is None:
+            self._keep(workers)
         if self.num_workers:
             gc.collect(1)  # Just after the fork, collecting the young objects would copy a page for each.
-        return run, workers.start(order, run)
+        return run, workers, workers.start(order, run)
+
+    def _keep(self, workers: "_Workers") -> None:
+        if self.persistent_workers:
+            self._kept = workers
 
 
 class _Workers:
@@ -145,6 +149,7 @@ class _Iterator(Iterator[Batch]):
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._run: Run | None = None
+        self._workers: _Workers | None = None
         self._batches: Iterator[Batch] = iter(())
         self._failure: Exception | None = None
 
@@ -156,7 +161,7 @@ class _Iterator(Iterator[Batch]):
         if self._failure:
             raise self._failure
         if self._run is None:
-            self._run, self._batches = loader._begin(self)
+            self._run, self._workers, self._batches = loader._begin(self)
         if self._run.ended:
             raise StopIteration
         try:
@@ -173,6 +178,9 @@ class _Iterator(Iterator[Batch]):
                 stop_workers(self._batches)
             raise
         loader._cursor.took(self._run)
+        if self._workers and not self._run.is_look:  # The next epoch gets the loop's workers, and never a look's.
+            loader._keep(self._workers)
+            self._workers = None
         return batch
 
 
