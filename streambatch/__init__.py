@@ -107,7 +107,6 @@ __all__ = [
     "whisper_fbank",
     "write",
 ]
-__all__ = [name for name in __all__ if name not in ("Example", "Limit")]  # HANDOVER: until docs/api.md names them
 
 
 def __dir__() -> list[str]:

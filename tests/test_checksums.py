@@ -10,7 +10,7 @@ import pytest
 import streambatch as sb
 from scripts.faulty_server import serving
 from streambatch.cli.main import main
-from streambatch.formats.part import unpack, write_parts
+from streambatch.corpus.sections import Sections, unpack, write_sections
 from tests.corpora import encoded, once, pack, seen, signal
 
 BAD = 7
@@ -145,8 +145,8 @@ def test_an_index_with_an_impossible_form_is_damaged(tmp_path, form):
     sb.write(map(example, range(2)), tmp_path)
     index = tmp_path / ".00000.tar.sbindex"
     parts, meta = unpack(index.read_bytes())
-    parts[sb.Array("large").part].meta["forms"] = [form]
-    write_parts(index, parts, meta)
+    parts["array:large"].meta["forms"] = [form]
+    write_sections(index, Sections(parts, meta))
     with pytest.raises(sb.Error, match="index --force"):
         list(sb.BatchDataset(tmp_path, max_cuts=9))
 
@@ -156,6 +156,6 @@ def test_an_index_with_a_checksum_for_no_bytes_is_damaged(tmp_path):
     index = tmp_path / ".00000.tar.sbindex"
     parts, meta = unpack(index.read_bytes())
     parts["base"].columns["txt:size"] = np.array([-1, -1])
-    write_parts(index, parts, meta)
+    write_sections(index, Sections(parts, meta))
     with pytest.raises(sb.ShardError, match=r"is damaged: its column 'txt:checksum'"):
         sb.BatchDataset(tmp_path, max_cuts=9)

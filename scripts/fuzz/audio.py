@@ -3,8 +3,8 @@
 import numpy as np
 
 from streambatch.fields.audio import decode_streams
-from streambatch.fields.base import Ref
 from streambatch.fields.headers import probe
+from streambatch.formats.refs import Ref
 from streambatch.storage.files import Blob
 from tests.fields import sounds
 

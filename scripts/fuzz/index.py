@@ -10,7 +10,7 @@ import xxhash
 
 import streambatch as sb
 from scripts.fuzz.leaves import mutated
-from streambatch.formats.part import Part, pack, unpack
+from streambatch.corpus.sections import Section, Sections, pack, unpack
 from streambatch.loading.dataset import BatchDataset
 
 FORMATS = ("tar", "parquet")
@@ -49,8 +49,8 @@ def by_structure(index, data):
         columns = {
             name: np.array(own, np.uint64 if "checksum" in name else np.int64, ndmin=1) for name, own in columns.items()
         }
-        changed[id(part)] = Part({**part.columns, **columns}, about)
-    return bytes(next(pack({name: changed[id(part)] for name, part in parts.items()}, whole["meta"])))
+        changed[id(part)] = Section({**part.columns, **columns}, about)
+    return bytes(next(pack(Sections({name: changed[id(part)] for name, part in parts.items()}, whole["meta"]))))
 
 
 def parse(data):

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streambatch.formats.listing import Column
 from streambatch.formats.parquet.shard import ParquetShard
-from streambatch.formats.shard import Column
+from streambatch.formats.refs import Measure
 from streambatch.storage.files import LocalFile
 from streambatch.storage.settings import Storage
 
@@ -39,16 +40,11 @@ def parse(data):
     with tempfile.NamedTemporaryFile(suffix=".parquet") as file:
         file.write(data)
         file.flush()
-        shard = ParquetShard(LocalFile.at(file.name), Storage())
-        base = shard.scan()
-        for name, kind in base.meta["stored"].items():
+        shard = ParquetShard.scan(LocalFile.at(file.name), Storage())
+        for name, kind in shard.listing.kinds.items():
             column = Column((name,), kind)
-            extents = []
-            if kind == "lists":
-                shard.lists(base, column, extents)
-            elif kind == "value":
-                shard.values(base, column)
-            else:
-                list(shard.blobs(base, column, extents))
-            for extent in extents:
-                shard.load(extent).read(0, extent[1])
+            if kind == "value":
+                shard.small_values(column)
+                continue
+            for extent in shard.refs(column, lambda _: Measure()).extents:
+                shard.load(extent).read(0, extent.size)

@@ -7,11 +7,11 @@ import tarfile
 import numpy as np
 
 from streambatch.errors import Error
-from streambatch.formats.sequential import tar_examples
 from streambatch.formats.tar.headers import BLOCK
 from streambatch.formats.tar.names import NameRule
-from streambatch.formats.tar.shard import TarShard
-from streambatch.formats.writers import Notes, write_tar
+from streambatch.formats.tar.shard import TarShard, foreign_names, piped_records
+from streambatch.formats.tar.writer import write_tar
+from streambatch.formats.writing import Notes
 from streambatch.storage.files import File
 from streambatch.storage.settings import Storage
 
@@ -62,9 +62,10 @@ def with_sound_sums(data):
 def parse(data):
     data = with_sound_sums(data)
     with contextlib.suppress(Error):
-        list(tar_examples(io.BufferedReader(io.BytesIO(data)), "fuzzed.tar", None))
+        records = list(piped_records(io.BufferedReader(io.BytesIO(data)), "fuzzed.tar", Storage(), None))
+        if records:
+            records[0].origin.shard(records)
     file = InMemory(data)
     file.version = str(hash(data))  # Names its inflated copy.
-    rule = NameRule.judged(TarShard(file, Storage(), NameRule()).names())
-    shard = TarShard(file, Storage(), rule)
-    shard.verify_structure(shard.scan())
+    rule = NameRule.judged(foreign_names(file, Storage()))
+    TarShard.scan(file, Storage(), rule).verify_structure()

@@ -11,8 +11,8 @@ import numpy as np
 from streambatch.arrays import AnyArray, Floats
 from streambatch.augment.transform import Example, Transform, chosen_axis
 from streambatch.errors import OptionError, choices
-from streambatch.fields.base import Form
 from streambatch.fields.infer import sequence_names
+from streambatch.formats.refs import Form
 from streambatch.plan.rows import Axis
 from streambatch.storage.files import Location
 from streambatch.storage.settings import Storage

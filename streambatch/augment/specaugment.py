@@ -12,7 +12,7 @@ import torch
 from streambatch.arrays import AnyArray, Floats, Ints
 from streambatch.augment.transform import Example, Transform, chosen_axis, uniform_below
 from streambatch.errors import OptionError, fraction, whole
-from streambatch.fields.base import Form
+from streambatch.formats.refs import Form
 from streambatch.plan.rows import Axis
 from streambatch.storage.settings import Storage
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from streambatch.arrays import AnyArray, Ints
 from streambatch.errors import OptionError, one_of
-from streambatch.fields.base import Form
+from streambatch.formats.refs import Form
 from streambatch.plan.rows import NORMAL_SPEED, Axis, by_axis
 from streambatch.storage.settings import Storage
 

@@ -9,8 +9,8 @@ import numpy as np
 from streambatch.augment.transform import Example, Range, Transform
 from streambatch.errors import OptionError, fraction, positive
 from streambatch.fields.audio import resample
-from streambatch.fields.base import Form
 from streambatch.fields.supervisions import moved
+from streambatch.formats.refs import Form
 from streambatch.plan.rows import NORMAL_SPEED, Axis, stretched
 from streambatch.storage.settings import Storage
 

@@ -2,16 +2,18 @@
 
 import argparse
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from streambatch.cli.common import dataset_of, table
-from streambatch.loading.dataset import BatchDataset
+from streambatch.loading.dataset import indexed
+from streambatch.loading.indexed import IndexedSupply
 from streambatch.loading.loader import Loader
+from streambatch.loading.supply import Worker
 from streambatch.read.batch import Batch
-from streambatch.read.failures import Failures, RowError
-from streambatch.read.share import Share
+from streambatch.read.failures import Failures
 from streambatch.read.slots import Pool
+from streambatch.read.window import Window
 
 _REMEDIES = {
     "reading": "Use faster or nearer storage, a disk cache for remote shards (cache_bytes), or more workers.",
@@ -21,11 +23,17 @@ _REMEDIES = {
 
 
 def throughput(batches: Iterable[Batch], seconds: float, rate: float | None) -> dict[str, Any]:
-    began, first, count, rows, frames, padded = time.perf_counter(), 0.0, 0, 0, 0, 0
+    began = time.perf_counter()
+    first = 0.0
+    count = rows = frames = padded = 0
     for batch in batches:
-        first, count, rows = first or time.perf_counter() - began, count + 1, rows + len(batch["keys"])
-        if lens := [value for name, value in batch.items() if name.endswith("_lens")]:
-            frames, padded = frames + int(lens[0].sum()), padded + int(lens[0].max()) * len(lens[0])
+        first = first or time.perf_counter() - began
+        count += 1
+        rows += len(batch["keys"])
+        lead_lens = next((value for name, value in batch.items() if name.endswith("_lens")), None)
+        if lead_lens is not None:
+            frames += int(lead_lens.sum())
+            padded += int(lead_lens.max()) * len(lead_lens)
         if time.perf_counter() - began > seconds:
             break
     spent = time.perf_counter() - began
@@ -39,44 +47,56 @@ def throughput(batches: Iterable[Batch], seconds: float, rate: float | None) -> 
     }
 
 
-def _timed(work: Iterable[object]) -> float:
+def _timed(work: Callable[[], object]) -> float:
     began = time.perf_counter()
-    for _ in work:
-        pass
+    work()
     return time.perf_counter() - began
 
 
-def _stages(dataset: BatchDataset, seconds: float) -> dict[str, float]:
-    """Seconds in one thread. Each batch's bytes are fetched first, and then the batch is made from them."""
-    epochs, pool, spent = dataset.indexed(""), Pool(shared=False), dict.fromkeys(_REMEDIES, 0.0)
-    for assignment in epochs.assignments(epochs.position(0, None, 0), 0, 0, 0):
-        began = time.perf_counter()
-        share = Share(assignment, provenance=False)
-        spent["collating"] += time.perf_counter() - began
-        for turn in range(len(assignment.jobs)):
-            loads, ranges = share.buffer.due(turn)
-            fetch = _timed(lazy.warm() for lazy in loads) + _timed(blob.view() for blob in ranges)  # type: ignore[func-returns-value]
-            warm = _timed(blob.view() for blob in ranges)  # Making the batch reads them from the page cache again.
-            try:
-                make = _timed(share.batch(turn, pool, Failures(skip=False)) for _ in range(1))
-            except RowError as failure:
-                raise share.explained(failure) from None
-            share.buffer.finish(turn)
-            spent["reading"] += max(fetch - warm, 0) + warm * share.decodes
-            spent["decoding" if share.decodes else "collating"] += max(make - warm * share.decodes, 0)
+def _time_turn(window: Window, turn: int, pool: Pool) -> dict[str, float]:
+    """The batch's bytes are fetched first, and then it is made from them."""
+
+    def load() -> None:
+        for lazy in window.buffer.loads(turn):
+            lazy.warm()
+
+    def read() -> None:
+        for blob in window.buffer.local_ranges(turn):
+            blob.view()
+
+    fetch = _timed(load) + _timed(read)
+    read_again = _timed(read)  # From the page cache, as making the batch does.
+    make = _timed(lambda: window.batch(turn, pool, Failures(skip=False)))
+    window.buffer.finish(turn)
+    if window.decodes:
+        return {"reading": max(fetch, read_again), "decoding": max(make - read_again, 0)}
+    return {"reading": max(fetch - read_again, 0), "collating": make}
+
+
+def _stages(supply: IndexedSupply, seconds: float) -> dict[str, float]:
+    """Seconds in one thread."""
+    pool = Pool(shared=False)
+    spent = dict.fromkeys(_REMEDIES, 0.0)
+    began = time.perf_counter()
+    for window in supply.windows(supply.start(0, 0), Worker()):
+        spent["collating"] += time.perf_counter() - began  # Opening the window.
+        for turn in range(len(window.jobs)):
+            for stage, took in _time_turn(window, turn, pool).items():
+                spent[stage] += took
             if sum(spent.values()) > seconds:
                 return spent
+        began = time.perf_counter()
     return spent
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     limited = arguments.max_frames or arguments.max_duration or arguments.max_cuts
     dataset = dataset_of(arguments, **({} if limited else {"max_cuts": 32}))
-    stages, axes = _stages(dataset, arguments.seconds), dataset.indexed("").recipe.axes
+    supply = indexed(dataset)
+    stages = _stages(supply, arguments.seconds)
+    rate = supply.recipe.axes[0].rate if supply.recipe.axes else None
     dataset.set_epoch(1)
-    result = throughput(
-        Loader(dataset, num_workers=arguments.workers), arguments.seconds, axes[0].rate if axes else None
-    )
+    result = throughput(Loader(dataset, num_workers=arguments.workers), arguments.seconds, rate)
     parts = {stage: seconds / sum(stages.values()) for stage, seconds in stages.items()}
     limit = max(parts, key=lambda stage: parts[stage])
     return {**result, "workers": arguments.workers, "stages": parts, "limit": limit, "advice": _REMEDIES[limit]}

@@ -1,7 +1,7 @@
 """streambatch check"""
 
 import argparse
-import os
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,18 +12,19 @@ from streambatch.arrays import Ints
 from streambatch.cli.common import storage_of
 from streambatch.convert.jobs import run_jobs
 from streambatch.corpus.beside import Beside
-from streambatch.corpus.catalog import found_keys
-from streambatch.corpus.cells import Found, complaint
-from streambatch.corpus.index import ShardIndex, open_index
+from streambatch.corpus.index import ShardIndex
+from streambatch.corpus.indexing import open_index
 from streambatch.corpus.naming import naming_of
-from streambatch.corpus.summary import Progress
+from streambatch.corpus.values import Pick
 from streambatch.corpus.whole import whole_values
 from streambatch.errors import ExampleError, ShardError
 from streambatch.fields.base import Field
 from streambatch.fields.infer import infer_fields
 from streambatch.formats.locations import find_shards
 from streambatch.formats.tar.names import NameRule
+from streambatch.storage.cores import usable_cores
 from streambatch.storage.files import File
+from streambatch.storage.progress import Progress
 from streambatch.storage.settings import Storage
 
 _PORTION_BYTES = 16 << 20
@@ -37,29 +38,29 @@ class Portion(NamedTuple):
     among: int
 
 
-def _fault(value: Any, found: Found, at: int) -> str | None:
+def _fault(value: Any, pick: Pick, row: int) -> str | None:
     if isinstance(value, ExampleError):
         return str(value)
     if value is None:
-        return complaint(found.indexed, found.field, int(found.rows[at]))
+        return pick.index.complaint(pick.field, row)
     if isinstance(value, np.ndarray) and value.dtype.kind == "f" and np.isnan(value).any():
         return "it holds NaN. Compute it again."
     return None
 
 
 def _example_problems(indexed: ShardIndex, fields: dict[str, Field], rows: Ints) -> Iterator[dict[str, Any]]:
-    keys = found_keys(indexed, None, rows, rows)
+    keys = [str(row) if key is None else key for row, key in zip(rows.tolist(), indexed.keys(rows), strict=True)]
     for name, field in fields.items():
-        found = Found(indexed, field, np.arange(len(rows)), rows)
-        for at, value in enumerate(whole_values(found)):
-            if why := _fault(value, found, at):
-                yield {"shard": indexed.shard.file.name, "key": keys[at], "field": name, "problem": why}
+        pick = Pick.of(indexed, field, rows)
+        for row, key, value in zip(rows.tolist(), keys, whole_values(pick), strict=True):
+            if why := _fault(value, pick, row):
+                yield {"shard": indexed.shard.file.name, "key": key, "field": name, "problem": why}
 
 
 def _check_rest(indexed: ShardIndex, storage: Storage, rule: NameRule) -> None:
     """The bytes that reading the values does not touch: headers, columns that the index copied, and all else."""
     file = indexed.shard.file
-    indexed.shard.verify_structure(indexed.base)
+    indexed.shard.verify_structure()
     beside = Beside.of(file, storage)
     if beside and beside.serves(rule, storage):
         beside.verify_whole()
@@ -71,8 +72,8 @@ def check_portion(storage: Storage, rule: NameRule, portion: Portion) -> tuple[i
     problems: list[dict[str, Any]] = []
     rows = np.zeros(0, np.int64)
     try:
-        fields = infer_fields([open_index(file, storage, rule).base])
-        indexed = open_index(file, storage, rule, fields.values())
+        fields = infer_fields([open_index(file, storage, rule).shard.listing])
+        indexed = open_index(file, storage, rule, list(fields.values()))
         rows = np.array_split(np.arange(len(indexed)), portion.among)[portion.number]
         if len(rows):
             problems.extend(_example_problems(indexed, fields, rows))
@@ -94,7 +95,7 @@ def _rule(files: list[File], storage: Storage, dots: str) -> NameRule:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     storage = storage_of(arguments)
     files = find_shards(arguments.shards, storage, one_split=False)
-    share = -(-(arguments.jobs or os.cpu_count() or 1) // len(files))  # Few large shards still keep every core busy.
+    share = math.ceil((arguments.jobs or usable_cores()) / len(files))  # Few large shards still keep every core busy.
     work = []
     for file in files:
         count = min(share, file.size // _PORTION_BYTES + 1)
@@ -110,10 +111,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def show(result: dict[str, Any]) -> Iterator[str]:
     for one in result["problems"]:
-        yield (
-            one["problem"]
-            if one["key"] is None
-            else f"{one['shard']}: example {one['key']!r}, field {one['field']!r}: {one['problem']}"
-        )
+        if one["key"] is None:
+            yield one["problem"]
+        else:
+            yield f"{one['shard']}: example {one['key']!r}, field {one['field']!r}: {one['problem']}"
     found = f"{len(result['problems']):,} problem(s)" if result["problems"] else "all are sound"
     yield f"Checked {result['examples']:,} examples in {result['shards']:,} shard(s): {found}."

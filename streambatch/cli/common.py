@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from streambatch.corpus.catalog import Catalog
+from streambatch.corpus.shards import StoredShards
 from streambatch.corpus.source import Source
 from streambatch.errors import OptionError, choices
 from streambatch.fields.audio import Audio
@@ -26,12 +26,9 @@ def fields_of(arguments: argparse.Namespace) -> dict[str, Field] | None:
     if not (arguments.fields or arguments.rate or arguments.mono or arguments.fbank):
         return None
     storage = storage_of(arguments)
-    found = infer_fields(Catalog(find_shards(arguments.shards, storage), storage, dots=arguments.dots).bases)
-    names = (
-        arguments.fields.split(",")
-        if arguments.fields
-        else sorted(found, key=lambda name: not isinstance(found[name], Audio))
-    )
+    found = infer_fields(StoredShards(find_shards(arguments.shards, storage), storage, arguments.dots).listings)
+    audio_first = sorted(found, key=lambda name: not isinstance(found[name], Audio))
+    names = arguments.fields.split(",") if arguments.fields else audio_first
     fields = {}
     for name in names:
         if name not in found:
@@ -49,7 +46,8 @@ def fields_of(arguments: argparse.Namespace) -> dict[str, Field] | None:
 def dataset_of(arguments: argparse.Namespace, **options: Any) -> "BatchDataset":
     from streambatch.loading.dataset import BatchDataset
 
-    shards, given = arguments.shards, vars(arguments)
+    shards = arguments.shards
+    given = vars(arguments)
     if weights := given.get("weights"):
         if len(weights) != len(shards):
             raise OptionError(
@@ -73,12 +71,14 @@ def size_text(size: float) -> str:
 
 
 def hours_text(hours: float) -> str:
-    return f"{hours:,.1f} h" if hours >= 1 else f"{hours * 60:.1f} min" if hours >= 1 / 60 else f"{hours * 3600:.1f} s"
+    if hours >= 1:
+        return f"{hours:,.1f} h"
+    minutes = hours * 60
+    return f"{minutes:.1f} min" if minutes >= 1 else f"{minutes * 60:.1f} s"
 
 
 def table(rows: Sequence[Sequence[object]]) -> Iterator[str]:
     cells = [[" ".join(str(cell).splitlines()) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return (
-        "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells
-    )
+    for row in cells:
+        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

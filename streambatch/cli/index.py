@@ -12,14 +12,14 @@ from streambatch.convert.destination import upload
 from streambatch.convert.jobs import run_jobs
 from streambatch.corpus.beside import Beside, indexed_rule, write_beside
 from streambatch.corpus.cache import forget
-from streambatch.corpus.index import write_index
+from streambatch.corpus.indexfile import IndexFile
+from streambatch.corpus.indexing import write_index
 from streambatch.corpus.naming import naming_of
-from streambatch.corpus.summary import Progress
+from streambatch.corpus.sections import INDEX_VERSION
 from streambatch.formats.locations import find_shards, index_location
-from streambatch.formats.part import Part
 from streambatch.formats.tar.names import NameRule
-from streambatch.formats.versions import INDEX_VERSION
 from streambatch.storage.files import File
+from streambatch.storage.progress import Progress
 from streambatch.storage.settings import Storage
 
 
@@ -31,9 +31,9 @@ class Written(NamedTuple):
     unreadable: int
 
 
-def _counted(parts: dict[str, Part], *, written: bool) -> Written:
-    unreadable = {row for part in parts.values() for row in part.meta.get("errors", ())}
-    return Written(written, len(parts["base"]["key"]), len(unreadable))
+def _counted(index: IndexFile, *, written: bool) -> Written:
+    unreadable = {row for refs in index.all_refs() for row in refs.errors}
+    return Written(written, len(index.listing), len(unreadable))
 
 
 def index_shard(storage: Storage, rule: NameRule, force: bool, file: File) -> Written:
@@ -42,24 +42,24 @@ def index_shard(storage: Storage, rule: NameRule, force: bool, file: File) -> Wr
     sound = None
     if beside:
         beside.verify(rule, storage)
-        if beside.meta["version"] == INDEX_VERSION and beside.serves(rule, storage):
+        if beside.version == INDEX_VERSION and beside.serves(rule, storage):
             sound = beside
         rule = beside.rule_under(rule)
     elif force and rule.dots == "auto":
         rule = indexed_rule(file, storage) or rule
     if sound and (sound.is_untouched or sound.shard.sealed):
-        return _counted(sound.parts, written=False)
+        return _counted(sound.index, written=False)
     location = index_location(file.location)
     with tempfile.TemporaryDirectory() as folder, storage.lock("beside", location):
         path = Path(folder, "index") if file.remote else Path(location)
         if sound:  # Only the time or ETag is new.
-            parts = sound.parts
-            write_beside(file, storage, parts, path)
+            index = sound.index
+            write_beside(file, storage, index, path)
         else:
-            parts = write_index(file, storage, rule, path).parts
+            index = write_index(file, storage, rule, path)
         if file.remote:
             upload(path, location, storage)
-    return _counted(parts, written=True)
+    return _counted(index, written=True)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -1,152 +1,184 @@
 """streambatch inspect"""
 
 import argparse
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from streambatch.arrays import Ints
+from streambatch.arrays import AnyArray
 from streambatch.cli.common import fields_of, hours_text, size_text, storage_of, table
-from streambatch.corpus.corpus import Corpus
+from streambatch.corpus.corpus import Corpus, open_sources
 from streambatch.corpus.source import Source
 from streambatch.corpus.summary import BlockSize
+from streambatch.corpus.table import IndexTable
 from streambatch.corpus.whole import whole_values
 from streambatch.errors import ExampleError, OptionError
 from streambatch.fields.audio import Audio
-from streambatch.fields.base import Form
+from streambatch.formats.refs import NO_FORM
 from streambatch.storage.files import public_name
+
+_SHOWN_KEYS = 3
+_BARS = 10
+_BAR_WIDTH = 40
+_SUGGESTED_SECONDS = 200
+_SUGGESTED_FRAMES = 20_000
 
 
 def _value(corpus: Corpus, name: str, example: int) -> Any:
-    (value,) = whole_values(next(corpus.find(name, np.array([example]))))
+    (value,) = whole_values(next(corpus.picks(name, np.array([example]))))
     if isinstance(value, np.ndarray):
-        about = {"dtype": value.dtype.name, "shape": list(value.shape)}
-        return about | (
-            {"min": float(np.nanmin(value.real)), "max": float(np.nanmax(value.real))} if value.size else {}
-        )
+        about: dict[str, Any] = {"dtype": value.dtype.name, "shape": list(value.shape)}
+        if value.size:
+            about |= {"min": float(np.nanmin(value.real)), "max": float(np.nanmax(value.real))}
+        return about
     if isinstance(value, ExampleError):
         return f"unreadable: {value}"
-    return (
-        f"{len(value):,} bytes"
-        if isinstance(value, bytes)
-        else value
-        if isinstance(value, str | int | float | list | dict | None)
-        else str(value)
-    )
+    if isinstance(value, bytes):
+        return f"{len(value):,} bytes"
+    return value if isinstance(value, str | int | float | list | dict | None) else str(value)
 
 
-def _histogram(values: Ints) -> list[dict[str, float]]:
+def _first_keys(corpus: Corpus) -> list[str]:
+    return corpus.keys(np.arange(min(len(corpus), _SHOWN_KEYS)))
+
+
+def _one_example(corpus: Corpus, key: str) -> dict[str, Any]:
+    example = corpus.example_of(key)
+    if example is None:
+        raise OptionError(f"No example has the key {key!r}. The first keys are {_first_keys(corpus)}.")
+    values = {name: _value(corpus, name, example) for name in corpus.fields}
+    return {"example": corpus.describe(example), "values": values}
+
+
+def _histogram(values: AnyArray) -> list[dict[str, float]]:
     # The longest thousandth gets a bar of its own, so that one outlier does not flatten the rest.
-    low, high, most = values.min(), np.quantile(values, 0.999, method="higher"), values.max()
-    edges = np.unique([*np.linspace(low, high, 11), most])
-    edges = edges if len(edges) > 1 else np.repeat(edges, 2)
-    return [
-        {"from": float(a), "to": float(b), "count": int(n)}
-        for a, b, n in zip(edges, edges[1:], np.histogram(values, edges)[0], strict=False)
-    ]
+    usual = np.quantile(values, 0.999, method="higher")
+    edges = np.unique([*np.linspace(values.min(), usual, _BARS + 1), values.max()])
+    if len(edges) == 1:
+        edges = np.repeat(edges, 2)
+    counts, _ = np.histogram(values, edges)
+    bars = zip(edges, edges[1:], counts, strict=False)
+    return [{"from": float(low), "to": float(high), "count": int(count)} for low, high, count in bars]
+
+
+def _seconds(columns: IndexTable, name: str) -> AnyArray | None:
+    rate = columns.frame_rate(name)
+    return columns[name] / rate if rate.all() else None
+
+
+def _about_sequence(corpus: Corpus, columns: IndexTable, name: str) -> dict[str, Any]:
+    forms = list(corpus.outputs(name)) or [NO_FORM]
+    lens = columns[name]
+    rate = columns.frame_rate(name)
+    seconds = _seconds(columns, name)
+    return {
+        "dtypes": sorted({np.dtype(form.dtype or "f4").name for form in forms}),
+        "frame_shapes": sorted({form.shape for form in forms}),
+        "rates": np.unique(rate[rate > 0]).tolist(),
+        "frames": {
+            "min": int(lens.min()),
+            "median": float(np.median(lens)),
+            "max": int(lens.max()),
+            "total": int(lens.sum()),
+        },
+        "hours": None if seconds is None else float(seconds.sum() / 3600),
+    }
+
+
+def _about_field(corpus: Corpus, columns: IndexTable, name: str) -> dict[str, Any]:
+    field = corpus.fields[name]
+    about = {"type": type(field).__name__, "stored": field.stored}
+    if not len(corpus):
+        return about
+    if name in corpus.sequences:
+        return about | _about_sequence(corpus, columns, name)
+    return about | {"first": _value(corpus, name, 0)}
+
+
+def _limit_code(columns: IndexTable, lead: str | None) -> str:
+    if lead is None:
+        return "max_cuts=64"
+    seconds = _seconds(columns, lead)
+    if seconds is None:
+        return f"max_frames={{{lead!r}: {max(_SUGGESTED_FRAMES, int(columns[lead].max()))}}}"
+    return f"max_duration={max(_SUGGESTED_SECONDS, int(seconds.max()) + 1)}"
+
+
+def _field_code(corpus: Corpus, name: str, arguments: argparse.Namespace) -> str:
+    field = corpus.fields[name]
+    options = [repr(field.stored)]
+    if isinstance(field, Audio):
+        rates = {form.rate for form in corpus.outputs(name)}
+        if field.rate or len(rates) > 1:
+            options.append(f"rate={int(field.rate or min(rates))}")
+        if arguments.mono or len({form.shape for form in corpus.outputs(name)}) > 1:
+            options.append("channels=1")
+        if arguments.fbank:
+            options.append(f"bins={arguments.fbank}")
+    if name in corpus.sequences and field.optional and not corpus.sources[0].lengths(name).all():
+        options.append("optional=True")
+    return f"sb.{type(field).__name__}({', '.join(options)})"
 
 
 def _code(corpus: Corpus, arguments: argparse.Namespace, limit: str) -> str:
-    lines = []
-    for name, field in corpus.fields.items():
-        options = [repr(field.stored)]
-        if isinstance(field, Audio):
-            forms = list(corpus.outputs(name))
-            options += [f"rate={int(field.rate or min(form.rate for form in forms))}"] * bool(
-                field.rate or len({form.rate for form in forms}) > 1
-            )
-            options += ["channels=1"] * (len({form.shape for form in forms}) > 1 or arguments.mono)
-            options += [f"bins={arguments.fbank}"] * bool(arguments.fbank)
-        options += ["optional=True"] * (
-            name in corpus.sequences and field.optional and not corpus.sources[0].lengths(name).all()
-        )
-        lines.append(f"        {name!r}: sb.{type(field).__name__}({', '.join(options)}),")
     shards = [public_name(pattern) for pattern in arguments.shards]
     given = repr(shards[0] if len(shards) == 1 else shards)
     if arguments.dots != "auto":
         given = f"sb.Source({given}, dots={arguments.dots!r})"
-    extra = [f"    root={arguments.root!r},"] * bool(arguments.root) + ['    on_error="skip",'] * bool(
-        len(corpus.sources[0].unusable())
-    )
-    head = [
-        "import streambatch as sb",
-        "",
-        "dataset = sb.BatchDataset(",
-        f"    {given},",
-        "    fields={",
-    ]
-    return "\n".join(
-        [*head, *lines, "    },", f"    {limit},", *extra, ")", "loader = sb.Loader(dataset, num_workers=2)"]
-    )
+    lines = ["import streambatch as sb", "", "dataset = sb.BatchDataset(", f"    {given},", "    fields={"]
+    lines += [f"        {name!r}: {_field_code(corpus, name, arguments)}," for name in corpus.fields]
+    lines += ["    },", f"    {limit},"]
+    if arguments.root:
+        lines.append(f"    root={arguments.root!r},")
+    if len(corpus.sources[0].unusable()):
+        lines.append('    on_error="skip",')
+    lines += [")", "loader = sb.Loader(dataset, num_workers=2)"]
+    return "\n".join(lines)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    storage = storage_of(arguments)
-    corpus = Corpus([Source(arguments.shards, dots=arguments.dots)], fields_of(arguments), storage, BlockSize(), None)
-    (source,) = corpus.sources
+    source = Source(arguments.shards, dots=arguments.dots)
+    corpus = Corpus(open_sources([source], fields_of(arguments), storage_of(arguments), BlockSize()), None)
     if arguments.key is not None:
-        if (example := corpus.numbers([arguments.key])[0]) < 0:
-            raise OptionError(
-                f"No example has the key {arguments.key!r}. The first keys are "
-                f"{corpus.keys(np.arange(min(len(corpus), 3)))}."
-            )
-        return {
-            "example": corpus.describe(example),
-            "values": {name: _value(corpus, name, example) for name in corpus.fields},
-        }
-    (index,), fields, limit = corpus.index_tables(), {}, "max_cuts=64"
+        return _one_example(corpus, arguments.key)
+    (columns,) = corpus.index_tables()
+    fields = {name: _about_field(corpus, columns, name) for name in corpus.fields}
     result: dict[str, Any] = {
-        "shards": len(source.main.files),
-        "bytes": sum(file.size for file in source.main.files),
+        "shards": len(corpus.files),
+        "bytes": sum(file.size for file in corpus.files),
         "examples": len(corpus),
-        "unreadable": len(source.unusable()),
-        "keys": corpus.keys(np.arange(min(len(corpus), 3))),
+        "unreadable": len(corpus.sources[0].unusable()),
+        "keys": _first_keys(corpus),
     }
-    for name, field in corpus.fields.items():
-        about: dict[str, Any] = {"type": type(field).__name__, "stored": field.stored}
-        if name in corpus.sequences and len(corpus):
-            forms, lens, rate = list(corpus.outputs(name)) or [Form()], index[name], index.frame_rate(name)
-            about |= {
-                "dtypes": sorted({np.dtype(form.dtype or "f4").name for form in forms}),
-                "frame_shapes": sorted({form.shape for form in forms}),
-                "rates": np.unique(rate[rate > 0]).tolist(),
-                "frames": {
-                    "min": int(lens.min()),
-                    "median": float(np.median(lens)),
-                    "max": int(lens.max()),
-                    "total": int(lens.sum()),
-                },
-            }
-            seconds = lens / rate if rate.all() else None
-            about["hours"] = None if seconds is None else float(seconds.sum() / 3600)
-            if "histogram" not in result:
-                result |= {
-                    "lead": name,
-                    "hours": about["hours"],
-                    "unit": "frames" if seconds is None else "seconds",
-                    "histogram": _histogram(lens if seconds is None else seconds),
-                }
-                limit = (
-                    f"max_frames={{{name!r}: {max(20_000, int(lens.max()))}}}"
-                    if seconds is None
-                    else f"max_duration={max(200, int(seconds.max()) + 1)}"
-                )
-        elif len(corpus):
-            about["first"] = _value(corpus, name, 0)
-        fields[name] = about
-    return {**result, "fields": fields, "code": _code(corpus, arguments, limit)}
+    lead = next(iter(corpus.sequences), None) if len(corpus) else None
+    if lead:
+        seconds = _seconds(columns, lead)
+        result |= {
+            "lead": lead,
+            "hours": fields[lead]["hours"],
+            "unit": "frames" if seconds is None else "seconds",
+            "histogram": _histogram(columns[lead] if seconds is None else seconds),
+        }
+    return {**result, "fields": fields, "code": _code(corpus, arguments, _limit_code(columns, lead))}
 
 
 def _summary(about: dict[str, Any]) -> str:
     if "frames" not in about:
         return f"first: {about.get('first')!r:.60}"
+    dtypes = " or ".join(about["dtypes"])
     shapes = " or ".join(str(("T", *shape)).replace("'", "") for shape in about["frame_shapes"])
     rates = f" at {' or '.join(f'{rate:g}' for rate in about['rates'])} Hz" if about["rates"] else ""
-    return (
-        f"{' or '.join(about['dtypes'])} {shapes}{rates}, T from {about['frames']['min']:,} to "
-        f"{about['frames']['max']:,}"
-    )
+    frames = about["frames"]
+    return f"{dtypes} {shapes}{rates}, T from {frames['min']:,} to {frames['max']:,}"
+
+
+def _bar_rows(bars: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
+    most = max(bar["count"] for bar in bars)
+    for bar in bars:
+        width = math.ceil(bar["count"] * _BAR_WIDTH / most)
+        yield f"{bar['from']:,.2f}", "to", f"{bar['to']:,.2f}", f"{bar['count']:,}", "#" * width
 
 
 def show(result: dict[str, Any]) -> Iterator[str]:
@@ -162,22 +194,9 @@ def show(result: dict[str, Any]) -> Iterator[str]:
     if result["unreadable"]:
         yield f"{result['unreadable']:,} example(s) are unreadable. `streambatch check` lists them."
     yield "\nFields"
-    yield from table(
-        [(name, about["type"], repr(about["stored"]), _summary(about)) for name, about in result["fields"].items()]
-    )
+    fields = result["fields"].items()
+    yield from table([(name, about["type"], repr(about["stored"]), _summary(about)) for name, about in fields])
     if bars := result.get("histogram"):
         yield f"\nLengths of {result['lead']} in {result['unit']}"
-        most = max(bar["count"] for bar in bars)
-        yield from table(
-            [
-                (
-                    f"{bar['from']:,.2f}",
-                    "to",
-                    f"{bar['to']:,.2f}",
-                    f"{bar['count']:,}",
-                    "#" * -(-bar["count"] * 40 // most),
-                )
-                for bar in bars
-            ]
-        )
+        yield from table(list(_bar_rows(bars)))
     yield f"\nTo load them\n\n{result['code']}"

@@ -57,7 +57,8 @@ def _buffer_bytes(supply: IndexedSupply, window_bytes: int) -> int:
     """Local tar is read in place. Remote shards, Parquet and decoded chunks wait in the buffer."""
     if supply.remote:
         return 2 * window_bytes  # The next window is fetched early.
-    parquet = any(base.meta["format"] == "parquet" for source in supply.corpus.sources for base in source.bases())
+    catalogs = [catalog for source in supply.corpus.sources for catalog in source.catalogs]
+    parquet = any(listing.is_table for catalog in catalogs for listing in catalog.shards.listings)
     return window_bytes if parquet or supply.recipe.chunking else 0
 
 

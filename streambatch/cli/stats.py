@@ -9,8 +9,8 @@ import numpy as np
 
 from streambatch.augment.normalize import FeatureStats, feature_stats
 from streambatch.cli.common import dataset_of
-from streambatch.corpus.summary import Progress
 from streambatch.loading.loader import Loader
+from streambatch.storage.progress import Progress
 
 
 def run(arguments: argparse.Namespace) -> FeatureStats:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from streambatch.arrays import AnyArray
 from streambatch.errors import OptionError, one_of
-from streambatch.fields.array import parse_dtype
+from streambatch.fields.array import DType, parse_dtype
 from streambatch.fields.mel import LOG_EPSILON
 from streambatch.read.pad import Side, pad
 
@@ -108,7 +108,7 @@ def collate_matrices(
 
 
 def collate_features(
-    features: Iterable[Item], pad_direction: Side = "right", features_dtype: torch.dtype | DTypeLike | None = None
+    features: Iterable[Item], pad_direction: Side = "right", features_dtype: DType | None = None
 ) -> tuple[Tensor, Tensor]:
     """(T, F) log energies as (B, T, F), padded with ln(1e-10), and their lengths.
 

@@ -4,8 +4,9 @@ import functools
 import os
 import zipfile
 
-from streambatch.convert.pending import Computed, Ref
+from streambatch.convert.pending import Computed
 from streambatch.errors import ExampleError
+from streambatch.formats.refs import Ref
 from streambatch.formats.tar.headers import members
 from streambatch.storage import bounds
 from streambatch.storage.files import Blob, LocalFile

@@ -11,8 +11,9 @@ import numpy as np
 
 from streambatch.arrays import AnyArray
 from streambatch.convert.entry import Entry
-from streambatch.convert.pending import Computed, Pending, Ref, open_ref
+from streambatch.convert.pending import Computed, Pending, open_ref
 from streambatch.errors import ExampleError, ShardError, need
+from streambatch.formats.refs import Ref
 from streambatch.storage.files import Blob, File
 
 _BINARY = b"\0B"

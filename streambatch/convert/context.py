@@ -5,8 +5,9 @@ import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from streambatch.convert.pending import Computed, Ref, file_ref
+from streambatch.convert.pending import Computed, file_ref
 from streambatch.errors import ExampleError
+from streambatch.formats.refs import Ref
 
 _AUDIO_FOLDERS = ("clips", "wavs", "audio", "wav")
 _COMMAND_BYTES = 200_000  # A guess at what a command prints.

@@ -18,7 +18,7 @@ from streambatch.convert.recode import Recoding
 from streambatch.convert.spool import Spool
 from streambatch.convert.writer import FORMATS, SHARD_BYTES, Format, Lot, Summary, Writer, Written, lots
 from streambatch.errors import ExampleError, OptionError, ShardError, one_of, whole
-from streambatch.formats.memory import value_bytes
+from streambatch.formats.dicts import value_bytes
 from streambatch.formats.writing import Notes
 from streambatch.storage.files import Location
 from streambatch.storage.progress import Progress

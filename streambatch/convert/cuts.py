@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streambatch.convert import pending
 from streambatch.convert.pending import Computed, Pending, cluster_of, identity, load, open_ref, size_of, source_of
 from streambatch.errors import ExampleError
 from streambatch.fields.audio import Audio
-from streambatch.fields.base import Ref, guarded
+from streambatch.fields.base import guarded
 from streambatch.fields.headers import probe
+from streambatch.formats.refs import Ref
 from streambatch.formats.waves import Wave, encode_wave
 from streambatch.storage.files import Blob
 
@@ -52,7 +52,7 @@ class _Recording:
 
 @functools.lru_cache(16)
 def _measured(recording: _Recording) -> Ref:
-    if isinstance(recording.value, pending.Ref):
+    if isinstance(recording.value, Ref):
         return audio_ref(open_ref(recording.value).data)
     loaded = load(recording.value)
     stored = encode_wave(loaded) if isinstance(loaded, Wave) else loaded
@@ -100,7 +100,7 @@ class Cut(NamedTuple):
 
 def _measured_if_cheap(cut: Cut) -> Ref | None:
     """The recording, if it lies in a file and only a part of it is wanted."""
-    if not isinstance(cut.recording, pending.Ref) or not (cut.start or cut.end):
+    if not isinstance(cut.recording, Ref) or not (cut.start or cut.end):
         return None
     try:
         return _measured(_Recording.of(cut.recording))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from streambatch.convert.context import Context
 from streambatch.convert.cuts import Channels, Cut
-from streambatch.convert.pending import Ref, open_ref
+from streambatch.convert.pending import open_ref
+from streambatch.formats.refs import Ref
 
 _SHELL = re.compile(r"[|;&<>`$(){}*?\n]")
 # For each program: the options that change nothing of the samples, with a pattern for their value if they have one.

@@ -10,19 +10,19 @@ from typing import Any, BinaryIO
 
 import filelock
 
-from streambatch.corpus.index import write_index
+from streambatch.corpus.indexing import write_index
 from streambatch.errors import Error, OptionError
 from streambatch.formats.folders import FINISHED
 from streambatch.formats.locations import (
     INDEX_SUFFIX,
-    SHARD_NAME,
     UNFINISHED,
     file_name,
     find_companion,
     index_location,
 )
+from streambatch.formats.opening import is_shard_name
+from streambatch.formats.own import SHARD_VERSION
 from streambatch.formats.tar.names import NameRule
-from streambatch.formats.versions import SHARD_VERSION
 from streambatch.storage.files import LocalFile, Location, is_url, public_name
 from streambatch.storage.remote import retrying
 from streambatch.storage.settings import Storage, digest, is_partial, replacing
@@ -86,7 +86,7 @@ class Destination:
         """
         with self._alone():
             begun = self.read_json(UNFINISHED)
-            shards = [name for name in self._names() if SHARD_NAME.match(name)]
+            shards = [name for name in self._names() if is_shard_name(name)]
             if job and not begun and (summary := self._summary_of(job, shards)):
                 yield summary
                 return

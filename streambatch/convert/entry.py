@@ -2,10 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from streambatch.convert.context import Context as Context  # HANDOVER
-from streambatch.convert.paths import named_in as named_in  # HANDOVER
-from streambatch.convert.pending import Computed, cluster_of, file_ref
-from streambatch.convert.pending import Pending as Pending  # HANDOVER
+from streambatch.convert.pending import Pending, cluster_of
 from streambatch.errors import ExampleError
 
 
@@ -36,14 +33,3 @@ class Entry(NamedTuple):
 
     def refusal(self, error: ExampleError) -> ExampleError:
         return ExampleError(f"{self.problem(error)} To leave out bad examples, add --skip-bad.")
-
-
-Broken = ExampleError  # HANDOVER
-
-
-def Later(function: Any, arguments: Any, size: int, cluster: Any) -> Computed:  # HANDOVER
-    return Computed(function, arguments, size, arguments[0], cluster)
-
-
-def FileBytes(path: str, offset: int, size: int) -> Any:  # HANDOVER
-    return type("", (), {"blob": lambda: file_ref(path, offset, size).data})  # type: ignore[union-attr]

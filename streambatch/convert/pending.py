@@ -6,27 +6,14 @@ bad is its `ExampleError`, so that it is refused or skipped like one that turns 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from streambatch.errors import ExampleError, ShardError
 from streambatch.fields.array import array_or_bytes
 from streambatch.fields.base import guarded
-from streambatch.storage.checksums import NO_CHECKSUM, verify
+from streambatch.formats.refs import Ref
 from streambatch.storage.files import Blob, File, LocalFile
 from streambatch.storage.inflate import UnpackedFile
-
-
-class Ref(NamedTuple):  # HANDOVER: formats.refs.Ref
-    data: Any
-    checksum: int = NO_CHECKSUM
-
-    def opened(self, *, verified: bool) -> "Ref":
-        if self.checksum != NO_CHECKSUM:
-            verify(self.checksum, self.data.view())
-        return self
-
-    def contents(self) -> Any:
-        return self.data.read()
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from streambatch.convert.cuts import audio_ref, decode, samples_at
 from streambatch.convert.entry import Entry
 from streambatch.convert.pending import load, source_of
 from streambatch.errors import ExampleError, OptionError, one_of, positive, whole
-from streambatch.fields.base import Ref
 from streambatch.fields.supervisions import Segment, Supervisions, cropped
+from streambatch.formats.refs import Ref
 from streambatch.formats.waves import CODECS, Codec, Wave, encode_wave
 from streambatch.formats.writing import Keyed, Values
 from streambatch.storage.files import Blob

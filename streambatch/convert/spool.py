@@ -13,7 +13,7 @@ from streambatch.convert.lookup import repeated_key, temporary_database
 from streambatch.convert.pending import Pending, identity, size_of
 from streambatch.convert.writer import Placed
 from streambatch.errors import Error, ShardError
-from streambatch.formats.memory import value_bytes
+from streambatch.formats.dicts import value_bytes
 
 _HEADER_BYTES = 768  # A tar header and half a block of padding.
 _OBJECT_BYTES = 48  # What a small value takes in memory, but not in a shard.

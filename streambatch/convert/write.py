@@ -7,7 +7,7 @@ from streambatch.convert.entry import Entry
 from streambatch.convert.lookup import Lookup
 from streambatch.convert.writer import FORMATS, SHARD_BYTES, Format, Placed, Summary, Writer, Written, lots
 from streambatch.errors import OptionError, one_of, positive, whole
-from streambatch.formats.memory import split_key, value_bytes
+from streambatch.formats.dicts import split_key, value_bytes
 from streambatch.formats.writing import Notes
 from streambatch.storage.files import Location
 from streambatch.storage.settings import Storage

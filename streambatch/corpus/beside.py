@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from streambatch.corpus import index1
-from streambatch.corpus.layout import check_layout
+from streambatch.corpus.indexfile import IndexFile
+from streambatch.corpus.sections import CHECKSUM_BYTES, Sections, contents, unpack, write_sections
+from streambatch.corpus.soundness import check_index, is_count, is_text, require
 from streambatch.errors import ShardError
+from streambatch.formats.arrow import pick
 from streambatch.formats.locations import find_companion, index_location
-from streambatch.formats.part import Part, contents, pick, unpack, write_parts
 from streambatch.formats.tar.names import NameRule, labels_of
 from streambatch.storage.files import File
 from streambatch.storage.identity import SMALL_BYTES, ends_hash, is_sealed, sampled_hash, whole_hash
@@ -43,32 +45,48 @@ class Identity:
         if is_sealed(file):
             return Identity(file.size, ends_hash(file), sealed=True)
         return Identity(
-            file.size, ends_hash(file), False, sampled_hash(file), whole_hash(file), file.version, file.stamp
+            file.size,
+            ends_hash(file),
+            body=sampled_hash(file),
+            whole=whole_hash(file),
+            time=file.version,
+            stamp=file.stamp,
         )
 
     @staticmethod
     def load(meta: dict[str, Any]) -> "Identity":
-        return Identity(**{field.name: meta[field.name] for field in fields(Identity) if field.name in meta})
+        """Raises ValueError if the index lacks what a shard of its version is known by."""
+        identity = Identity(**{field.name: meta.get(field.name) for field in fields(Identity)})  # type: ignore[arg-type]
+        require(is_count(identity.size), "'size'")
+        require(is_text(identity.ends), "'ends'")
+        if meta["version"] == 1:
+            require(is_text(identity.body), "'body'")
+            return Identity(identity.size, identity.ends, body=identity.body)
+        require(type(identity.sealed) is bool, "'sealed'")
+        require(identity.sealed or (is_text(identity.body) and is_text(identity.whole)), "hash")
+        return identity
 
 
-def write_beside(file: File, storage: Storage, parts: dict[str, Part], path: Path) -> None:
-    """Writes `parts` to `path`, with what it takes to know the shard again."""
+def write_beside(file: File, storage: Storage, index: IndexFile, path: Path) -> None:
+    """Writes the index to `path`, with what it takes to know the shard again."""
     meta = asdict(Identity.of(file))
-    if any(part.meta.get("paths") for part in parts.values()):
+    if index.names_files:
         meta |= {"paths_start": _paths_start(file, storage), "root_given": bool(storage.root)}
     file.check()
-    write_parts(path, parts, meta)
+    write_sections(path, Sections(index.sections, meta))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Beside:
     """An index as it was found beside the shard `file`."""
 
     file: File
-    parts: dict[str, Part]
-    meta: dict[str, Any]
+    index: IndexFile
+    version: int
     checksum: str
     shard: Identity
+    paths_start: str | None  # If it names audio files.
+    root_given: bool  # Whether the user chose that start.
 
     @staticmethod
     def of(file: File, storage: Storage, *, check: bool = True) -> "Beside | None":
@@ -86,30 +104,34 @@ class Beside:
             return None
         data = found.read(0, found.size) if found.remote else contents(Path(found.location))
         try:
-            parts, meta = unpack(data)
+            sections, meta = unpack(data)
+            index = IndexFile(sections)
+            shard = Identity.load(meta)
             if check:
-                check_layout(parts, meta)
+                check_index(index, shard.size)
         except ValueError as error:
             raise ShardError(
                 f"The index of {file.name} is damaged: {error}. Run `streambatch index --force {file.name}`."
             ) from None
-        shard = Identity.load(meta)
         if meta["version"] == 1:
             shard = replace(shard, time=index1.shard_time(found))
-        return Beside(file, parts, meta, bytes(data[-8:]).hex(), shard)
-
-    @property
-    def base(self) -> Part:
-        return self.parts["base"]
+        return Beside(
+            file=file,
+            index=index,
+            version=meta["version"],
+            checksum=bytes(data[-CHECKSUM_BYTES:]).hex(),
+            shard=shard,
+            paths_start=meta.get("paths_start"),
+            root_given=bool(meta.get("root_given")),
+        )
 
     @property
     def rule(self) -> NameRule | None:
         """The rule that splits the shard's names as this index does, unless they leave no choice."""
-        about = self.base.meta
-        if about["format"] != "tar" or about["ours"]:
+        listing = self.index.listing
+        if listing.dots is None:
             return None
-        dots = about.get("dots", "kept")
-        return NameRule("kept" if dots == "auto" else dots, labels_of(about["stored"]))
+        return NameRule("kept" if listing.dots == "auto" else listing.dots, labels_of(listing.kinds))
 
     def rule_under(self, wanted: NameRule) -> NameRule:
         """An index keeps its split, unless the user forces another."""
@@ -117,9 +139,9 @@ class Beside:
 
     def _names_other_files(self, storage: Storage) -> bool:
         """Whether its audio paths start in another folder. Its own root holds until another is given."""
-        if "paths_start" not in self.meta or (self.meta.get("root_given") and not storage.root):
+        if self.paths_start is None or (self.root_given and not storage.root):
             return False
-        return bool(self.meta["paths_start"] != _paths_start(self.file, storage))
+        return self.paths_start != _paths_start(self.file, storage)
 
     def serves(self, wanted: NameRule, storage: Storage) -> bool:
         """Whether the index can be used once it is verified. If not, the shard must be indexed again."""
@@ -127,10 +149,10 @@ class Beside:
             return False
         if self._names_other_files(storage):
             return False
-        if self.meta["version"] > 1:
+        if self.version > 1:
             return True
         can_be_verified = self.file.size <= SMALL_BYTES or self.shard.time == self.file.version
-        return can_be_verified and index1.is_right(self.parts, self.file.size)
+        return can_be_verified and index1.is_right(self.index, self.file.size)
 
     @property
     def is_untouched(self) -> bool:
@@ -164,31 +186,32 @@ class Beside:
         return whole_hash(self.file) == self.shard.whole
 
     def _first_lost_key(self) -> str:
-        base = self.base
-        names = [name for name in base.meta["stored"] if f"{name}:offset" in base.columns]
-        ends = [base[f"{name}:offset"] + base[f"{name}:size"] for name in names]
+        listing = self.index.listing
+        ends = [members.offset + members.size for members in listing.members.values()]
         row = int(np.argmax(np.max(ends, axis=0) > self.file.size)) if ends else 0
-        return pick(base["key"], np.array([row]))[0] or str(row)
+        return pick(listing.keys, np.array([row]))[0] or str(row)
 
     def _stale(self) -> ShardError:
         name = self.file.name
         how = "is cut short" if self.file.size < self.shard.size else "has changed"
-        lost = f", so {self._first_lost_key()!r} and others cannot be trusted" if len(self.base["key"]) else ""
+        lost = f", so {self._first_lost_key()!r} and others cannot be trusted" if len(self.index.listing) else ""
         return ShardError(
             f"{name} {how} since it was indexed ({self.shard.size:,} bytes then, {self.file.size:,} now){lost}. "
             f"The index is stale. Restore the shard, or if it is right, run `streambatch index --force {name}`."
         )
 
 
-def indexed_rule(file: File, storage: Storage) -> NameRule | None:
-    """The split of a shard's index, for work that does not use the index itself.
-
-    A split that the user chose outlasts a rewrite of the shard. One that was judged does not.
-    """
+def readable_beside(file: File, storage: Storage) -> Beside | None:
+    """For work that can do without an index, to which a damaged one says nothing."""
     try:
-        beside = Beside.read(file, storage)
-    except ShardError:  # A damaged index says nothing.
+        return Beside.read(file, storage)
+    except ShardError:
         return None
+
+
+def indexed_rule(file: File, storage: Storage) -> NameRule | None:
+    """The split of a shard's index. One that the user chose outlasts a rewrite of the shard, and a judged one not."""
+    beside = readable_beside(file, storage)
     if beside is None or beside.rule is None:
         return None
     return beside.rule if beside.rule.dots != "kept" or beside.has_same_ends else None

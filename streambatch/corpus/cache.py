@@ -4,16 +4,13 @@ import contextlib
 import os
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from streambatch.formats.part import Part, read_cached, write_parts
-from streambatch.formats.versions import INDEX_VERSION
+from streambatch.arrays import Ints
+from streambatch.corpus.sections import INDEX_VERSION, Section, Sections, read_cached, write_sections
 from streambatch.storage.files import File
 from streambatch.storage.settings import Storage, digest, replacing
 
-Parts = tuple[dict[str, Part], dict[str, Any]]
-
-_BY_FILE = ("indexes", "payload")  # Names there start with `file_prefix`.
+_BY_FILE = ("indexes", "payload")  # Names in these folders start with `file_prefix`.
 
 
 def file_prefix(file: File) -> str:
@@ -24,20 +21,28 @@ def cached_name(what: object) -> str:
     return digest(INDEX_VERSION, what)
 
 
-def remembered(storage: Storage, kind: str, what: object, build: Callable[[], Parts]) -> Parts:
+def remembered(storage: Storage, folder: str, what: object, build: Callable[[], Sections]) -> Sections:
     """The result of `build`, which runs once per machine: other processes wait for it and map its file."""
-    path = storage.path(kind, cached_name(what))
-    parts, meta = read_cached(path)
-    if not meta:
-        with storage.lock(kind.rpartition("/")[2], path.name):
-            parts, meta = read_cached(path)
-            if not meta:
-                built = build()
-                with contextlib.suppress(FileNotFoundError):  # Another job may evict its folder at any time.
-                    write_parts(storage.path(kind, path.name), *built)
-                parts, meta = read_cached(path)
-                return (parts, meta) if meta else built
-    return parts, meta
+    path = storage.path(folder, cached_name(what))
+    if cached := read_cached(path):
+        return cached
+    with storage.lock(folder.rpartition("/")[2], path.name):
+        if cached := read_cached(path):
+            return cached
+        built = build()
+        with contextlib.suppress(FileNotFoundError):  # Another job may evict its folder at any time.
+            write_sections(storage.path(folder, path.name), built)
+        return read_cached(path) or built
+
+
+def remembered_array(storage: Storage, folder: str, what: object, compute: Callable[[], Ints]) -> Ints:
+    def build() -> Sections:
+        result = compute()
+        return Sections({"result": Section({"numbers": result.ravel()})}, {"shape": result.shape})
+
+    named, meta = remembered(storage, folder, what, build)
+    numbers: Ints = named["result"].columns["numbers"]
+    return numbers.reshape(meta["shape"])
 
 
 def _folders(files: Sequence[File]) -> list[str]:

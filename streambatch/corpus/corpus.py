@@ -1,69 +1,31 @@
-"""All the sources of a dataset, with their examples numbered as one."""
+"""All the sources of a dataset after join and filter, with their examples numbered as one."""
 
 import itertools
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from streambatch.arrays import Ints
-from streambatch.corpus.cache import remembered
-from streambatch.corpus.cells import Found
-from streambatch.corpus.selection import IndexTable, Selection, group_numbers, mixed_forms, select
-from streambatch.corpus.source import Joined, Source
+from streambatch.arrays import AnyArray, Ints
+from streambatch.corpus.cache import remembered_array
+from streambatch.corpus.joined import Joined
+from streambatch.corpus.selection import Kept, Selection, group_numbers, select
+from streambatch.corpus.shards import StoredShards
+from streambatch.corpus.source import Source
 from streambatch.corpus.summary import BlockSize
-from streambatch.errors import ExampleError, OptionError
-from streambatch.fields.base import Field, Form, SequenceField
+from streambatch.corpus.table import IndexTable
+from streambatch.corpus.values import Pick, Values
+from streambatch.errors import OptionError
+from streambatch.fields.base import Field, SequenceField, mixed_forms
 from streambatch.fields.entries import ABSENT, NO_NUMBER, Entry, form_of
-from streambatch.formats.part import Part
+from streambatch.formats.locations import find_shards
+from streambatch.formats.refs import NO_FORM, Form
 from streambatch.plan.integers import edges_of
-from streambatch.plan.rows import Axis, Table, slices
+from streambatch.plan.rows import Axis, Table
 from streambatch.storage.settings import Storage
-
-log = logging.getLogger("streambatch")
-
-FORGIVEN = 8  # Unreadable examples that never count as too many.
-
-
-class Examples(Protocol):
-    """What a reader needs to know of numbered examples. `examples` are ascending and distinct."""
-
-    fields: dict[str, Field]
-    entries: dict[str, Entry]
-
-    def find(self, name: str, examples: Ints) -> Iterator[Found]: ...
-
-    def keys(self, examples: Ints) -> list[str]: ...
-
-    def tags(self, examples: Ints) -> dict[str, list[Any]]: ...
-
-    def describe(self, example: int) -> str: ...
-
-
-def too_many(failed: int, seen: int, rate: float, last: str) -> None:
-    if failed > max(FORGIVEN, rate * seen):
-        raise ExampleError(
-            f"{failed} of {seen} examples are unreadable, above max_error_rate={rate}. Repair the data, or raise "
-            f"the rate. One of them is {last}"
-        )
-
-
-def _refuse_other_layout(name: str, sources: Sequence[Joined]) -> None:
-    """A batch holds rows of all corpora, so a field cannot be padded or typed in two ways."""
-    one, *others = sources
-    options = dict.fromkeys(option for source in sources for option in source.fields[name].batch_options)
-    for other, option in itertools.product(others, options):
-        wishes = [getattr(source.fields[name], option, None) for source in (one, other)]
-        # Compared as text too, for NaN. A dtype equals None if it is NumPy's default.
-        if str(wishes[0]) != str(wishes[1]) and (option == "dtype" or wishes[0] != wishes[1]):
-            raise OptionError(
-                f"{name!r} has {option}={wishes[0]} in {one.name}, but {wishes[1]} in {other.name}. That holds "
-                "for whole batches, so set it once, in the dataset's fields."
-            )
 
 
 class SourceMarks(NamedTuple):
@@ -80,227 +42,251 @@ class SourceMarks(NamedTuple):
     groups: str | None
 
 
-def _hash(column: Ints) -> str:
+class _InSource(NamedTuple):
+    """Those of some ascending examples that lie in one source."""
+
+    source: Joined
+    examples: Ints  # By the source's own numbers.
+    first_place: int
+
+
+def _hash(column: AnyArray) -> str:
     return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(column).data)
 
 
+def open_sources(
+    sources: Sequence[Source], fields: Mapping[str, Field] | None, storage: Storage, blocks: BlockSize
+) -> list[Joined]:
+    shards = [StoredShards(find_shards(source.shards, storage), storage, source.dots) for source in sources]
+    names = [source.name or own.name for source, own in zip(sources, shards, strict=True)]
+    uses = Counter(names)
+    opened = []
+    for at, (source, name) in enumerate(zip(sources, names, strict=True)):
+        named = replace(source, name=f"{name} (source {at})") if uses[name] > 1 else source
+        opened.append(Joined(named, shards[at], fields, blocks))
+    return opened
+
+
+def _refuse_other_layout(name: str, sources: Sequence[Joined]) -> None:
+    """A batch holds rows of all corpora, so a field cannot be padded or typed in two ways."""
+    one, *others = sources
+    options = dict.fromkeys(option for source in sources for option in source.fields[name].batch_options)
+    for other, option in itertools.product(others, options):
+        wishes = [getattr(source.fields[name], option, None) for source in (one, other)]
+        # Compared as text too, for NaN. A dtype equals None if it is NumPy's default.
+        if str(wishes[0]) != str(wishes[1]) and (option == "dtype" or wishes[0] != wishes[1]):
+            raise OptionError(
+                f"{name!r} has {option}={wishes[0]} in {one.name}, but {wishes[1]} in {other.name}. That holds "
+                "for whole batches, so set it once, in the dataset's fields."
+            )
+
+
+def _common_fields(sources: Sequence[Joined]) -> dict[str, Field]:
+    """The fields of a batch. Where they are inferred, the longest sequence comes first, and so leads."""
+    fields: dict[str, Field] = {}
+    for source in sources:
+        fields |= {name: field for name, field in source.fields.items() if name not in fields}
+    sequences = [name for name, field in fields.items() if isinstance(field, SequenceField)]
+    for source in sources:
+        if source.sequences.keys() != set(sequences):
+            raise OptionError(
+                f"{source.name} has the sequence fields {list(source.sequences)}, but the mix has {sequences}. "
+                "Name the fields, and map them for each corpus with sb.Source(..., fields=...)."
+            )
+    for name in fields:
+        _refuse_other_layout(name, [source for source in sources if name in source.fields])
+    first = sources[0]
+    if not first.inferred or not sequences:
+        return fields
+    lead = max(sequences, key=lambda name: first.catalog_of(name).summary.lengths[name].total)
+    return {lead: fields[lead], **fields}
+
+
 class Corpus:
+    """With no `selection`, even unreadable examples are kept."""
+
     def __init__(
-        self,
-        given: Sequence[Source],
-        fields: Mapping[str, Field] | None,
-        storage: Storage,
-        blocks: BlockSize,
-        selection: Selection | None,
+        self, sources: Sequence[Joined], selection: Selection | None, earlier: Mapping[str, Entry] | None = None
     ) -> None:
-        self.storage = storage
-        self.sources = sources = [
-            Joined(s, fields, storage, target=blocks.target, decoded=blocks.decoded) for s in given
-        ]
-        self.files = [file for source in sources for file in source.main.files]
+        """`earlier` are the entries that the start of a stream has settled."""
         if len({source.weight is None for source in sources}) > 1:
             raise OptionError("Some Sources have a weight and some have none. Give all of them one, or none.")
-        names = [source.name for source in self.sources]
-        for at, source in enumerate(self.sources):
-            source.name += f" (source {at})" * (names.count(source.name) > 1)
-        self.firsts = edges_of(np.array([len(source) for source in self.sources]))
-        self.fields: dict[str, Field] = {}
-        for source in self.sources:
-            self.fields |= {name: field for name, field in source.fields.items() if name not in self.fields}
-        first = self.sources[0]
-        sequences = [name for name, field in self.fields.items() if isinstance(field, SequenceField)]
-        for source in self.sources:
-            if set(source.sequences) != set(sequences):
-                raise OptionError(
-                    f"{source.name} has the sequence fields {source.sequences}, but the mix has {sequences}. "
-                    "Name the fields, and map them for each corpus with sb.Source(..., fields=...)."
-                )
-        for name in self.fields:
-            _refuse_other_layout(name, [source for source in self.sources if name in source.fields])
-        if first.inferred and sequences:  # The lead is the longest.
-            lead = max(sequences, key=lambda name: first.home(name).about_lengths(name)[1])
-            self.fields = {lead: self.fields[lead], **self.fields}
+        self.sources = sources
+        self.storage = sources[0].main.shards.storage
+        self.files = [file for source in sources for file in source.main.shards.files]
+        self.firsts = edges_of(np.array([len(source) for source in sources]))
+        self.fields = _common_fields(sources)
         self.sequences = {name: field for name, field in self.fields.items() if isinstance(field, SequenceField)}
-        self.dropped: Counter[str] = Counter()
-        self.first_unreadable = ""
-        self.entries: dict[str, Entry] = {}  # The fields and tags whose type the selected examples settle.
-        self._keep: list[Ints | None] = [None] * len(sources)
+        self.kept = [Kept(None, Counter()) for _ in sources]
         self._groups: Sequence[Ints | None] = [None] * len(sources)
-
         if selection:
-            wheres = [(selection.where, source.where) for source in given]
-            self.select(wheres, selection.group_by, skip=selection.skip, max_error_rate=selection.max_error_rate)
+            tables = self.index_tables()
+            self.kept = [select(source, table, selection) for source, table in zip(sources, tables, strict=True)]
+            if selection.group_by is not None:
+                self._groups = group_numbers(tables, selection.group_by)
+        self.entries = self._entries(earlier or {})  # The fields and tags whose type the kept examples settle.
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
 
+    @property
+    def dropped(self) -> Counter[str]:
+        return sum((kept.dropped for kept in self.kept), Counter())
+
     def index_tables(self) -> list[IndexTable]:
         return [IndexTable(source, next(iter(self.sequences), None)) for source in self.sources]
 
-    def select(
-        self,
-        wheres: Sequence[Sequence[Any]],
-        group_by: str | Sequence[str] | None,
-        *,
-        skip: bool,
-        max_error_rate: float,
-    ) -> None:
-        tables = self.index_tables()
-        for at, (source, table, where) in enumerate(zip(self.sources, tables, wheres, strict=True)):
-            selection = select(source, table, where, skip=skip)
-            self._keep[at] = selection.keep
-            self.dropped += selection.dropped
-            if failed := selection.dropped["unreadable"]:
-                example = int(source.unusable()[0])
-                self.first_unreadable = sample = f"{source.main.describe(example)}: {source.complaint(example)}"
-                too_many(failed, len(source), max_error_rate, sample)
-                log.warning("Skipping %d unreadable example(s), such as %s", failed, sample)
-        if group_by is not None:
-            self._groups = group_numbers(tables, group_by)
-        self.entries = self._entries()
-
     def _source_outputs(self, at: int, name: str) -> dict[Form, int]:
-        source = self.sources[at]
-        keep = self._keep[at]
-        forms, number = source.outputs(name)
+        keep = self.kept[at].mask
+        forms, number = self.sources[at].outputs(name)
         found = {}
         for own, form in enumerate(forms):
-            has = True if number is None else number == own
-            has = np.atleast_1d(has if keep is None else has & keep)
-            if has.any():
-                found[form] = int(self.firsts[at] + has.argmax())
+            has_it = np.ones(1, bool) if number is None else number == own
+            if keep is not None:
+                has_it = has_it & keep
+            if has_it.any():
+                found[form] = int(self.firsts[at] + has_it.argmax())
         return found
 
     def outputs(self, name: str) -> dict[Form, int]:
         """The outputs that kept examples have, each with one of those examples."""
         found: dict[Form, int] = {}
         for at in range(len(self.sources)):
-            found |= {form: example for form, example in self._source_outputs(at, name).items() if form not in found}
+            for form, example in self._source_outputs(at, name).items():
+                found.setdefault(form, example)
         return found
 
-    def entry_forms(self, name: str) -> dict[Form, int]:
+    def _entry_forms(self, name: str, *, lists: bool) -> dict[Form, int]:
         """What the kept examples' values of a field or tag are like, each with one of those examples."""
-        lists = getattr(self.fields.get(name), "dtype", None) is not None
         found: dict[Form, int] = {}
         for at, source in enumerate(self.sources):
+            first = int(self.firsts[at])
             if name not in source.fields:
-                found.setdefault(form_of(source.tags.get(name), lists=lists), int(self.firsts[at]))
+                found.setdefault(form_of(source.tags.get(name), lists=lists), first)
                 continue
             for form, example in self._source_outputs(at, name).items():
                 found.setdefault(form_of(source.fields[name].default, lists=lists) if form == ABSENT else form, example)
-            if NO_NUMBER in source.outputs(name)[0]:  # Text stays text, as `where` saw it, whatever is kept.
-                found.setdefault(NO_NUMBER, int(self.firsts[at]))
+            if NO_NUMBER in source.outputs(name).forms:  # Text stays text, as `where` saw it, whatever is kept.
+                found.setdefault(NO_NUMBER, first)
         return found
 
-    def _entries(self) -> dict[str, Entry]:
-        names = dict.fromkeys(name for source in self.sources for name in (*source.fields, *source.tags))
-        return {
-            name: Entry(frozenset(self.entry_forms(name)), getattr(self.fields.get(name), "dtype", None))
-            for name in names
-            if all(source.fields[name].settles_entry for source in self.sources if name in source.fields)
-        }
+    def _entries(self, earlier: Mapping[str, Entry]) -> dict[str, Entry]:
+        entries = {}
+        for name in dict.fromkeys(name for source in self.sources for name in (*source.fields, *source.tags)):
+            if not all(source.fields[name].settles_entry for source in self.sources if name in source.fields):
+                continue
+            dtype = getattr(self.fields.get(name), "dtype", None)
+            forms = self._entry_forms(name, lists=dtype is not None)
+            entries[name] = Entry(frozenset(forms), dtype)
+            if name in earlier:
+                for form, example in forms.items():
+                    earlier[name].refuse_other(name, form, self.describe(example))
+                entries[name] = Entry(earlier[name].forms.union(forms), dtype)
+        return entries
 
     def output_of(self, name: str, example: int) -> Form:
-        ((source, _, own),) = self._split(np.array([example]))
+        ((source, own, _),) = self._by_source(np.array([example]))
         forms, number = source.outputs(name)
-        return (forms or [Form()])[0 if number is None else number[own[0]]]
+        if not forms:
+            return NO_FORM
+        return forms[0 if number is None else int(number[own[0]])]
+
+    def _axis(self, name: str, *, apart: bool) -> Axis:
+        field = self.sequences[name]
+        outputs = self.outputs(name) or {field.output(NO_FORM): 0}
+        if len(outputs) > 1 and not apart:
+            raise mixed_forms(name, field, outputs, self.describe)
+        axes = [field.axis(name, form) for form in outputs]
+        if len({axis.hop for axis in axes}) > 1:
+            raise OptionError(f"The audio of {name!r} has several sample rates. Choose one: sb.Fbank(..., rate=16000).")
+        widest = max(axes, key=lambda axis: axis.elements)
+        return widest if len({form.rate for form in outputs}) == 1 else replace(widest, rate=None)
 
     def axes(self, *, apart: bool) -> list[Axis]:
         """The time axes. Unless batches keep unlike examples `apart`, those are an error now and not mid-job."""
-        axes = []
-        for name, field in self.sequences.items():
-            outputs = self.outputs(name) or {field.output(Form()): 0}
-            if len(outputs) > 1 and not apart:
-                one, other, *_ = ((self.describe(example), form) for form, example in list(outputs.items())[:2])
-                raise mixed_forms(name, field, one, other)
-            if len({field.axis(name, form).hop for form in outputs}) > 1:
-                raise OptionError(
-                    f"The audio of {name!r} has several sample rates. Choose one: sb.Fbank(..., rate=16000)."
-                )
-            axis = max((field.axis(name, form) for form in outputs), key=lambda axis: axis.elements)
-            axes.append(axis if len({form.rate for form in outputs}) == 1 else replace(axis, rate=None))
-        return axes
+        return [self._axis(name, apart=apart) for name in self.sequences]
 
     def tables(self, axes: Sequence[Axis]) -> list[Table]:
-        """One table for each corpus of a weighted mix, or else one for all."""
-        tables = [
-            Table(
+        """What the planner knows: one table for each corpus of a weighted mix, or else one for all."""
+        rates_differ = bool(axes) and axes[0].rate is None and len(self.outputs(axes[0].name)) > 1
+        tables = []
+        for source, kept, groups, columns in zip(
+            self.sources, self.kept, self._groups, self.index_tables(), strict=True
+        ):
+            blocks = source.main.summary.blocks
+            table = Table(
                 lengths=[source.lengths(name) for name in self.sequences],
-                blocks=source.main.layout["blocks"],
+                blocks=blocks.starts,
                 block_bytes=source.block_bytes(),
-                seekable=source.main.layout["seekable"].view(bool),
-                keep=keep,
+                seekable=blocks.seekable,
+                keep=kept.mask,
                 groups=groups,
-                rates=index[f"{axes[0].name}_rate"]
-                if axes and axes[0].rate is None and len(self.outputs(axes[0].name)) > 1
-                else None,
+                rates=columns[f"{axes[0].name}_rate"] if rates_differ else None,
                 weight=source.weight,
             )
-            for source, keep, groups, index in zip(
-                self.sources, self._keep, self._groups, self.index_tables(), strict=True
-            )
-        ]
+            tables.append(table)
         return tables if len(tables) == 1 or tables[0].weight else [Table.join(tables)]
 
     def marks(self) -> list[SourceMarks]:
         """They name the examples, their lengths and their selection, wherever the files lie."""
         marks = []
-        for source, keep, groups in zip(self.sources, self._keep, self._groups, strict=True):
-            main = source.main
-            joined = [name for name in self.sequences if source.home(name) is not main]
+        for source, kept, groups in zip(self.sources, self.kept, self._groups, strict=True):
+            summary = source.main.summary
+            joined = [name for name in self.sequences if source.catalog_of(name) is not source.main]
             own = SourceMarks(
-                keys=main.keys_hash,
+                keys=summary.keys_hash,
                 weight=source.weight,
-                lengths={name: main.about_lengths(name)[0] for name in self.sequences if name not in joined},
+                lengths={name: summary.lengths[name].checksum for name in self.sequences if name not in joined},
                 joined_lengths={name: _hash(source.lengths(name)) for name in joined},
-                blocks=_hash(main.layout["blocks"]),
+                blocks=_hash(summary.blocks.starts),
                 block_bytes=_hash(source.block_bytes()),
-                seekable=_hash(main.layout["seekable"]),
-                keep=None if keep is None else _hash(keep),
+                seekable=_hash(summary.blocks.seekable),
+                keep=None if kept.mask is None else _hash(kept.mask),
                 groups=None if groups is None else _hash(groups),
             )
             marks.append(own)
         return marks
 
     def remember(self, key: int, compute: Callable[[], Ints]) -> Ints:
-        def build() -> tuple[dict[str, Part], dict[str, Any]]:
-            result = compute()
-            return {"result": Part({"numbers": result.ravel()})}, {"shape": result.shape}
+        return remembered_array(self.storage, "plans", key, compute)
 
-        parts, meta = remembered(self.storage, "plans", key, build)
-        return np.asarray(parts["result"]["numbers"].reshape(meta["shape"]))
-
-    def _split(self, examples: Ints) -> Iterator[tuple[Joined, int, Ints]]:
-        edges = np.searchsorted(examples, self.firsts)
-        for source, low, high, first in zip(self.sources, edges, edges[1:], self.firsts, strict=False):
+    def _by_source(self, examples: Ints) -> Iterator[_InSource]:
+        edges = np.searchsorted(examples, self.firsts).tolist()
+        for source, first, (low, high) in zip(self.sources, self.firsts, itertools.pairwise(edges), strict=False):
             if high > low:
-                yield source, low, examples[low:high] - first
+                yield _InSource(source, examples[low:high] - first, low)
 
-    def find(self, name: str, examples: Ints) -> Iterator[Found]:
-        for source, low, own in self._split(examples):
-            for found in source.find(name, own) if name in source.fields else ():
-                yield found._replace(places=found.places + low)
+    def picks(self, name: str, examples: Ints) -> Iterator[Pick]:
+        """Where a field of these ascending, distinct examples lies, shard by shard."""
+        for source, own, first_place in self._by_source(examples):
+            if name in source.fields:
+                for pick in source.picks(name, own):
+                    yield replace(pick, places=pick.places + first_place)
+
+    def values(self, name: str, examples: Ints) -> Values:
+        return Values(self.picks(name, examples), len(examples))
 
     def keys(self, examples: Ints) -> list[str]:
-        return [key for source, _, own in self._split(examples) for key in source.main.keys(own)]
-
-    def numbers(self, keys: Sequence[str]) -> list[int]:
-        """The first example with each of these keys, or -1."""
-        places = dict.fromkeys(keys, -1)
-        for part in slices(len(self)):
-            found = self.keys(np.arange(part.start, part.stop))
-            places |= {key: part.start + at for at, key in reversed(list(enumerate(found))) if places.get(key) == -1}
-            if -1 not in places.values():
-                break
-        return [places[key] for key in keys]
+        keys = []
+        for source, own, _ in self._by_source(examples):
+            keys += source.main.keys(own)
+        return keys
 
     def tags(self, examples: Ints) -> dict[str, list[Any]]:
-        names = dict.fromkeys(name for source in self.sources for name in source.tags)
-        return {
-            name: [tag for source, _, own in self._split(examples) for tag in [source.tags.get(name)] * len(own)]
-            for name in names
-        }
+        tags: dict[str, list[Any]] = {name: [] for source in self.sources for name in source.tags}
+        for source, own, _ in self._by_source(examples):
+            for name, column in tags.items():
+                column += [source.tags.get(name)] * len(own)
+        return tags
+
+    def example_of(self, key: str) -> int | None:
+        """The first example with this key."""
+        for source, first in zip(self.sources, self.firsts.tolist(), strict=False):
+            example = source.main.example_of(key)
+            if example is not None:
+                return int(first + example)
+        return None
 
     def describe(self, example: int) -> str:
-        ((source, _, own),) = self._split(np.array([example]))
+        ((source, own, _),) = self._by_source(np.array([example]))
         return source.main.describe(int(own[0]))

@@ -1,139 +1,114 @@
-"""One shard's index: a base part with its keys, and one part for each field that has been asked for."""
+"""One shard's index: for each field, where every example's value lies and how long it is."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from pathlib import Path
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from streambatch.corpus.beside import Beside, warn_of_work, write_beside
-from streambatch.corpus.cache import cached_name, file_prefix
-from streambatch.corpus.parts import build_part
-from streambatch.errors import MissingExtraError, OptionError
-from streambatch.fields.base import Field
-from streambatch.fields.infer import infer_fields
-from streambatch.formats.opening import open_shard
-from streambatch.formats.part import Part, read_cached, write_parts
-from streambatch.formats.shard import Shard, resolve
-from streambatch.formats.tar.names import NameRule
-from streambatch.storage.files import File
-from streambatch.storage.settings import Storage
+import numpy as np
+import pyarrow as pa
 
-
-class ShardIndex:
-    """A shard and the parts that describe it."""
-
-    def __init__(self, shard: Shard, parts: dict[str, Part], *, verifies: bool = False) -> None:
-        self.shard = shard
-        self.parts = parts
-        self.base = parts["base"]
-        self.verifies = verifies  # Whether values that are read are compared with their checksums.
-        self.on_stale_length: Callable[[int], None] | None = None  # Is told the row.
-
-    def __len__(self) -> int:
-        return len(self.base["key"])
-
-    def build(self, fields: Iterable[Field]) -> None:
-        """Makes the parts that these fields lack."""
-        count = len(self.parts)
-        for field in fields:
-            if field.part not in self.parts:
-                column = resolve(field.stored or "", field.reads, self.base.meta)
-                try:
-                    self.parts[field.part] = build_part(field, self.shard, self.base, column)
-                except OptionError as error:
-                    raise OptionError(f"{self.shard.file.name}: {error}") from None
-        if len(self.parts) > count:
-            self.shard.data(self.base).check()
-
-
-def _cache_path(file: File, storage: Storage, rule: NameRule) -> Path:
-    return storage.path("indexes", f"{file_prefix(file)}-{cached_name([rule.mark, storage.absolute_root])}")
-
-
-def _opened(file: File, storage: Storage, rule: NameRule, parts: dict[str, Part]) -> ShardIndex:
-    """With these parts, and the base part scanned if they lack it."""
-    if "base" in parts:
-        shard = open_shard(file, storage, rule, parts["base"].meta["format"])
-    else:
-        shard = open_shard(file, storage, rule)
-        parts = {"base": shard.scan()}
-    return ShardIndex(shard, dict(parts), verifies=storage.verify)
-
-
-def _suffices(parts: dict[str, Part], fields: list[Field]) -> bool:
-    return "base" in parts and all(field.part in parts for field in fields)
+from streambatch.arrays import Ints
+from streambatch.errors import ExampleError, OptionError
+from streambatch.fields.base import Field, SequenceField, measured
+from streambatch.fields.binding import column_of
+from streambatch.fields.subclasses import builtin_class
+from streambatch.formats.arrow import pick, present, strings
+from streambatch.formats.listing import Column
+from streambatch.formats.refs import BROKEN, MISSING, NO_FORM, Copies, Measure, Measurer, Ref, Refs
+from streambatch.formats.shard import Shard
 
 
 @dataclass(frozen=True)
-class _Cached:
-    """The parts that the cache holds of a shard. They count only beside the index that they were made beside."""
+class ShardIndex:
+    shard: Shard
+    refs: Mapping[Field, Refs]
+    on_stale_length: Callable[[int], None] | None = None  # Is told the row whose cached length has proved wrong.
 
-    path: Path
-    origin: str  # That index's checksum, or nothing.
+    def __len__(self) -> int:
+        return len(self.shard.listing)
 
-    def read(self) -> dict[str, Part]:
-        parts, meta = read_cached(self.path)
-        return parts if meta.get("origin") == self.origin else {}
+    def keys(self, rows: Ints, key: Field | None = None) -> list[Any]:
+        """The keys of ascending rows, or their values of a `key` field. None for an example that has none."""
+        if key is None:
+            return pick(self.shard.listing.keys, rows)
+        copies = self.refs[key].copies
+        if copies is None and self.refs[key].forms:
+            raise OptionError(f"key={key.stored!r} holds payload in {self.shard.file.name}. Name text or a number.")
+        return copies.at(rows) if copies else [None] * len(rows)
 
-    def write(self, parts: dict[str, Part]) -> None:
-        write_parts(self.path, parts, {"origin": self.origin})
-
-
-def _completed(
-    file: File, storage: Storage, rule: NameRule, fields: list[Field], given: dict[str, Part], cached: _Cached
-) -> ShardIndex:
-    """The index with the `given` parts, and all others from the cache. What that lacks is built into it."""
-    if not file.remote:
-        parts = given if _suffices(given, fields) else given | cached.read()
-        if _suffices(parts, fields):
-            return _opened(file, storage, rule, parts)
-    with storage.lock("index", cached.path.name):
-        before = cached.read()  # Another process may have built it meanwhile.
-        indexed = _opened(file, storage, rule, given | before)
-        indexed.build(fields)
-        # A remote index is copied whole, so that workers need not ask for it.
-        after = {name: part for name, part in indexed.parts.items() if file.remote or name not in given}
-        if after.keys() != before.keys():
-            cached.write(after)
-    return indexed
+    def complaint(self, field: Field, row: int) -> str | None:
+        """Why a field of an example cannot be read, if the index knows a reason."""
+        refs = self.refs[field]
+        if refs.form[row] == BROKEN:
+            return f"{field.stored!r}: {refs.errors.get(row)}"
+        if refs.form[row] == MISSING and not field.optional:
+            return f"it has no {field.stored!r}. Add it, give the field optional=True, or set on_error='skip'."
+        return None
 
 
-def open_index(
-    file: File, storage: Storage, rule: NameRule, fields: Iterable[Field] = (), *, verify: bool = True
-) -> ShardIndex:
-    """A shard's index with the parts that `fields` need. What is missing is built once per machine, into the cache.
-
-    Only a caller that has had these very bytes verified before, or will before it reads, may do without `verify`.
-    """
-    fields = list(fields)
-    path = _cache_path(file, storage, rule)
-    if file.remote and not verify and _suffices(copy := read_cached(path)[0], fields):
-        return _opened(file, storage, rule, copy)
-    beside = Beside.of(file, storage, check=verify or file.remote)
-    if beside is None:
-        return _completed(file, storage, rule, fields, {}, _Cached(path, ""))
-    if verify:
-        beside.verify(rule, storage)
-    cached = _Cached(path, beside.checksum)
-    if beside.serves(rule, storage):
-        return _completed(file, storage, rule, fields, beside.parts, cached)
-    if beside.meta["version"] == 1 and not path.exists():
-        warn_of_work("is indexed again, because its index is of version 1", file)
-    return _completed(file, storage, beside.rule_under(rule), fields, {}, cached)
+def _measure(field: Field, rate: float, ref: Ref) -> Measure:
+    """`rate` is what the shard has noted for the column."""
+    data = ref.opened(verified=False).data
+    measure = Measure() if field.runs_own_code else measured(field, data)
+    if rate and not measure.form.rate:
+        return measure._replace(form=replace(measure.form, rate=rate))
+    return measure
 
 
-def write_index(file: File, storage: Storage, rule: NameRule, path: Path) -> ShardIndex:
-    """Builds the index of every field that a shard holds, and writes it to `path`, to lie beside the shard."""
-    indexed = _opened(file, storage, rule, {})
-    base = indexed.base
-    for name, field in infer_fields([base]).items():
-        try:
-            indexed.build([field])
-        except MissingExtraError:  # Whoever reads this field has the extra, and measures it then.
-            continue
-        # Users name a member in several ways. They share the columns, since each costs only its name.
-        column = resolve(field.stored or name, field.reads, base.meta)
-        for alias in (name, *(column.names if column else ()), f"json:{name}"):
-            if resolve(alias, field.reads, base.meta) == column:
-                indexed.parts.setdefault(field.renamed(alias).part, indexed.parts[field.part])
-    write_beside(file, storage, indexed.parts, path)
-    return indexed
+def _is_utf8(text: str) -> bool:
+    """False for half a surrogate pair, which JSON can spell and UTF-8 cannot."""
+    return text.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in text)
+
+
+def _copies(values: list[Any]) -> Copies:
+    sound = [None if isinstance(value, ExampleError) else value for value in values]
+    if all(value is None or (isinstance(value, str) and _is_utf8(value)) for value in sound):
+        return Copies(strings(sound), as_json=False)
+    texts = [None if value is None else json.dumps(value, default=str) for value in sound]
+    return Copies(strings(texts), as_json=True)
+
+
+def _copied(field: Field, values: pa.Array | list[Any], column: Column | None) -> Refs:
+    """Small values are copied into the index. With a `column`, it notes what they were copied from."""
+    has_length = isinstance(field, SequenceField) and not field.runs_own_code
+    if isinstance(values, list) or has_length:
+        listed = values if isinstance(values, list) else values.to_pylist()
+        stored = (value if value is None or isinstance(value, ExampleError) else Ref(value) for value in listed)
+        measure: Measurer = partial(_measure, field, 0) if has_length else lambda _: Measure()
+        refs = Refs.of(stored, measure)
+        copies = _copies(listed)
+    else:
+        refs = Refs.unplaced([NO_FORM], np.where(present(values), 0, MISSING))
+        copies = Copies(values, as_json=False)
+    if column:
+        copies = replace(copies, members=column.names, kind=column.kind)
+    return replace(refs, copies=copies)
+
+
+def _refs_of(column: Column, shard: Shard, field: Field) -> Refs:
+    inputs = field.inputs
+    if inputs.kinds and column.kind not in inputs.kinds:
+        raise column.unreadable_by(f"sb.{builtin_class(field).__name__}")
+    if inputs.is_copied(column):
+        return _copied(field, shard.small_values(column), column)
+    rate = shard.listing.rates.get(column.names[0], 0)
+    refs = shard.refs(replace(column, samples=inputs.samples), partial(_measure, field, rate))
+    if column.kind == "lists" and refs.errors and inputs.ragged:
+        return _copied(field, shard.small_values(column), None)
+    return refs
+
+
+def find_refs(shard: Shard, field: Field) -> Refs:
+    """Finds and measures a field's values. What a user's code makes of them is left to `measuring.py`."""
+    column = column_of(field, shard.listing)
+    if column is None:
+        return replace(Refs.unplaced([], np.full(len(shard.listing), MISSING)), found=False)
+    try:
+        refs = _refs_of(column, shard, field)
+    except OptionError as error:
+        raise OptionError(f"{shard.file.name}: {error}") from None
+    if column.path and (refs.form == MISSING).all():  # A path into JSON exists only where it leads to a value.
+        return replace(refs, found=False)
+    return refs

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from streambatch.fields.base import part_forms
+from streambatch.corpus.indexfile import IndexFile
+from streambatch.fields.audio import Audio
 from streambatch.fields.codecs import FLAC
-from streambatch.formats.part import Part
+from streambatch.formats.listing import Listing
 from streambatch.formats.tar.headers import BLOCK, END_BYTES
 from streambatch.storage.files import File
 
@@ -16,23 +17,19 @@ def shard_time(index: File) -> str | None:
     return None if index.remote else index.version
 
 
-def _lists_every_member(base: Part, size: int) -> bool:
+def _lists_every_member(listing: Listing, size: int) -> bool:
     """Examples with keys such as `notice` were passed over. False also if long names take room of their own."""
-    sizes = np.concatenate([np.zeros(0, np.int64), *(base[f"{name}:size"] for name in base.meta["stored"])])
+    sizes = np.concatenate([np.zeros(0, np.int64), *(members.size for members in listing.members.values())])
     blocks = 1 + -(-sizes[sizes >= 0] // BLOCK)
     return _RECORD_BYTES + int(blocks.sum()) * BLOCK + END_BYTES == size
 
 
-def _measures_audio_rightly(part: Part) -> bool:
-    """Joined and oddly laid out files were mismeasured. Only in FLAC does decoding always notice that."""
-    return all(form.codec == FLAC for form in part_forms(part))
-
-
-def is_right(parts: dict[str, Part], size: int) -> bool:
+def is_right(index: IndexFile, size: int) -> bool:
     """Whether the index holds what today's would. In other programs' shards, no index shows what was misread."""
-    base = parts["base"]
-    if not base.meta["ours"] or "number" in base.meta["stored"].values():  # Numbers lost their leading zeros.
+    listing = index.listing
+    if not listing.ours or "number" in listing.kinds.values():  # Numbers lost their leading zeros.
         return False
-    if base.meta["format"] == "tar" and not _lists_every_member(base, size):
+    if not listing.is_table and not _lists_every_member(listing, size):
         return False
-    return all(_measures_audio_rightly(part) for name, part in parts.items() if name.startswith("audio:"))
+    # Joined and oddly laid out files were mismeasured. Only in FLAC does decoding always notice that.
+    return all(form.codec == FLAC for refs in index.all_refs(Audio.inputs.family) for form in refs.forms)

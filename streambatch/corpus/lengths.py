@@ -11,24 +11,25 @@ import contextlib
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from streambatch.arrays import Ints
-from streambatch.corpus.cache import Parts, remembered
+from streambatch.corpus.cache import remembered
 from streambatch.corpus.index import ShardIndex
-from streambatch.corpus.measuring import Carrier, attach, behaviour, measured_rows, measured_shard
-from streambatch.fields.base import SequenceField
+from streambatch.corpus.indexfile import load_refs, refs_section
+from streambatch.corpus.measuring import behaviour, measure_rows, with_measures
+from streambatch.corpus.sections import Sections
+from streambatch.corpus.shards import Shards, early_index
+from streambatch.fields.base import Field, SequenceField
 from streambatch.formats.locations import SAMPLED_SHARDS, spread_over
 from streambatch.plan.integers import spread
 from streambatch.plan.rows import slices
-from streambatch.storage.files import File
-from streambatch.storage.settings import Storage, digest
-
-Open = Callable[[int], ShardIndex]  # From a shard's number to its index, with the parts of the fields' carriers.
+from streambatch.storage.settings import digest
 
 _SAMPLE_ROWS = 1024
 _SAMPLE_BYTES = 8 << 20  # Of payload, which must be read and decoded at every start.
@@ -41,16 +42,16 @@ _KEPT_BEHAVIOURS = 8  # For each corpus.
 _WITNESSES = "witnesses"
 
 
-def _sampled_rows(indexed: ShardIndex, field: SequenceField, shards: int) -> Ints:
+def _sampled_rows(index: ShardIndex, field: SequenceField, shards: int) -> Ints:
     """The rows of one of so many sampled shards."""
     count = _SAMPLE_ROWS // shards
-    sizes = indexed.parts[Carrier(field).part].columns.get("size")
-    if sizes is not None and sizes.any():
+    sizes = index.refs[field].size
+    if sizes.any():
         count = min(count, int(_SAMPLE_BYTES / shards / sizes.mean()) + 1)
-    if count >= len(indexed):
-        return np.arange(len(indexed))
+    if count >= len(index):
+        return np.arange(len(index))
     run = min(_SAMPLE_RUN, count)
-    starts = np.linspace(0, len(indexed) - run, count // run).astype(np.int64)
+    starts = np.linspace(0, len(index) - run, count // run).astype(np.int64)
     return np.unique(spread(starts, np.full(len(starts), run)))
 
 
@@ -91,63 +92,77 @@ def _behaviours(root: Path, corpus: str) -> list[Path]:
 class OwnLengths:
     """The cached lengths of those fields of one corpus that run a user's code."""
 
-    def __init__(
-        self, corpus: str, files: Sequence[File], fields: Sequence[SequenceField], storage: Storage, open_shard: Open
-    ) -> None:
-        self.fields = fields
-        self._corpus = corpus
-        self._storage = storage
-        self.kind = f"lengths/{corpus}/{self._behaviour(files, open_shard)}"  # Its folder in the cache.
-        os.utime(storage.path(self.kind, ""))
+    def __init__(self, shards: Shards, fields: Sequence[SequenceField]) -> None:
+        self._shards = shards
+        self._fields = fields
+        self._storage = shards.storage
+        self._corpus = str(shards.identity)
+        self.folder = f"lengths/{self._corpus}/{self._behaviour()}"  # In the cache.
+        os.utime(self._storage.path(self.folder, ""))
+
+    @staticmethod
+    def of(shards: Shards, fields: Iterable[Field]) -> "OwnLengths | None":
+        """The cached lengths that belong to the user's code as it is now, if there is anything to cache."""
+        own = [field for field in fields if isinstance(field, SequenceField) and field.runs_own_code]
+        return OwnLengths(shards, own) if own and shards.identity else None
+
+    def _witness_path(self, name: str) -> Path:
+        return self._storage.path(f"lengths/{self._corpus}/{_WITNESSES}", name)
 
     def _witnesses(self) -> list[Path]:
-        folder = self._storage.path(f"lengths/{self._corpus}/{_WITNESSES}", "")
-        return _oldest_first(list(folder.glob("*-*")))
+        return _oldest_first(list(self._witness_path("").glob("*-*")))
 
-    def _behaviour(self, files: Sequence[File], open_shard: Open) -> str:
-        sampled = {number: open_shard(number) for number in spread_over(files, SAMPLED_SHARDS)}
-        if sum(map(len, sampled.values())) < _SAMPLE_ROWS:
-            sampled = {number: open_shard(number) for number in spread_over(files, _MOST_SAMPLED_SHARDS)}
+    def _sampled(self, count: int) -> list[ShardIndex]:
+        return [early_index(self._shards, number, self._fields) for number in spread_over(self._shards.files, count)]
+
+    def _behaviour(self) -> str:
+        sampled = self._sampled(SAMPLED_SHARDS)
+        if sum(map(len, sampled)) < _SAMPLE_ROWS:
+            sampled = self._sampled(_MOST_SAMPLED_SHARDS)
         witnesses = defaultdict(list)
         for path in self._witnesses():
             number, row = map(int, path.name.split("-"))
             witnesses[number].append(row)
         marks: list[object] = []
-        for field in self.fields:
+        for field in self._fields:
             marks += [type(field).__qualname__, field.version, field.signature]
-            for indexed in sampled.values():
-                marks.append(behaviour(indexed, field, _sampled_rows(indexed, field, len(sampled))))
+            for index in sampled:
+                marks.append(behaviour(index, field, _sampled_rows(index, field, len(sampled))))
             for number, rows in sorted(witnesses.items()):
-                marks.append(behaviour(open_shard(number), field, np.sort(rows)))
+                marks.append(behaviour(early_index(self._shards, number, [field]), field, np.sort(rows)))
         return digest(marks)
 
-    def add_to(self, indexed: ShardIndex, number: int) -> None:
-        """Gives the index of shard `number` the fields' parts."""
+    def measured(self, unmeasured: ShardIndex, number: int) -> ShardIndex:
+        """The index of shard `number`, with the lengths that the user's code gives."""
 
-        def build() -> Parts:
-            return {str(at): measured_shard(indexed, field) for at, field in enumerate(self.fields)}, {"shard": number}
+        def build() -> Sections:
+            sections = (refs_section(measure_rows(unmeasured, field)) for field in self._fields)
+            return Sections({str(at): section for at, section in enumerate(sections)}, {})
 
-        parts, _ = remembered(self._storage, f"{self.kind}/shards", number, build)
-        for at, field in enumerate(self.fields):
-            attach(indexed, field, parts[str(at)])
-        indexed.on_stale_length = partial(self.drop, number)
+        cached = remembered(self._storage, f"{self.folder}/shards", number, build)
+        refs = dict(unmeasured.refs)
+        for at, field in enumerate(self._fields):
+            refs[field] = with_measures(refs[field], load_refs(cached.named[str(at)]))
+        return replace(unmeasured, refs=refs, on_stale_length=partial(self.drop, number))
 
-    def wrong_rows(self, indexed: ShardIndex, rows: Ints) -> Ints:
-        """Those of the `rows` for which the code no longer gives what is cached."""
+    def wrong_rows(self, number: int, rows: Ints) -> list[int]:
+        """Those rows of a shard for which the code no longer gives what is cached."""
+        unmeasured = self._shards.index(number, self._fields)
+        index = self.measured(unmeasured, number)
         wrong = np.zeros(len(rows), bool)
-        for field in self.fields:
-            now = measured_rows(indexed, field, rows)
-            cached = indexed.parts[field.part]
-            wrong |= now["length"] != cached["length"][rows]
-            wrong |= (now["form"] < 0) != (cached["form"][rows] < 0)
-        return np.asarray(rows[wrong])
+        for field in self._fields:
+            now = measure_rows(unmeasured, field, rows)
+            cached = index.refs[field]
+            wrong |= now.length != cached.length[rows]
+            wrong |= (now.form < 0) != (cached.form[rows] < 0)
+        return list(rows[wrong].tolist())
 
     def drop(self, number: int, row: int) -> None:
         """Drops these lengths, because they are wrong for that row of that shard."""
         for path in self._witnesses()[:-_MOST_WITNESSES]:
             path.unlink(missing_ok=True)
-        self._storage.path(f"lengths/{self._corpus}/{_WITNESSES}", f"{number}-{row}").touch()
-        shutil.rmtree(self._storage.folder / self.kind, ignore_errors=True)
+        self._witness_path(f"{number}-{row}").touch()
+        shutil.rmtree(self._storage.folder / self.folder, ignore_errors=True)
 
     def make_room(self) -> None:
         """Evicts the lengths of other code, the least recently used first."""
@@ -157,6 +172,6 @@ class OwnLengths:
         sizes = {folder: _folder_bytes(folder) for folder in _behaviours(root, "*")}
         total = sum(sizes.values())
         for folder, size in sizes.items():
-            if total > self._storage.cap and folder != self._storage.folder / self.kind:
+            if total > self._storage.cap and folder != self._storage.folder / self.folder:
                 shutil.rmtree(folder, ignore_errors=True)
                 total -= size

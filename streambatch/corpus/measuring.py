@@ -1,95 +1,67 @@
-"""Runs a user's decoder or tokenizer over stored values, to learn their lengths."""
+"""Runs a user's decoder or tokenizer over stored values, to learn their lengths.
 
-from collections.abc import Callable, Iterable, Iterator
+An index holds unmeasured refs for such a field, because they stay true whatever that code does.
+"""
+
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
 
 import numpy as np
 
 from streambatch.arrays import Ints
-from streambatch.corpus.cells import Found, cells_in_turn
 from streambatch.corpus.index import ShardIndex
-from streambatch.corpus.parts import Measured, measure, part_of
+from streambatch.corpus.indexfile import saved_form
+from streambatch.corpus.values import Pick, each_ref
 from streambatch.errors import ExampleError
-from streambatch.fields.base import RAW, Field, Ref, SequenceField, guarded
-from streambatch.formats.part import Part
-from streambatch.formats.shard import Column
+from streambatch.fields.base import SequenceField, guarded, measured
+from streambatch.fields.tokens import Tokens
+from streambatch.formats.refs import RAW, Measure, Ref, Refs
 
-T = TypeVar("T")
-
-
-class Carrier(Field):
-    """Finds the stored values of a field that runs a user's code. Its part holds whatever that code is."""
-
-    def __init__(self, field: Field) -> None:
-        super().__init__(field.stored, optional=True)
-        self._field = field
-        vars(self).update(reads=field.reads, family=field.family)
-
-    @property
-    def builtin_class(self) -> type:
-        return self._field.builtin_class
-
-    @property
-    def part(self) -> str:
-        return f"stored {self.family}:{self.stored}"
-
-    def in_index(self, column: Column) -> bool:
-        return self._field.in_index(column)
+_UNREADABLE = "unreadable"  # In place of a message, which may hold an address or the order of a set.
 
 
-def carried(fields: Iterable[Field]) -> list[Field]:
-    """The fields whose parts the index itself must have for these."""
-    return [Carrier(field) if field.runs_own_code else field for field in fields]
-
-
-def _each(indexed: ShardIndex, field: Field, rows: Ints, work: Callable[[Ref], T]) -> Iterator[T | ExampleError | None]:
-    if not len(rows):
-        return
-    cells, buffer = cells_in_turn(Found(indexed, Carrier(field), rows, rows))
-    for at in range(len(rows)):
-        try:
-            ref = cells.ref(at, whole=False)
-            yield None if ref is None else work(ref)
-        except ExampleError as error:
-            yield error
-        buffer.finish(at)
-
-
-def _measured(field: SequenceField, ref: Ref) -> Measured:
+def _measure(field: SequenceField, ref: Ref) -> Measure:
     if ref.form.codec == RAW:  # A Parquet list, which is loaded by its stored form.
-        return Measured(ref.form, int(guarded(field.length, ref.all_frames())))
-    length, form, skip = measure(field, ref.data)
-    if ref.form.rate or ref.form.via:
-        form = replace(form, rate=form.rate or ref.form.rate, via=ref.form.via)
-    return Measured(form, length, skip)
+        return Measure(int(guarded(field.length, ref.contents())), ref.form)
+    measure = measured(field, ref.data)
+    if ref.form.rate and not measure.form.rate:
+        return measure._replace(form=replace(measure.form, rate=ref.form.rate))
+    return measure
 
 
-def measured_rows(indexed: ShardIndex, field: SequenceField, rows: Ints) -> Part:
-    """The columns that depend on the user's code, for these rows."""
-    part = part_of(_each(indexed, field, rows, lambda ref: _measured(field, ref)))
-    columns = {name: part[name] for name in ("form", "length", "skip")}
-    return Part(columns, {name: part.meta[name] for name in ("forms", "errors")})
+def measure_rows(unmeasured: ShardIndex, field: SequenceField, rows: Ints | None = None) -> Refs:
+    """For these rows or for all. Only the forms, lengths, skips and errors of the result count."""
+    pick = Pick.of(unmeasured, field, np.arange(len(unmeasured)) if rows is None else rows)
+    return Refs.of(each_ref(pick, verified=False), partial(_measure, field))
 
 
-def measured_shard(indexed: ShardIndex, field: SequenceField) -> Part:
-    return measured_rows(indexed, field, np.arange(len(indexed)))
+def with_measures(unmeasured: Refs, measures: Refs) -> Refs:
+    return replace(
+        unmeasured,
+        forms=measures.forms,
+        form=measures.form,
+        length=measures.length,
+        skip=measures.skip,
+        errors=measures.errors,
+    )
 
 
-def attach(indexed: ShardIndex, field: Field, measured: Part) -> None:
-    """Gives the index the field's whole part."""
-    stored = indexed.parts[Carrier(field).part]
-    indexed.parts[field.part] = Part({**stored.columns, **measured.columns}, stored.meta | measured.meta)
+def _outcome(field: SequenceField, ref: Ref) -> object:
+    try:
+        length, form, skip = _measure(field, ref)
+        own = Ref(ref.data, length, form, skip)
+        ids = field.load(own).tolist() if isinstance(field, Tokens) else None  # They cost no more than their count.
+        return [length, skip, saved_form(form), saved_form(field.output(form)), field.ref_length(own), ids]
+    except ExampleError:
+        return _UNREADABLE
 
 
-def behaviour(indexed: ShardIndex, field: SequenceField, rows: Ints) -> list[object]:
+def behaviour(unmeasured: ShardIndex, field: SequenceField, rows: Ints) -> list[object]:
     """All that the field makes of these rows and that the cache depends on."""
-
-    def outcome(ref: Ref) -> object:
-        measured = _measured(field, ref)
-        own = Ref(ref.data, measured.length, measured.form, measured.skip)
-        forms = [measured.form.saved(), field.output(measured.form).saved()]
-        return [measured.length, measured.skip, forms, field.ref_length(own), field.sample_output(own)]
-
-    # A message may hold an address, or the order of a set.
-    return ["unreadable" if isinstance(own, ExampleError) else own for own in _each(indexed, field, rows, outcome)]
+    outcomes = []
+    for ref in each_ref(Pick.of(unmeasured, field, rows), verified=False):
+        if isinstance(ref, Ref):
+            outcomes.append(_outcome(field, ref))
+        else:
+            outcomes.append(None if ref is None else _UNREADABLE)
+    return outcomes

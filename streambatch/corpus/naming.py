@@ -6,14 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from streambatch.corpus.beside import Beside
-from streambatch.corpus.cache import Parts, forgotten, remembered
+from streambatch.corpus.cache import forgotten, remembered
+from streambatch.corpus.sections import Sections
 from streambatch.errors import OptionError, one_of
+from streambatch.formats.listing import Listing
 from streambatch.formats.locations import SAMPLED_SHARDS, find_companion, index_location, spread_over
-from streambatch.formats.opening import open_shard
+from streambatch.formats.opening import format_of
 from streambatch.formats.parquet.columns import bytes_of
-from streambatch.formats.part import Part
 from streambatch.formats.tar.names import DOTS, NameRule, labels_of, last_word
-from streambatch.formats.tar.shard import TarShard
+from streambatch.formats.tar.shard import TarShard, foreign_names
 from streambatch.storage.files import File
 from streambatch.storage.settings import Storage, digest
 
@@ -29,8 +30,7 @@ def _judged(files: Sequence[File], storage: Storage, *, keep_splits: bool) -> Na
     def evidence(file: File) -> NameRule | list[str]:
         if keep_splits and (beside := Beside.of(file, storage)):
             return beside.rule or []
-        shard = open_shard(file, storage, NameRule())
-        return shard.names() if isinstance(shard, TarShard) else []
+        return foreign_names(file, storage) if format_of(file) is TarShard else []
 
     with ThreadPoolExecutor(len(files)) as pool:
         found = list(pool.map(evidence, files))
@@ -49,11 +49,11 @@ def naming_of(files: Sequence[File], storage: Storage, dots: str = "auto", *, ke
     if dots != "auto":
         return Naming(NameRule(dots), edition)
 
-    def build() -> Parts:
-        return {}, {"labels": sorted(_judged(sampled, storage, keep_splits=keep_splits).labels)}
+    def build() -> Sections:
+        return Sections({}, {"labels": sorted(_judged(sampled, storage, keep_splits=keep_splits).labels)})
 
-    _, meta = remembered(storage, "names", ([file.identity for file in sampled], edition, keep_splits), build)
-    return Naming(NameRule("auto", frozenset(meta["labels"])), edition)
+    cached = remembered(storage, "names", ([file.identity for file in sampled], edition, keep_splits), build)
+    return Naming(NameRule("auto", frozenset(cached.meta["labels"])), edition)
 
 
 class Words(NamedTuple):
@@ -64,14 +64,15 @@ class Words(NamedTuple):
     kept: bool = False  # Whether the split is that of a version 1 index, which judged each shard alone.
 
     @staticmethod
-    def of(base: Part) -> "Words":
-        if base.meta["format"] != "tar" or base.meta["ours"]:
+    def of(listing: Listing) -> "Words":
+        if listing.dots is None:
             return Words()
-        kept = base.meta.get("dots", "kept") == "kept"
-        in_fields = frozenset(label.rpartition(".")[2] for label in labels_of(base.meta["stored"]))
-        if b"." not in bytes(bytes_of(base["key"])[0]):
+        kept = listing.dots == "kept"
+        in_fields = frozenset(label.rpartition(".")[2] for label in labels_of(listing.kinds))
+        keys, _ = bytes_of(listing.keys)
+        if b"." not in bytes(keys):
             return Words(in_fields, kept=kept)
-        counts = Counter(word.lower() for word in map(last_word, base["key"].to_pylist()) if word)
+        counts = Counter(word.lower() for word in map(last_word, listing.keys.to_pylist()) if word)
         in_keys = frozenset(word for word, _ in counts.most_common(_COMPARED_WORDS))
         return Words(in_fields, in_keys - in_fields, kept)
 

@@ -1,71 +1,43 @@
-"""Verifies the tar members that small values were copied from.
+"""The tar members that small values were copied from.
 
-Text and metadata are served from the index. A sealed shard is known by its ends, so only this notices an edit in place.
+Text and metadata are served from the index. A sealed shard is known by its ends, so only their checksums show an edit
+in place.
 """
 
-from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
-from streambatch.arrays import Ints
-from streambatch.corpus.cells import Found
-from streambatch.formats.tar.shard import member_column
-from streambatch.plan.integers import run_edges, stable_order
-from streambatch.storage.buffer import Buffer
-from streambatch.storage.checksums import NO_CHECKSUM, is_intact
-from streambatch.storage.files import File, Ranges
+from streambatch.corpus.values import Pick, Values
+from streambatch.formats.refs import NO_FORM, Refs
+from streambatch.storage.checksums import NO_CHECKSUM
+from streambatch.storage.held import HeldFile
 
 
-class _Members:
-    """One kind of member, for each example of a window."""
+def _members(pick: Pick, names: tuple[str, ...]) -> Pick:
+    """Those of the examples whose member has a checksum, with refs to that member."""
+    members = pick.index.shard.listing.members_of(names)
+    unplaced = Refs.unplaced([NO_FORM], np.broadcast_to(np.int8(0), len(pick.index)))
+    refs = replace(unplaced, offset=members.offset, size=members.size, checksum=members.checksum)
+    checked = members.checksum[pick.rows] != NO_CHECKSUM
+    return replace(pick, refs=refs, rows=pick.rows[checked], places=pick.places[checked])
 
-    def __init__(self, count: int) -> None:
-        self.file, self.offset, self.size = np.zeros((3, count), np.int64)
-        self.checksum = np.full(count, NO_CHECKSUM, np.uint64)
 
-
-class Originals:
-    """Where the members behind a window's small values lie, and their checksums. It shares a buffer as Cells do."""
-
-    def __init__(self, found: Iterable[Found], count: int, *, verify_remote: bool) -> None:
-        self._members: dict[tuple[str, ...], _Members] = {}  # Many fields may lie in one member.
-        self._sources: list[Ranges] = []
-        numbers: dict[File, int] = {}
-        for own in found:
-            base = own.indexed.base
-            names = tuple(own.part.meta.get("members", ()))
-            if not own.indexed.verifies or not any(f"{name}:checksum" in base.columns for name in names):
-                continue
-            file = own.indexed.shard.data(base)
-            if file.remote and not verify_remote:
-                continue
-            if names not in self._members:
-                self._members[names] = _Members(count)
-            members = self._members[names]
-            members.file[own.places] = numbers.setdefault(file, len(numbers))
-            members.offset[own.places] = member_column(base, names, "offset")[own.rows]
-            members.size[own.places] = member_column(base, names, "size")[own.rows]
-            members.checksum[own.places] = member_column(base, names, "checksum")[own.rows]
-        self.files = list(numbers)
-
-    def want(self, buffer: Buffer, which: Ints, turn: Ints) -> None:
-        for members in self._members.values():
-            rows = np.flatnonzero(members.checksum[which] != NO_CHECKSUM)
-            rows = rows[stable_order(members.file[which[rows]])]
-            for low, high in pairwise(run_edges(members.file[which[rows]]).tolist()):
-                own = which[rows[low:high]]
-                start = members.offset[own]
-                buffer.want(self.files[members.file[own[0]]], start, start + members.size[own], turn[rows[low:high]])
-
-    def connect(self, buffer: Buffer) -> None:
-        self._sources = list(map(buffer.source, self.files))
-
-    def damaged(self, which: Ints) -> Iterator[int]:
-        """The places in `which` of the examples with a member that is not as it was written."""
-        for members in self._members.values():
-            columns = (members.file, members.offset, members.size, members.checksum)
-            rows = zip(*(column[which].tolist() for column in columns), strict=True)
-            for place, (file, offset, size, checksum) in enumerate(rows):
-                if checksum != NO_CHECKSUM and not is_intact(checksum, self._sources[file].read(offset, size)):
-                    yield place
+def originals(picks: Iterable[Pick], count: int, *, remote_too: bool) -> list[Values]:
+    """The members behind these examples' copied values. Many fields may lie in one member."""
+    by_names: dict[tuple[str, ...], dict[int, Pick]] = defaultdict(dict)
+    for pick in picks:
+        shard = pick.index.shard
+        names = pick.refs.copies.members if pick.refs.copies else ()
+        was_just_copied = isinstance(shard.file, HeldFile)
+        if not names or shard.listing.is_table or not shard.storage.verify or was_just_copied:
+            continue
+        if shard.data.remote and not remote_too:
+            continue
+        # A shard may come twice in a mix, but a place lies in one shard only.
+        if (first := int(pick.places[0])) not in by_names[names]:
+            by_names[names][first] = _members(pick, names)
+    checked = ([pick for pick in found.values() if len(pick.rows)] for found in by_names.values())
+    return [Values(found, count) for found in checked if found]

@@ -6,27 +6,29 @@ from typing import Any
 
 from streambatch.corpus.cache import cached_name
 from streambatch.errors import OptionError, ShardError
+from streambatch.formats.dicts import plain_value
 from streambatch.formats.locations import file_name
-from streambatch.formats.memory import KEY_NAMES, plain_value
+from streambatch.formats.names import KALDI_LABELS, SIDE_FILE_KEYS
+from streambatch.formats.opening import is_shard
+from streambatch.formats.parquet.writer import write_parquet
 from streambatch.formats.textfiles import json_rows, keyed_lines, lines, table_rows
-from streambatch.formats.writers import Notes, write_parquet
+from streambatch.formats.writing import Notes
 from streambatch.storage.files import File, LocalFile
-from streambatch.storage.inflate import is_plain_tar
 from streambatch.storage.settings import Storage, replacing
 
-_KALDI_NAMES = {"utt2spk": "speaker", "utt2lang": "language", "utt2category": "category", "utt2dur": "duration"}
-_KEY_NAMES = (*KEY_NAMES, "utt_id", "utt", "uttid", "utterance_id")
+_DURATIONS = "utt2dur"
+_ARCHIVE_SUFFIXES = (".tar", ".tgz", ".bz2", ".xz", ".zst", ".zstd")
+
+
+def _plain_name(file: File) -> str:
+    return file_name(file.location).lower().removesuffix(".gz")
 
 
 def is_side_file(file: File) -> bool:
-    head = file.blob().read(0, 512)
-    archive = (
-        file_name(file.location).lower().removesuffix(".gz").endswith((".tar", ".tgz", ".bz2", ".xz", ".zst", ".zstd"))
-    )
-    return not (archive or head.startswith(b"PAR1") or is_plain_tar(head))
+    return not _plain_name(file).endswith(_ARCHIVE_SUFFIXES) and not is_shard(file)
 
 
-def _rttm(file: File) -> list[dict[str, Any]]:
+def _rttm(file: File, column: str) -> list[dict[str, Any]]:
     turns = defaultdict(list)
     for where, line in lines(file):
         words = line.split()
@@ -37,29 +39,40 @@ def _rttm(file: File) -> list[dict[str, Any]]:
                 raise ShardError(
                     f"{where}: expected 'SPEAKER key 1 start duration <NA> <NA> speaker', found {line!r:.80}."
                 ) from None
-    return [{"key": key, "supervisions": segments} for key, segments in turns.items()]
+    return [{"key": key, column: segments} for key, segments in turns.items()]
+
+
+def _kaldi(file: File, column: str | None) -> list[dict[str, Any]]:
+    name = _plain_name(file)
+    if name == _DURATIONS:
+        return [{"key": key, column or "duration": float(text)} for _, key, text in keyed_lines(file)]
+    usual = name.removeprefix("utt2") if name.startswith("utt2") else "text"
+    column = column or KALDI_LABELS.get(name, usual)
+    return [{"key": key, column: text} for _, key, text in keyed_lines(file)]
+
+
+def _table(file: File, key: str | None) -> list[dict[str, Any]]:
+    key_names = [key, *SIDE_FILE_KEYS] if key else list(SIDE_FILE_KEYS)
+    lowered = [name.lower() for name in key_names]
+    is_json = ".json" in _plain_name(file)
+    rows = []
+    for where, row in json_rows(file) if is_json else table_rows(file, lowered, [*key_names, "text", "speaker"]):
+        spelt = {name.lower(): name for name in row}
+        key_name = next((spelt[name] for name in lowered if name in spelt), None)
+        if key_name is None:
+            raise OptionError(f"{where} has no key among {list(row)}. Call it 'key' or 'id', or name it with key=.")
+        found = str(row.pop(key_name))
+        rows.append({**row, "key": found})
+    return rows
 
 
 def _rows(file: File, key: str | None, column: str | None) -> list[dict[str, Any]]:
-    name = file_name(file.location).lower().removesuffix(".gz")
+    name = _plain_name(file)
     if name.endswith(".rttm"):
-        return [{"key": row["key"], column or "supervisions": row["supervisions"]} for row in _rttm(file)]
-    if not name.endswith((".jsonl", ".json", ".csv", ".tsv")):
-        column = column or _KALDI_NAMES.get(name, name.removeprefix("utt2") if name.startswith("utt2") else "text")
-        return [
-            {"key": found, column: float(text) if name == "utt2dur" else text} for _, found, text in keyed_lines(file)
-        ]
-    wanted, rows = [key, *_KEY_NAMES] if key else _KEY_NAMES, []
-    for where, row in (
-        json_rows(file)
-        if ".json" in name
-        else table_rows(file, [name.lower() for name in wanted], [*wanted, "text", "speaker"])
-    ):
-        named = {found.lower(): found for found in row}
-        if (found := next((named[name.lower()] for name in wanted if name.lower() in named), None)) is None:
-            raise OptionError(f"{where} has no key among {list(row)}. Call it 'key' or 'id', or name it with key=.")
-        rows.append({"key": str(row.pop(found)), **{name: value for name, value in row.items() if name != "key"}})
-    return rows
+        return _rttm(file, column or "supervisions")
+    if name.endswith((".jsonl", ".json", ".csv", ".tsv")):
+        return _table(file, key)
+    return _kaldi(file, column)
 
 
 class SideFile(LocalFile):

@@ -1,93 +1,33 @@
-"""Gathers the lengths and blocks of many shards into one memory-mapped file, so that a start opens no shard."""
+"""The lengths and blocks of many shards. The cache holds them in one mapped file, so that a start opens no shard."""
 
-import os
-import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from tqdm import tqdm
 
-from streambatch.arrays import Ints
-from streambatch.corpus.cells import unusable
+from streambatch.arrays import Ints, Mask
 from streambatch.corpus.index import ShardIndex
+from streambatch.corpus.indexfile import load_form, saved_form
 from streambatch.corpus.naming import Words, refuse_disagreement
-from streambatch.fields.base import BROKEN, MISSING, Field, Form, SequenceField, part_forms
+from streambatch.corpus.sections import Section, Sections
+from streambatch.fields.audio import Audio
+from streambatch.fields.base import Field, SequenceField
 from streambatch.fields.entries import ABSENT
 from streambatch.formats.parquet.columns import bytes_of
-from streambatch.formats.part import Part
-from streambatch.formats.shard import Extent
+from streambatch.formats.refs import BROKEN, MISSING, Form, Refs, by_form
 from streambatch.plan.integers import edges_of
 from streambatch.plan.rows import BLOCK_BYTES
 from streambatch.storage.files import File
-from streambatch.storage.transports import CONNECTIONS
 
-T = TypeVar("T")
+NO_OUTPUT = -1  # For an example that has no frames, or is unreadable.
 
 _MOST_BLOCKS = 2_000_000  # Every reader shuffles them all, so larger corpora get larger blocks.
 _SHUFFLED_ARCHIVE_BYTES = 16 << 30  # Past this, compressed tars are read one at a time, or the cache would thrash.
-
-
-def each_shard(files: Sequence[File], work: Callable[[int], T], *, threaded: bool = True) -> Iterator[T]:
-    """`work` for every shard number, in order, with a progress bar if it takes long."""
-    threads = CONNECTIONS if files[0].remote else min(os.cpu_count() or 1, 8)
-    pool = ThreadPoolExecutor(threads)
-    run = pool.map if threaded and len(files) > 1 else map
-    try:
-        yield from Progress(run(work, range(len(files))), "Indexing", len(files), unit="shard", delay=2, leave=False)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-class Progress(tqdm):  # type: ignore[type-arg]
-    """Workers are forked next, so no thread may outlive it. tqdm's own lock would leave a semaphore in /dev/shm."""
-
-    monitor_interval = 0
-    _lock = threading.RLock()
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        options["mininterval"] = 0.1 if sys.stderr.isatty() else 10  # Spares log files.
-        super().__init__(*arguments, **options)
-
-
-def output_numbers(field: SequenceField, part: Part) -> tuple[Ints, Ints, list[Form]]:
-    """Each example's planned length, and the number of its output form in the list (-1 if it has no frames)."""
-    forms = part_forms(part)
-    length = field.lengths(part["length"], part["form"], forms)
-    outputs = [field.output(form) for form in forms]
-    return length, np.where(length > 0, part["form"], -1), outputs
-
-
-def entry_numbers(field: Field, part: Part) -> tuple[Ints, list[Form]]:
-    """The number of each example's value in a list of what they are like (-1 if it is unreadable)."""
-    number, forms = field.entry_forms(part)
-    number = np.where(part["form"] == MISSING, len(forms), number)
-    return np.where(part["form"] == BROKEN, -1, number), [*forms, ABSENT]
-
-
-def shard_mark(indexed: ShardIndex, fields: Iterable[Field]) -> int:
-    """Differs between two indexes of a shard that a catalog cannot both come from."""
-    hasher = xxhash.xxh3_64(bytes_of(indexed.base["key"])[0])
-    for field in fields:
-        hasher.update(indexed.parts[field.part]["length"].astype(np.int64).data)
-    return hasher.intdigest()
-
-
-def _cuts(size: Ints, unit: int, groups: Sequence[int], grain: int) -> Ints:
-    """Where the blocks of a shard start. Row groups stay whole, unless they are large and their pages are not."""
-    ends, unit = edges_of(size), max(unit, 4 * grain)
-    allowed = np.arange(len(size))
-    if grain:
-        starts = edges_of(np.array(groups, np.int64))
-        divisible = np.repeat(np.diff(ends[starts]) > 8 * unit, groups)
-        divisible[starts[:-1]] = True
-        allowed, unit = allowed[divisible], unit if divisible.all() else unit // 4
-    # A block starts at each multiple of the unit. One example that spans several is a block of its own.
-    return allowed[np.flatnonzero(np.diff(ends[allowed] // unit, prepend=-1) | (size[allowed] > 2 * unit))]
+_LEAST_EXAMPLE_BYTES = 64
+_EXTENTS_IN_A_BLOCK = 4  # At least, since a block's first and last extent are decoded for its neighbours too.
+_BLOCKS_IN_A_WHOLE_GROUP = 8  # A row group that is larger is cut.
 
 
 @dataclass(frozen=True)
@@ -98,117 +38,229 @@ class BlockSize:
     decoded: bool = False  # Whether a value counts with the bytes that it decodes to.
 
 
-@dataclass
-class _Summary:
-    rows: int
-    lengths: dict[str, Ints]
-    outputs: dict[str, tuple[Ints, list[Form]]]
-    bad: Ints
-    blocks: Ints
-    block_bytes: Ints
-    seekable: bool
-    inflated: int
-    found: set[str]
-    keys: bytes
+class Outputs(NamedTuple):
+    """What a field gives in a batch."""
+
+    forms: Sequence[Form]
+    number: Ints | None  # Each example's among `forms`, or NO_OUTPUT. None if there is only one form.
+
+
+class Lengths(NamedTuple):
+    each: Ints
+    checksum: str
+    total: int
+
+
+class Blocks(NamedTuple):
+    starts: Ints  # The example at which each starts. In a Summary, the end follows.
+    sizes: Ints  # In bytes.
+    seekable: Mask  # Whether a part of it can be read without the rest.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    firsts: Ints  # The first example of each shard, and the end.
+    marks: Ints  # Each shard's `shard_mark`.
+    unusable: Ints  # The examples that the indexes know to be unreadable.
+    blocks: Blocks
+    lengths: Mapping[str, Lengths]  # By field.
+    outputs: Mapping[str, Outputs]
+    keys_hash: str
+    found: Sequence[str]  # The fields that some shard holds.
+    suspects: Sequence[int] = ()  # See lengths.py.
+
+    def saved(self) -> Sections:
+        columns = {"firsts": self.firsts, "marks": self.marks, "bad": self.unusable, "blocks": self.blocks.starts}
+        columns |= {"block_bytes": self.blocks.sizes, "seekable": self.blocks.seekable.view(np.uint8)}
+        named = {"corpus": Section(columns)}
+        for name, (forms, number) in self.outputs.items():
+            columns = {"output": np.zeros(0, np.int32) if number is None else number}
+            if name in self.lengths:
+                columns["length"] = self.lengths[name].each
+            named[f"field:{name}"] = Section(columns, {"forms": list(map(saved_form, forms))})
+        about = {name: [lengths.checksum, lengths.total] for name, lengths in self.lengths.items()}
+        meta = {"keys": self.keys_hash, "lengths": about, "found": self.found, "suspects": self.suspects}
+        return Sections(named, meta)
+
+    @staticmethod
+    def load(saved: Sections) -> "Summary":
+        columns = saved.named["corpus"].columns
+        of_field = {name.removeprefix("field:"): own for name, own in saved.named.items() if name != "corpus"}
+        outputs = {}
+        for name, section in of_field.items():
+            number = section.columns["output"]
+            outputs[name] = Outputs(list(map(load_form, section.meta["forms"])), number if len(number) else None)
+        about = saved.meta["lengths"]
+        return Summary(
+            firsts=columns["firsts"],
+            marks=columns["marks"],
+            unusable=columns["bad"],
+            blocks=Blocks(columns["blocks"], columns["block_bytes"], columns["seekable"].view(bool)),
+            lengths={name: Lengths(of_field[name].columns["length"], *about[name]) for name in about},
+            outputs=outputs,
+            keys_hash=saved.meta["keys"],
+            found=saved.meta["found"],
+            suspects=saved.meta.get("suspects", ()),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardSummary:
+    count: int
     mark: int
+    unusable: Ints
+    blocks: Blocks
+    lengths: dict[str, Ints]
+    outputs: dict[str, tuple[Sequence[Form], Ints]]  # The numbers are only one, if all are equal.
+    keys_hash: bytes
+    found: set[str]
+    inflated_bytes: int
     words: Words
 
 
+def shard_mark(index: ShardIndex, fields: Iterable[Field]) -> int:
+    """Differs between two indexes of a shard that a summary cannot both come from."""
+    keys, _ = bytes_of(index.shard.listing.keys)
+    hasher = xxhash.xxh3_64(keys)
+    for own in fields:
+        hasher.update(index.refs[own].length.astype(np.int64).data)
+    return hasher.intdigest()
+
+
+def _block_starts(size: Ints, target: int, groups: Sequence[int], extent_bytes: int) -> Ints:
+    """Row groups stay whole, unless they are large and their extents are not."""
+    ends = edges_of(size)
+    unit = max(target, _EXTENTS_IN_A_BLOCK * extent_bytes)
+    allowed = np.arange(len(size))
+    if extent_bytes:
+        group_starts = edges_of(np.array(groups, np.int64))
+        may_start = np.repeat(np.diff(ends[group_starts]) > _BLOCKS_IN_A_WHOLE_GROUP * unit, groups)
+        may_start[group_starts[:-1]] = True
+        allowed = allowed[may_start]
+        if not may_start.all():
+            unit //= _EXTENTS_IN_A_BLOCK
+    # A block starts at each multiple of the unit. One example that spans several is a block of its own.
+    passes_a_multiple = np.diff(ends[allowed] // unit, prepend=-1) > 0
+    return allowed[passes_a_multiple | (size[allowed] > 2 * unit)]
+
+
+def _held_bytes(own: Field, refs: Refs, lengths: Ints | None, blocks: BlockSize) -> Ints:
+    """What each example's value takes in the buffer. Chunks wait there decoded."""
+    size = refs.size.astype(np.int64)
+    if lengths is None or not blocks.decoded or not isinstance(own, SequenceField):
+        return size
+    if all(map(own.copies, refs.forms)) and not refs.has_gzip and not refs.paths:
+        return size
+    decoded = map(own.waveform if isinstance(own, Audio) else own.output, refs.forms)
+    frame_bytes: Ints = by_form([form.frame_bytes for form in decoded], refs.form, 0)
+    return np.asarray(np.maximum(size, lengths * frame_bytes))
+
+
+def _seeks(own: Field, refs: Refs) -> bool:
+    if refs.copies or not isinstance(own, SequenceField):
+        return True
+    return all(map(own.seeks, refs.forms)) and not refs.has_gzip
+
+
+def _blocks(index: ShardIndex, fields: Mapping[str, Field], lengths: Mapping[str, Ints], wanted: BlockSize) -> Blocks:
+    size = np.zeros(len(index), np.int64)
+    for name, own in fields.items():
+        size += _held_bytes(own, index.refs[own], lengths.get(name), wanted)
+    size = np.maximum(size, _LEAST_EXAMPLE_BYTES)
+    extent_bytes = max((extent.size for own in fields.values() for extent in index.refs[own].extents), default=0)
+    starts = _block_starts(size, wanted.target, index.shard.listing.groups or (), extent_bytes)
+    seekable = all(_seeks(own, index.refs[own]) for own in fields.values())
+    seekable = seekable and extent_bytes * len(index) <= size.sum()
+    return Blocks(starts, np.add.reduceat(size, starts) if len(index) else size, np.full(len(starts), seekable))
+
+
+def _entry_outputs(own: Field, refs: Refs) -> tuple[Sequence[Form], Ints]:
+    number, forms = own.entry_forms(refs)
+    number = np.where(refs.form == MISSING, len(forms), number)
+    return [*forms, ABSENT], np.where(refs.form == BROKEN, NO_OUTPUT, number)
+
+
 def _shortened(number: Ints) -> Ints:
-    """Only the first, if all are equal."""
     return number[:1].copy() if (number == number[:1]).all() else number
 
 
-def _summarise(indexed: ShardIndex, fields: Mapping[str, Field], target: int, *, decoded: bool) -> _Summary:
-    rows, about = len(indexed), indexed.base.meta
-    size, bad, seekable, grain = np.zeros(rows, np.int64), np.zeros(rows, bool), True, 0
-    lengths, outputs = {}, {}
-    for name, field in fields.items():
-        part = indexed.parts[field.part]
-        bad |= unusable(field, part["form"])
-        held = part.columns.get("size", 0 * size).astype(np.int64)
-        grain = max([grain, *(Extent.of(extent).size for extent in part.meta["extents"])])
-        if isinstance(field, SequenceField):
-            length, number, forms = output_numbers(field, part)
+def summarise_shard(index: ShardIndex, fields: Mapping[str, Field], blocks: BlockSize) -> ShardSummary:
+    unusable = np.zeros(len(index), bool)
+    lengths = {}
+    outputs: dict[str, tuple[Sequence[Form], Ints]] = {}
+    for name, own in fields.items():
+        refs = index.refs[own]
+        unusable |= refs.unusable(optional=own.optional)
+        if isinstance(own, SequenceField):
+            length = own.lengths(refs.length, refs.form, refs.forms)
             lengths[name] = length.astype(np.int32 if length.max(initial=0) < 2**31 else np.int64)
-            outputs[name] = _shortened(number), forms
-            seekable &= "value" in part.columns or all(map(field.seeks, part_forms(part)))
-            if decoded and not all(map(field.copies, part_forms(part))):  # Chunks wait in the buffer decoded.
-                held = np.maximum(
-                    held, length * np.array([field.waiting_bytes(form) for form in forms] + [0])[number]
-                ).astype(np.int64)
-        elif field.settles_entry:
-            number, forms = entry_numbers(field, part)
-            outputs[name] = _shortened(number), forms
-        size += held
-    size = np.maximum(size, 64)
-    blocks = _cuts(size, target, about.get("groups", ()), grain)
-    data, edges = bytes_of(indexed.base["key"])
-    return _Summary(
-        rows=rows,
+            number = np.where((length > 0) & (refs.form >= 0), refs.form, NO_OUTPUT)
+            outputs[name] = (list(map(own.output, refs.forms)), _shortened(number))
+        elif own.settles_entry:
+            forms, number = _entry_outputs(own, refs)
+            outputs[name] = (forms, _shortened(number))
+    listing = index.shard.listing
+    keys, key_edges = bytes_of(listing.keys)
+    return ShardSummary(
+        count=len(index),
+        mark=shard_mark(index, fields.values()),
+        unusable=np.flatnonzero(unusable),
+        blocks=_blocks(index, fields, lengths, blocks),
         lengths=lengths,
         outputs=outputs,
-        bad=np.flatnonzero(bad),
-        blocks=blocks,
-        block_bytes=np.add.reduceat(size, blocks) if rows else size,
-        seekable=seekable and grain * rows <= size.sum(),
-        inflated=about.get("unpacked_size") or 0,
-        found={name for name, field in fields.items() if indexed.parts[field.part].meta["found"]},
-        keys=xxhash.xxh3_64_digest(data) + xxhash.xxh3_64_digest(edges.data),
-        mark=shard_mark(indexed, fields.values()),
-        words=Words.of(indexed.base),
+        keys_hash=xxhash.xxh3_64_digest(keys) + xxhash.xxh3_64_digest(key_edges.data),
+        found={name for name, own in fields.items() if index.refs[own].found},
+        inflated_bytes=listing.unpacked_size or 0,
+        words=Words.of(listing),
     )
 
 
-def _outputs(summaries: Sequence[_Summary], name: str) -> tuple[Ints, list[Form]]:
-    """The different outputs of a field, and if there are several, each example's."""
+def _joined_outputs(shards: Sequence[ShardSummary], name: str) -> Outputs:
     distinct: dict[Form, int] = {}
     numbers = []
-    for number, forms in (summary.outputs[name] for summary in summaries):
-        used = np.unique(number[number >= 0]).tolist()
-        table = np.full(len(forms) + 1, -1, np.int32)
+    for shard in shards:
+        forms, number = shard.outputs[name]
+        used = np.unique(number[number != NO_OUTPUT]).tolist()
+        table = np.full(len(forms) + 1, NO_OUTPUT, np.int32)  # NO_OUTPUT itself numbers the last.
         table[used] = [distinct.setdefault(forms[at], len(distinct)) for at in used]
-        numbers.append(table[number])
-    if len(distinct) < 2:
-        return np.zeros(0, np.int32), list(distinct)
-    return np.concatenate([np.resize(n, s.rows) for n, s in zip(numbers, summaries, strict=True)]), list(distinct)
+        numbers.append(np.broadcast_to(table[number], shard.count))
+    return Outputs(list(distinct), np.concatenate(numbers) if len(distinct) > 1 else None)
 
 
-def build_catalog(
-    files: Sequence[File], load: Callable[[int], ShardIndex], fields: Mapping[str, Field], target: int, *, decoded: bool
-) -> tuple[dict[str, Part], dict[str, Any]]:
-    threaded = all(field.thread_safe for field in fields.values())
-    summaries = list(
-        each_shard(files, lambda at: _summarise(load(at), fields, target, decoded=decoded), threaded=threaded)
+def _joined_lengths(shards: Sequence[ShardSummary], name: str) -> Lengths:
+    each = np.concatenate([shard.lengths.pop(name) for shard in shards])  # Or they would all be held twice.
+    return Lengths(each, xxhash.xxh3_64_hexdigest(each.data), int(each.sum(dtype=np.int64)))
+
+
+def _as_one_block(shard: ShardSummary) -> ShardSummary:
+    starts, sizes, _ = shard.blocks
+    return replace(shard, blocks=Blocks(starts[:1], sizes.sum(keepdims=True), np.zeros(1, bool)))
+
+
+def _joined_blocks(shards: Sequence[ShardSummary], firsts: Ints) -> Blocks:
+    if sum(shard.inflated_bytes for shard in shards) > _SHUFFLED_ARCHIVE_BYTES:
+        shards = [_as_one_block(shard) if shard.inflated_bytes and shard.count else shard for shard in shards]
+    starts = np.concatenate([shard.blocks.starts + first for shard, first in zip(shards, firsts, strict=False)])
+    sizes = np.concatenate([shard.blocks.sizes for shard in shards])
+    seekable = np.concatenate([shard.blocks.seekable for shard in shards])
+    if len(starts):
+        kept = np.arange(0, len(starts), len(starts) // _MOST_BLOCKS + 1)
+        starts = starts[kept]
+        sizes = np.add.reduceat(sizes, kept)
+        seekable = np.logical_and.reduceat(seekable, kept)
+    return Blocks(np.append(starts, firsts[-1]), sizes, seekable)
+
+
+def summarise(files: Sequence[File], shards: Sequence[ShardSummary]) -> Summary:
+    refuse_disagreement(files, [shard.words for shard in shards])
+    firsts = edges_of(np.array([shard.count for shard in shards]))
+    return Summary(
+        firsts=firsts,
+        marks=np.array([shard.mark for shard in shards], np.uint64),
+        unusable=np.concatenate([shard.unusable + first for shard, first in zip(shards, firsts, strict=False)]),
+        blocks=_joined_blocks(shards, firsts),
+        lengths={name: _joined_lengths(shards, name) for name in list(shards[0].lengths)},
+        outputs={name: _joined_outputs(shards, name) for name in shards[0].outputs},
+        keys_hash=xxhash.xxh3_128_hexdigest(b"".join(shard.keys_hash for shard in shards)),
+        found=sorted(set[str]().union(*(shard.found for shard in shards))),
     )
-    refuse_disagreement(files, [summary.words for summary in summaries])
-    firsts = edges_of(np.array([summary.rows for summary in summaries]))
-    if sum(summary.inflated for summary in summaries) > _SHUFFLED_ARCHIVE_BYTES:
-        for summary in filter(lambda summary: summary.inflated and summary.rows, summaries):
-            summary.blocks, summary.block_bytes = summary.blocks[:1], summary.block_bytes.sum(keepdims=True)
-            summary.seekable = False
-    blocks = np.concatenate([summary.blocks + first for summary, first in zip(summaries, firsts, strict=False)])
-    size = np.concatenate([summary.block_bytes for summary in summaries])
-    seekable = np.repeat([summary.seekable for summary in summaries], [len(summary.blocks) for summary in summaries])
-    kept = np.arange(0, len(blocks), len(blocks) // _MOST_BLOCKS + 1)
-    parts = {
-        "corpus": Part({
-            "firsts": firsts,
-            "marks": np.array([summary.mark for summary in summaries], np.uint64),
-            "bad": np.concatenate([summary.bad + first for summary, first in zip(summaries, firsts, strict=False)]),
-            "blocks": np.append(blocks[kept], firsts[-1]),
-            "block_bytes": np.add.reduceat(size, kept) if len(kept) else size,
-            "seekable": (np.logical_and.reduceat(seekable, kept) if len(kept) else seekable).astype(np.uint8),
-        })
-    }  # fmt: skip
-    hasher = xxhash.xxh3_128(b"".join(summary.keys for summary in summaries))
-    hashes = {}
-    for name in summaries[0].outputs:
-        number, forms = _outputs(summaries, name)
-        columns = {"output": number}
-        if name in summaries[0].lengths:
-            columns["length"] = length = np.concatenate([summary.lengths.pop(name) for summary in summaries])
-            hashes[name] = [xxhash.xxh3_64_hexdigest(length.data), int(length.sum(dtype=np.int64))]
-        parts[f"field:{name}"] = Part(columns, {"forms": [form.saved() for form in forms]})
-    found = sorted(set().union(*(summary.found for summary in summaries)))
-    return parts, {"keys": hasher.hexdigest(), "lengths": hashes, "found": found}

@@ -1,53 +1,56 @@
-"""Reads whole values outside any batch, for the commands that look into shards."""
+"""Reads values outside any batch: for noise, and for the commands that look into shards."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from streambatch.corpus.cells import Found, cells_in_turn
-from streambatch.corpus.originals import Originals
+from streambatch.arrays import AnyArray
+from streambatch.corpus.originals import originals
+from streambatch.corpus.values import Pick, Values, each_ref
 from streambatch.errors import ExampleError
-from streambatch.fields.base import Field, Ref, SequenceField
+from streambatch.fields.base import Field, SequenceField, read_frames
+from streambatch.formats.refs import Ref
 from streambatch.storage.buffer import Buffer
-from streambatch.storage.checksums import damaged
+
+
+def read_span(pick: Pick, start: int, count: int, *, verified: bool) -> AnyArray:
+    """Some frames of one example, whose place is 0. Nothing is fetched ahead, so only their bytes are read."""
+    values = Values([pick], 1)
+    zero = np.zeros(1, np.int64)
+    needs = values.needs(zero, turn=zero, low=zero, high=zero)
+    ref = values.ref(0, Buffer(needs).sources(needs), verified=verified)
+    assert ref is not None and isinstance(pick.field, SequenceField)
+    return read_frames(pick.field, ref, start, count)
 
 
 def _decoded(field: Field, ref: Ref) -> Any:
-    if not isinstance(field, SequenceField) or not (output := field.output(ref.form)).dtype:
-        return field.load(ref)
-    frames = field.axis("", output).frames(field.ref_length(ref))
-    value = np.empty((frames, *output.shape), output.dtype)
-    if len(value):
-        field.read(ref, 0, value)
-    return value
+    try:
+        if not isinstance(field, SequenceField):
+            return field.load(ref)
+        frames = field.axis("", field.output(ref.form)).frames(field.ref_length(ref))
+        return read_frames(field, ref, 0, frames)
+    except ExampleError as error:
+        return error
 
 
-def _damaged_originals(found: Found) -> set[int]:
-    places = np.arange(len(found.rows))
-    originals = Originals([found._replace(places=places)], len(places), verify_remote=True)
-    buffer = Buffer()
-    originals.want(buffer, places, places)
-    originals.connect(buffer)
-    lost = set()
-    for place in places.tolist():
-        if list(originals.damaged(places[place : place + 1])):
-            lost.add(place)
-        buffer.finish(place)
-    return lost
+def _damaged_originals(pick: Pick) -> dict[int, ExampleError]:
+    """By row."""
+    found = {}
+    for values in originals([replace(pick, places=np.arange(len(pick.rows)))], len(pick.rows), remote_too=True):
+        for members in values.picks:
+            for row, ref in zip(members.rows.tolist(), each_ref(members, verified=True), strict=True):
+                if isinstance(ref, ExampleError):
+                    found[row] = ref
+    return found
 
 
-def whole_values(found: Found) -> Iterator[Any]:
+def whole_values(pick: Pick) -> Iterator[Any]:
     """Each example's verified value, one at a time: None if it has none, an ExampleError if it is unreadable."""
-    cells, buffer = cells_in_turn(found)
-    lost = _damaged_originals(found)
-    for at in range(len(found.rows)):
-        try:
-            if at in lost:
-                raise damaged()
-            ref = cells.ref(at)
-            value = ref and _decoded(found.field, ref)
-        except ExampleError as error:
-            value = error
-        yield value
-        buffer.finish(at)
+    damaged = _damaged_originals(pick)
+    for row, ref in zip(pick.rows.tolist(), each_ref(pick, verified=True), strict=True):
+        if row in damaged:
+            yield damaged[row]
+        else:
+            yield _decoded(pick.field, ref) if isinstance(ref, Ref) else ref

@@ -5,17 +5,21 @@ import io
 import math
 import re
 import tokenize
-from typing import Any
+from typing import Any, NamedTuple, Protocol, Unpack, runtime_checkable
 
 import numpy as np
 
-from streambatch.arrays import Ints
+from streambatch.arrays import AnyArray
 from streambatch.errors import ExampleError, OptionError
-from streambatch.fields.base import RAW, Form, Ref, SequenceField
+from streambatch.fields.base import Inputs, PadOptions, SequenceField
 from streambatch.fields.casting import cast, cast_into
-from streambatch.formats.shard import Column
+from streambatch.fields.subclasses import overrides
+from streambatch.formats.refs import RAW, Form, Measure, Ref
 from streambatch.storage.files import Blob
 
+_USUAL_HEADER_BYTES = 256
+_MOST_HEADER_BYTES = 1 << 14
+_PREFIX_BYTES = 10  # The magic string, the version, and the header's size in the last two.
 _PLAIN_HEADER = re.compile(
     rb"\{'descr': '([<|][biufc]\d+)', 'fortran_order': False, 'shape': \((\d+(?:, \d+)*),?\), \} *\n"
 )
@@ -25,22 +29,37 @@ def is_npy(head: bytes) -> bool:
     return head.startswith(b"\x93NUMPY")
 
 
-def npy_header(blob: Blob) -> tuple[tuple[int, ...], np.dtype[Any], bool, int]:
-    """Shape, type, Fortran order and data offset of an `.npy` value, checked against its size."""
-    head = blob.read(0, 256)
+class NpyHeader(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fortran: bool
+    skip: int  # Where the data starts.
+
+
+def _parsed_header(blob: Blob, head: bytes) -> NpyHeader:
+    usual = _PLAIN_HEADER.match(head, _PREFIX_BYTES)
+    if usual:  # NumPy's own parser compiles the header, which takes ten times longer.
+        shape = tuple(map(int, usual[2].split(b",")))
+        size = int.from_bytes(head[_PREFIX_BYTES - 2 : _PREFIX_BYTES], "little")
+        return NpyHeader(shape, np.dtype(usual[1].decode()), False, _PREFIX_BYTES + size)
+    stream = io.BytesIO(blob.read(0, _MOST_HEADER_BYTES))
+    try:
+        if np.lib.format.read_magic(stream) == (1, 0):
+            shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+        else:
+            shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream)
+    except (ValueError, SyntaxError, tokenize.TokenError) as error:
+        raise ExampleError(f"its .npy header is damaged ({error}). Write it again.") from None
+    return NpyHeader(shape, dtype, fortran, stream.tell())
+
+
+def npy_header(blob: Blob) -> NpyHeader:
+    """The header of an `.npy` value, checked against its size."""
+    head = blob.read(0, _USUAL_HEADER_BYTES)
     if not is_npy(head):
         raise ExampleError("it is not an .npy array. Store it with numpy.save, or write a field with its own decoder.")
-    if usual := _PLAIN_HEADER.match(head, 10):  # NumPy's own parser compiles the header, which takes ten times longer.
-        shape, dtype, fortran = tuple(map(int, usual[2].split(b","))), np.dtype(usual[1].decode()), False
-        skip = 10 + int.from_bytes(head[8:10], "little")
-    else:
-        stream, npy = io.BytesIO(blob.read(0, 1 << 14)), np.lib.format
-        try:
-            first = npy.read_magic(stream) == (1, 0)
-            shape, fortran, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
-        except (ValueError, SyntaxError, tokenize.TokenError) as error:
-            raise ExampleError(f"its .npy header is damaged ({error}). Write it again.") from None
-        skip = stream.tell()
+    header = _parsed_header(blob, head)
+    shape, dtype, _, skip = header
     if dtype.kind not in "biufc":
         raise ExampleError(
             f"it is an array of {dtype}, not of numbers. Pickled objects are never loaded: store numbers."
@@ -49,26 +68,39 @@ def npy_header(blob: Blob) -> tuple[tuple[int, ...], np.dtype[Any], bool, int]:
         raise ExampleError(
             f"its header declares {dtype} {shape}, which does not match its {blob.size:,} bytes. Write it again."
         )
-    return shape, dtype, fortran, skip
+    return header
 
 
-def load_npy(blob: Blob) -> Ints:
+def load_npy(blob: Blob) -> AnyArray:
     shape, dtype, fortran, skip = npy_header(blob)
     array = np.frombuffer(blob.read(skip), dtype).reshape(shape, order="F" if fortran else "C")
     return array.astype(dtype.newbyteorder("="), order="C")
 
 
-def array_or_bytes(data: bytes) -> Ints | bytes:
+def array_or_bytes(data: bytes) -> AnyArray | bytes:
     """The array of an `.npy` value. Other bytes stay as they are."""
     return load_npy(Blob.of(data)) if is_npy(data) else data
 
 
-def parse_dtype(dtype: Any) -> np.dtype[Any] | None:
+@runtime_checkable
+class TorchDType(Protocol):
+    """`torch.dtype`, without the import of torch."""
+
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+DType = str | type | np.dtype[np.generic] | TorchDType
+
+
+def parse_dtype(dtype: DType | None) -> np.dtype[Any] | None:
     """A NumPy or torch type, or its name."""
     if dtype is None:
         return None
+    if isinstance(dtype, TorchDType):
+        dtype = str(dtype)
     try:
-        parsed = np.dtype(str(dtype)[6:] if str(dtype).startswith("torch.") else dtype)
+        parsed = np.dtype(dtype.removeprefix("torch.") if isinstance(dtype, str) else dtype)
     except TypeError:
         parsed = np.dtype(object)
     if parsed.kind not in "biufc":
@@ -84,13 +116,28 @@ def _form(codec: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Form:
 
 
 class Array(SequenceField):
-    """Gives (B, T, ...), where time is the first stored axis. `rate` is in frames a second."""
+    """Gives (B, T, ...), where time is the first stored axis.
 
-    family = "array"
-    reads = ("array", "lists", "bytes", "json", "value")
+    Args:
+        stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
+        dtype: The type in the batch. By default, the stored one.
+        rate: Frames a second. By default, what was noted when the shard was written.
+        pad_value, pad_side, pad_to, pad_multiple: What fills the padding, where it goes, a batch's least width, and
+            what that width is a multiple of.
+        optional: Whether an example may lack it, and then has length 0.
+    """
 
-    def __init__(self, stored: str | None = None, *, dtype: Any = None, **options: Any) -> None:
-        super().__init__(stored, **options)
+    inputs = Inputs(family="array", kinds=("array", "lists", "bytes", "json", "value"), copied=("json", "value"))
+
+    def __init__(
+        self,
+        stored: str | None = None,
+        *,
+        dtype: DType | None = None,
+        rate: float | None = None,
+        **options: Unpack[PadOptions],
+    ) -> None:
+        super().__init__(stored, rate=rate, **options)
         self.dtype = parse_dtype(dtype)
 
     @property
@@ -100,25 +147,24 @@ class Array(SequenceField):
     @property
     def _has_own_decoder(self) -> bool:
         """A subclass's `decode` may give anything, so the stored header and frames say nothing of the result."""
-        return self.overrides("decode")
+        return overrides(self, "decode")
 
-    def in_index(self, column: Column) -> bool:
-        return column.kind in ("json", "value")
-
-    def decode(self, data: Any) -> Ints:
+    def decode(self, data: Any) -> AnyArray:
         array = np.atleast_1d(load_npy(Blob.of(data))) if isinstance(data, bytes) else np.asarray(data)
         if array.dtype.kind not in "biufc" or not array.ndim:
             raise ExampleError(f"it is {data!r:.60}, not a list of numbers. Use sb.Value.")
         return array
 
-    def measure(self, data: Any) -> tuple[int, Form, int]:
+    def measure(self, data: Any) -> Measure:
         if self._has_own_decoder:
             return super().measure(data)
         if not isinstance(data, Blob):
             array = self.decode(data)
-            return len(array), _form("json", array.dtype, array.shape[1:]), 0
+            return Measure(len(array), _form("json", array.dtype, array.shape[1:]))
         shape, dtype, fortran, skip = npy_header(data)
-        return (shape or (1,))[0], _form("npy" if fortran and len(shape) > 1 else RAW, dtype, shape[1:]), skip
+        codec = "npy" if fortran and len(shape) > 1 else RAW
+        length = shape[0] if shape else 1
+        return Measure(length, _form(codec, dtype, shape[1:]), skip)
 
     def output(self, form: Form) -> Form:
         if self._has_own_decoder:
@@ -132,12 +178,12 @@ class Array(SequenceField):
         return "Give the field one dtype=." if one.dtype != other.dtype else "Give the field one rate=."
 
     def copies(self, form: Form) -> bool:
-        return form.codec == RAW and not form.via and not self._has_own_decoder
+        return form.codec == RAW and not self._has_own_decoder
 
-    def array(self, ref: Ref) -> Ints:
-        return cast(super().array(ref), self.dtype)
+    def load(self, ref: Ref) -> AnyArray:
+        return cast(super().load(ref), self.dtype)
 
-    def read(self, ref: Ref, start: int, out: Ints) -> None:
+    def read(self, ref: Ref, start: int, out: AnyArray) -> None:
         if ref.form.codec == RAW and not self._has_own_decoder:
             cast_into(out, ref.frames(start, len(out)))
         else:

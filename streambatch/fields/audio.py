@@ -3,19 +3,22 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, Unpack
 
 import numpy as np
 import soxr
 
-from streambatch.arrays import Ints
+from streambatch.arrays import Floats, Ints
 from streambatch.errors import ExampleError, OptionError, whole
 from streambatch.fields import codecs
-from streambatch.fields.base import Form, Ref, SequenceField, guarded
+from streambatch.fields.array import is_npy
+from streambatch.fields.base import Inputs, PadOptions, SequenceField, guarded
 from streambatch.fields.headers import probe, streams
-from streambatch.formats.shard import Column
+from streambatch.formats.refs import Form, Measure, Ref, by_form
 from streambatch.plan.rows import Axis
 from streambatch.storage.files import Blob
+
+Channels = int | Sequence[int] | Literal["mono"]
 
 _FILTER_REACH = 256  # Samples of the lower rate beyond which soxr's filter has no effect.
 
@@ -24,13 +27,14 @@ def resampled_length(samples: Any, old: Any, new: Any) -> Any:
     return (2 * samples * new + old) // (2 * old)  # soxr rounds half up.
 
 
-def resample(samples: Ints, old: float, new: float, out: Ints, skip: int = 0) -> None:
+def resample(samples: Floats, old: float, new: float, out: Floats, skip: int = 0) -> None:
     """Fills `out` with the resampled signal from `skip` on. Time is first."""
     result = soxr.resample(samples, old, new)[skip : skip + len(out)]
-    out[: len(result)], out[len(result) :] = result, 0
+    out[: len(result)] = result
+    out[len(result) :] = 0
 
 
-def decode_streams(ref: Ref, start: int, out: Ints) -> None:
+def decode_streams(ref: Ref, start: int, out: Floats) -> None:
     """Fills the contiguous `out` with the stored samples from `start`, through all the streams that hold them."""
     if ref.form.codec != codecs.JOINED:
         codecs.decode(ref, start, out)
@@ -48,13 +52,18 @@ def decode_streams(ref: Ref, start: int, out: Ints) -> None:
 
 
 class Audio(SequenceField):
-    """Gives float32 (B, T), or (B, C, T) for several channels. Audio at another `rate` is resampled.
+    """Gives float32 (B, T), or (B, C, T) for several channels.
 
-    `channels=1` averages the channels, `channels=n` repeats mono n times, and a list such as `[0]` picks some.
+    Args:
+        stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
+        rate: The sample rate. Audio at another one is resampled.
+        channels: 1 or "mono" averages the channels, n repeats mono n times, and a list such as `[0]` picks some.
+        pad_value, pad_side, pad_to, pad_multiple: What fills the padding, where it goes, a batch's least width, and
+            what that width is a multiple of.
+        optional: Whether an example may lack it, and then has length 0.
     """
 
-    family = "audio"
-    reads = ("audio", "lists", "bytes", "video", "array")
+    inputs = Inputs(family="audio", kinds=("audio", "lists", "bytes", "video", "array"), samples=True)
     channels_first = True
 
     def __init__(
@@ -62,8 +71,8 @@ class Audio(SequenceField):
         stored: str | None = None,
         *,
         rate: int | None = None,
-        channels: int | Sequence[int] | str | None = None,
-        **options: Any,
+        channels: Channels | None = None,
+        **options: Unpack[PadOptions],
     ) -> None:
         super().__init__(stored, rate=None if rate is None else whole("rate", rate), **options)
         self.channels: int | tuple[int, ...] | None = None
@@ -78,11 +87,8 @@ class Audio(SequenceField):
     def signature(self) -> str:
         return f"{super().signature}:{self.channels}"
 
-    def in_index(self, column: Column) -> bool:
-        return False
-
-    def measure(self, data: Blob) -> tuple[int, Form, int]:
-        if data.read(0, 6) == b"\x93NUMPY":
+    def measure(self, data: Blob) -> Measure:
+        if is_npy(data.read(0, 8)):
             raise OptionError(
                 f"{self.stored!r} holds .npy arrays, which have no sample rate. Use sb.Array(..., rate=...)."
             )
@@ -102,21 +108,23 @@ class Audio(SequenceField):
         return "Choose the channels: sb.Audio(..., channels=1) averages them, and channels=[0] takes the first."
 
     def lengths(self, length: Ints, form: Ints, forms: Sequence[Form]) -> Ints:
-        rates = np.array([found.rate or self.rate or 1 for found in forms] + [1, 1], np.int64)[form]
-        return resampled_length(length.astype(np.int64), rates, int(self.rate)) if self.rate else length
+        if not self.rate:
+            return length
+        rates = by_form([found.rate or self.rate for found in forms], form, 1).astype(np.int64)
+        return np.asarray(resampled_length(length.astype(np.int64), rates, int(self.rate)))
 
     def axis(self, name: str, output: Form) -> Axis:
         return replace(super().axis(name, output), audio=True)
 
     def seeks(self, form: Form) -> bool:
-        return codecs.seeks(form.codec) and form.via != "gzip"
+        return codecs.seeks(form.codec)
 
     def _can_give(self, held: int, wanted: int) -> bool:
         if isinstance(self.channels, tuple):
             return max(self.channels) < held
         return held == wanted or 1 in (held, wanted)
 
-    def _decode(self, ref: Ref, start: int, out: Ints) -> None:
+    def _decode(self, ref: Ref, start: int, out: Floats) -> None:
         """Samples at the stored rate, in the chosen channels."""
         held = math.prod(ref.form.shape)
         wanted = out.size // len(out)
@@ -130,10 +138,11 @@ class Audio(SequenceField):
         if isinstance(self.channels, tuple):
             stored = stored[:, self.channels]
         elif wanted == 1:
-            stored = sum(stored.T[1:], stored[:, 0])[:, None] / np.float32(held)  # Far faster than a mean along rows.
+            total = sum(stored.T[1:], stored[:, 0])  # Far faster than a mean along rows.
+            stored = total[:, None] / np.float32(held)
         out[...] = stored if out.ndim == 2 else stored[:, 0]
 
-    def read_samples(self, ref: Ref, start: int, out: Ints) -> None:
+    def read_samples(self, ref: Ref, start: int, out: Floats) -> None:
         old = int(ref.form.rate)
         new = int(self.rate or 0)
         if not len(out):
@@ -151,5 +160,5 @@ class Audio(SequenceField):
         self._decode(ref, first, stored)
         resample(stored, old, new, out, start - periods * (new // common))
 
-    def read(self, ref: Ref, start: int, out: Ints) -> None:
+    def read(self, ref: Ref, start: int, out: Floats) -> None:
         self.read_samples(ref, start, out)

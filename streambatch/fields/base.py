@@ -1,91 +1,25 @@
-"""The two kinds of field, which users may subclass, and the stored values that they are given."""
+"""The two kinds of field, which users may subclass."""
 
-import copy
-import itertools
-import json
 import math
-import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, Self, TypedDict, TypeVar
 
 import numpy as np
 
-from streambatch.arrays import Ints
-from streambatch.errors import Error, ExampleError, ShardError, StaleLengthError, one_of, positive, whole
-from streambatch.formats.part import Part, pick
-from streambatch.formats.shard import Column
+from streambatch.arrays import AnyArray, Ints
+from streambatch.errors import Error, ExampleError, OptionError, StaleLengthError, one_of, positive, whole
+from streambatch.fields.subclasses import is_builtin, overrides
+from streambatch.formats.kinds import Kind
+from streambatch.formats.listing import Column
+from streambatch.formats.refs import RAW, Form, Measure, Ref, Refs
 from streambatch.plan.rows import Axis
 from streambatch.storage import bounds
 from streambatch.storage.files import Blob
 
-MISSING, BROKEN = -1, -2  # In place of a form's number.
-RAW = "raw"  # The codec of frames that lie as they are, so that any span is a byte range.
+T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class Form:
-    """How a value is stored, and what one of its frames is."""
-
-    codec: str = ""
-    dtype: str = ""
-    shape: tuple[int, ...] = ()
-    rate: float = 0
-    via: str = ""  # "gzip" or "path" if the stored bytes only lead to the value.
-
-    def saved(self) -> list[Any]:
-        """As JSON data."""
-        return [self.codec, self.dtype, list(self.shape), self.rate, self.via]
-
-    @staticmethod
-    def load(saved: Sequence[Any]) -> "Form":
-        codec, dtype, shape, rate, via = saved
-        return Form(codec, dtype, tuple(shape), rate, via)
-
-    @cached_property
-    def frame_bytes(self) -> int:
-        return np.dtype(self.dtype or "u1").itemsize * math.prod(self.shape)
-
-
-NO_FORM = Form()
-
-
-class Ref(NamedTuple):
-    """One example's value of one field: a Blob, or a small value from the index. Raw frames start at `skip`."""
-
-    data: Any
-    length: int
-    form: Form
-    skip: int = 0
-
-    def contents(self) -> Any:
-        return self.data.read() if isinstance(self.data, Blob) else self.data
-
-    def all_frames(self) -> Ints:
-        """A copy of all raw frames. A user's decoder may make another `length` of them."""
-        size = self.form.frame_bytes
-        return self.frames(0, (self.data.size - self.skip) // size if size else self.length).copy()
-
-    def frames(self, start: int, count: int) -> Ints:
-        """A read-only span of raw frames."""
-        size = self.form.frame_bytes
-        data = self.data.source.read(self.data.offset + self.skip + start * size, count * size) if count * size else b""
-        return np.frombuffer(data, self.form.dtype).reshape(count, *self.form.shape)
-
-
-def part_forms(part: Part) -> list[Form]:
-    return [Form.load(form) for form in part.meta["forms"]]
-
-
-def part_values(part: Part, rows: Ints) -> list[Any]:
-    values = pick(part["value"], rows)
-    if not part.meta["json"]:
-        return values
-    try:
-        return list(json.loads(f"[{','.join(value or 'null' for value in values)}]"))
-    except ValueError as error:
-        raise ShardError(f"An index holds a damaged value ({error}). Run `streambatch index --force`.") from None
+PadSide = Literal["right", "left", "both"]
 
 
 def refuse_oversize(length: int, form: Form) -> None:
@@ -97,7 +31,7 @@ def refuse_oversize(length: int, form: Form) -> None:
         )
 
 
-def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
+def guarded(function: Callable[..., T], *arguments: Any) -> T:
     """Calls a decoder. Whatever it raises about the data is a fault of that example."""
     try:
         return function(*arguments)
@@ -107,32 +41,37 @@ def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
         raise ExampleError(f"decoding it failed with {error!r}. Repair it, or set on_error='skip'.") from error
 
 
-# What a Source's field takes from the dataset's: options that mean the same in any field, or only in one of its class.
-_OPTIONS_OF_ANY = ("optional", "default", "pad_value", "pad_side", "pad_to", "pad_multiple")
-_OPTIONS_OF_ONE_CLASS = ("rate", "channels", "dtype", "bins", "size", "mode")
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """What a field reads, and how an index holds that."""
 
+    family: str  # Fields of one family measure a stored value alike, and so share its refs in an index.
+    kinds: tuple[Kind, ...] = ()  # The likeliest first. With none, any.
+    copied: tuple[Kind, ...] = ("value",)  # The kinds whose values the index copies.
+    samples: bool = False  # Whether lists of numbers are audio.
+    ragged: bool = False  # Whether lists that are no arrays will do.
 
-def _is_builtin(kind: type) -> bool:
-    return kind.__module__.startswith("streambatch.")
+    @property
+    def likeliest(self) -> Kind | None:
+        return self.kinds[0] if self.kinds else None
 
-
-@cache
-def _defined_by_user(kind: type) -> frozenset[str]:
-    own = itertools.takewhile(lambda parent: not _is_builtin(parent), kind.__mro__)
-    return frozenset(name for parent in own for name in vars(parent))
+    def is_copied(self, column: Column) -> bool:
+        return bool(column.path) or column.kind in self.copied
 
 
 class Field:
-    """One entry of a batch. Subclass it and write `decode`, and `collate` if a list is not what you want."""
+    """One entry of a batch. Subclass it and write `decode`, and `collate` if a list is not what you want.
 
-    reads: ClassVar[tuple[str, ...]] = ()  # The kinds of column that it can read, the likeliest first. None: any.
-    family: ClassVar[str] = "bytes"  # Fields of one family measure a stored value alike.
+    Args:
+        stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
+        optional: Whether an example may lack it.
+    """
+
+    inputs: Inputs = Inputs(family="bytes")
     timed: ClassVar[bool] = False  # Whether its values hold times that must move with the lead.
     batch_options: ClassVar[tuple[str, ...]] = ()  # Those on which all corpora of a mix must agree.
-    takes_ragged_lists: ClassVar[bool] = False
     default: Any = None  # Stands for a missing value.
     _given: frozenset[str]
-    _token = ""  # Tells a field that is bound to shards from all others.
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         field = super().__new__(cls)
@@ -141,7 +80,11 @@ class Field:
         return field
 
     def __init__(self, stored: str | None = None, *, optional: bool = False) -> None:
-        self.stored, self.optional = stored, optional
+        self.stored = stored
+        self.optional = optional
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.stored!r})"
 
     def decode(self, data: Any) -> Any:
         """The value for an example's stored bytes (or for a value from inside JSON)."""
@@ -150,75 +93,47 @@ class Field:
     def collate(self, values: list[Any]) -> Any:
         return values
 
+    def measure(self, data: Any) -> Measure:
+        """What the index notes of a Blob or small value."""
+        return Measure()
+
+    def load(self, ref: Ref) -> Any:
+        """The whole value."""
+        return guarded(self.decode, ref.contents())
+
+    @property
+    def signature(self) -> str:
+        """Everything about the field that decides lengths and shapes, apart from a user's code."""
+        return f"{self.inputs.family}:{self.stored}"
+
     @property
     def thread_safe(self) -> bool:
         """Users' own code runs in several threads only if they ask for threads."""
-        return _is_builtin(type(self))
-
-    def overrides(self, *methods: str) -> bool:
-        """Whether any of these methods is a user's own."""
-        kind: type = type(self)
-        return any(method in vars(self) or method in _defined_by_user(kind) for method in methods)
+        return is_builtin(type(self))
 
     @property
     def runs_own_code(self) -> bool:
         """Whether its lengths depend on a user's code, which may change between jobs."""
         return False
 
-    def renamed(self, stored: str) -> Self:
-        """A copy that reads `stored`. If it runs a user's code, it gets a part of the index to itself."""
-        field = copy.copy(self)
-        field.stored = stored
-        field._token = uuid.uuid4().hex
-        return field
-
-    @property
-    def builtin_class(self) -> type:
-        return next(kind for kind in type(self).__mro__ if _is_builtin(kind))
-
-    def added_to(self, shared: "Field") -> Self:
-        """This field of a Source, with the options that only the dataset's `shared` field was given."""
-        inherited = list(_OPTIONS_OF_ANY)
-        if self.builtin_class is shared.builtin_class:
-            inherited += _OPTIONS_OF_ONE_CLASS
-        field = copy.copy(self)
-        for name in inherited:
-            if name in shared._given - self._given and name in vars(self):
-                setattr(field, name, getattr(shared, name))
-        return field
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.stored!r})"
-
-    @property
-    def part(self) -> str:
-        """The name of its columns in the index. Fields with the same one share them."""
-        return f"own:{self._token}" if self.runs_own_code else f"{self.family}:{self.stored}"
-
-    @property
-    def signature(self) -> str:
-        """Everything about the field that decides lengths and shapes, apart from a user's code."""
-        return f"{self.family}:{self.stored}"
-
-    def in_index(self, column: Column) -> bool:
-        """Whether the values are small enough to be copied into the index."""
-        return bool(column.path) or column.kind == "value"
-
-    def measure(self, data: Any) -> tuple[int, Form, int]:
-        """Length, form and skip of a Blob or small value."""
-        return 0, NO_FORM, 0
-
-    def load(self, ref: Ref) -> Any:
-        return guarded(self.decode, ref.all_frames() if ref.form.codec == RAW else ref.contents())
-
     @property
     def settles_entry(self) -> bool:
         """Whether the index tells the type of its entry, through `entry_forms`."""
         return False
 
-    def entry_forms(self, part: Part) -> tuple[Ints, list[Form]]:
-        """What the values are like, and each example's number in that list."""
+    def entry_forms(self, refs: Refs) -> tuple[Ints, Sequence[Form]]:
+        """Each example's number in a list of what the values are like, and that list."""
         raise NotImplementedError
+
+
+class PadOptions(TypedDict, total=False):
+    """The options that every sequence field takes, as `SequenceField` describes them."""
+
+    pad_value: float | None
+    pad_side: PadSide
+    pad_to: int
+    pad_multiple: int
+    optional: bool
 
 
 class SequenceField(Field):
@@ -227,13 +142,21 @@ class SequenceField(Field):
     Subclass it and write `decode`, which returns an array with time first. Write `length` too if it can be had
     without decoding. Lengths are cached for as long as the code gives the same ones on a sample of the corpus.
     Raising `version` has them measured again in any case.
+
+    Args:
+        stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
+        rate: Frames a second.
+        pad_value: What fills the padding. By default 0.
+        pad_side: Where the padding goes. With "both", an odd frame goes on the left.
+        pad_to: The least width of a batch.
+        pad_multiple: The width of a batch is a multiple of this.
+        optional: Whether an example may lack it, and then has length 0.
     """
 
-    family = "sequence"
+    inputs = Inputs(family="sequence")
     batch_options = ("pad_value", "pad_side", "pad_to", "pad_multiple")
     version = 0
     channels_first: ClassVar[bool] = False  # Whether batches are (B, C, T).
-    whole_rows: ClassVar[bool] = False  # Whether a row depends on all of its waveform, and on its padding.
     default_pad: ClassVar[float] = 0
 
     def __init__(
@@ -242,39 +165,60 @@ class SequenceField(Field):
         *,
         rate: float | None = None,
         pad_value: float | None = None,
-        pad_side: str = "right",
+        pad_side: PadSide = "right",
         pad_to: int = 0,
         pad_multiple: int = 1,
         optional: bool = False,
     ) -> None:
         super().__init__(stored, optional=optional)
         one_of("pad_side", pad_side, ("right", "left", "both"))
-        self.rate, self.pad_side = None if rate is None else positive("rate", rate), pad_side
+        self.rate = None if rate is None else positive("rate", rate)
         self.pad_value = self.default_pad if pad_value is None else pad_value
-        self.pad_to, self.pad_multiple = whole("pad_to", pad_to or 0, 0), whole("pad_multiple", pad_multiple)
+        self.pad_side = pad_side
+        self.pad_to = whole("pad_to", pad_to or 0, 0)
+        self.pad_multiple = whole("pad_multiple", pad_multiple)
 
     def length(self, data: Any) -> int:
         """The frames that `decode` will give."""
         return len(self.decode(data))
 
-    @property
-    def runs_own_code(self) -> bool:
-        return self.overrides("decode", "length", "measure", "lengths", "output")
-
-    @property
-    def signature(self) -> str:
-        return f"{super().signature}:{self.rate}"
-
-    def measure(self, data: Any) -> tuple[int, Form, int]:
-        return int(self.length(data.read() if isinstance(data, Blob) else data)), Form(), 0
+    def measure(self, data: Any) -> Measure:
+        return Measure(int(self.length(data.read() if isinstance(data, Blob) else data)))
 
     def output(self, form: Form) -> Form:
         """The type, frame shape and rate of what `read` gives. An empty type means that only decoding tells."""
         return Form(rate=self.rate or 0)
 
-    def mismatch(self, one: Form, other: Form) -> str:
-        """What to do about two outputs that cannot share a batch."""
-        return "Store them alike, or keep them apart with group_by=."
+    def load(self, ref: Ref) -> AnyArray:
+        """The whole sequence, checked against the index."""
+        array = np.asarray(super().load(ref))
+        if array.ndim >= 1 and len(array) == ref.length:
+            return array
+        found = f"it decodes to shape {array.shape}, but the index says {ref.length} frames."
+        if not self.runs_own_code:
+            raise ExampleError(f"{found} Write it again, or set on_error='skip'.")
+        raise StaleLengthError(
+            f"{found} If its decoder or tokenizer was changed, start the job again: the cached lengths are dropped. "
+            "If that is random, make it repeatable, and make any `length` method agree with `decode`."
+        )
+
+    def read(self, ref: Ref, start: int, out: AnyArray) -> None:
+        """Fills `out`, which has time first, with the frames from `start`."""
+        array = self.load(ref)
+        if array.shape[1:] != out.shape[1:]:
+            raise ExampleError(
+                f"it has frames of shape {array.shape[1:]}, where {out.shape[1:]} is expected. "
+                "Store it like the others, or if the shard has changed, run `streambatch index --force`."
+            )
+        out[...] = array[start : start + len(out)]
+
+    def seeks(self, form: Form) -> bool:
+        """Whether `read` gives a span without decoding all that comes before it."""
+        return form.codec == RAW
+
+    def copies(self, form: Form) -> bool:
+        """Whether the output is the stored frames, at most in another type."""
+        return False
 
     def lengths(self, length: Ints, form: Ints, forms: Sequence[Form]) -> Ints:
         """The index's lengths in the units that the planner stores."""
@@ -288,50 +232,51 @@ class SequenceField(Field):
         elements = math.prod(output.shape)
         return Axis(name, output.rate or None, elements=elements, pad_to=self.pad_to, pad_multiple=self.pad_multiple)
 
+    def mismatch(self, one: Form, other: Form) -> str:
+        """What to do about two outputs that cannot share a batch."""
+        return "Store them alike, or keep them apart with group_by=."
+
     @property
-    def audio(self) -> "SequenceField":
-        """The field that reads what waveform transforms see."""
-        return self
+    def signature(self) -> str:
+        return f"{super().signature}:{self.rate}"
 
-    def features(self, waveform: Ints, rate: int, width: int) -> Ints:
-        """The rest of the way from what `audio` gives. `width` is that of the batch's rows."""
-        return waveform
+    @property
+    def runs_own_code(self) -> bool:
+        return overrides(self, "decode", "length", "measure", "lengths", "output")
 
-    def waiting_bytes(self, output: Form) -> float:
-        """The memory that one stored unit takes once it is decoded."""
-        return output.frame_bytes
 
-    def seeks(self, form: Form) -> bool:
-        """Whether a span can be read without decoding all that comes before it."""
-        return form.codec == RAW and form.via != "gzip"
+def _described(form: Form) -> str:
+    shape = f"frames of shape {form.shape}" if form.shape else "single values"
+    rate = f" at {form.rate:g} Hz" if form.rate else ""
+    return f"{np.dtype(form.dtype or 'V1').name} {shape}{rate}"
 
-    def copies(self, form: Form) -> bool:
-        """Whether the output is the stored frames, at most in another type."""
-        return False
 
-    def array(self, ref: Ref) -> Ints:
-        """The whole sequence, checked against the index."""
-        array = np.asarray(self.load(ref))
-        if array.ndim >= 1 and len(array) == ref.length:
-            return array
-        found = f"it decodes to shape {array.shape}, but the index says {ref.length} frames."
-        if not self.runs_own_code:
-            raise ExampleError(f"{found} Write it again, or set on_error='skip'.")
-        raise StaleLengthError(
-            f"{found} If its decoder or tokenizer was changed, start the job again: the cached lengths are dropped. "
-            "If that is random, make it repeatable, and make any `length` method agree with `decode`."
-        )
+def mixed_forms(
+    name: str, field: SequenceField, outputs: Mapping[Form, int], describe: Callable[[int], str]
+) -> OptionError:
+    """For a field with several `outputs`, each with an example that has it."""
+    one, other, *_ = outputs
+    return OptionError(
+        f"The field {name!r} cannot be batched: {describe(outputs[one])} has {_described(one)}, but "
+        f"{describe(outputs[other])} has {_described(other)}. {field.mismatch(one, other)}"
+    )
 
-    def sample_output(self, ref: Ref) -> object:
-        """What shows, beside the length, whether a user's code still does the same with a value."""
-        return None
 
-    def read(self, ref: Ref, start: int, out: Ints) -> None:
-        """Fills `out`, which has time first, with the frames from `start`."""
-        array = self.array(ref)
-        if array.shape[1:] != out.shape[1:]:
-            raise ExampleError(
-                f"it has frames of shape {array.shape[1:]}, where {out.shape[1:]} is expected. "
-                "Store it like the others, or if the shard has changed, run `streambatch index --force`."
-            )
-        out[...] = array[start : start + len(out)]
+def measured(field: Field, data: Any) -> Measure:
+    """What `field.measure` gives, within the limits on input."""
+    measure = guarded(field.measure, data)
+    if type(measure) is not Measure:
+        measure = Measure(*measure)
+    refuse_oversize(measure.length, measure.form)
+    return measure
+
+
+def read_frames(field: SequenceField, ref: Ref, start: int, count: int) -> AnyArray:
+    """A span of a value, in an array of its own."""
+    output = field.output(ref.form)
+    if not output.dtype:
+        return field.load(ref)[start : start + count]
+    out = np.empty((count, *output.shape), output.dtype)
+    if count:
+        field.read(ref, start, out)
+    return out

@@ -12,9 +12,9 @@ import soundfile
 from streambatch.arrays import Floats
 from streambatch.errors import ExampleError
 from streambatch.fields import ffmpeg
-from streambatch.fields.base import RAW, Ref
 from streambatch.fields.containers import flac, mpeg, ogg
 from streambatch.fields.containers.common import section
+from streambatch.formats.refs import RAW, Ref
 from streambatch.storage import bounds
 from streambatch.storage.files import Blob
 

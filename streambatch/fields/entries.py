@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from streambatch.errors import ExampleError, OptionError
-from streambatch.fields.base import Form
 from streambatch.fields.casting import cast
+from streambatch.formats.refs import Form
 
 # What a value is like, beside numbers and arrays, whose Form has their type and whole shape.
 ABSENT = Form("absent")

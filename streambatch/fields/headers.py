@@ -10,9 +10,10 @@ from collections.abc import Callable
 
 from streambatch.errors import ExampleError
 from streambatch.fields import codecs, ffmpeg
-from streambatch.fields.base import RAW, Form, Ref, refuse_oversize
+from streambatch.fields.base import refuse_oversize
 from streambatch.fields.containers import flac, gaps, mpeg, ogg, sized, wav
 from streambatch.fields.containers.common import TAG_MARKS, lacks_end, section
+from streambatch.formats.refs import RAW, Form, Measure, Ref
 from streambatch.storage.files import Blob
 
 _HEAD_BYTES = 256
@@ -87,15 +88,15 @@ def _library(blob: Blob) -> Ref:
 def _mpeg(blob: Blob) -> list[Ref]:
     data = blob.read()
     held = Blob.of(data)
-    cells = []
+    parts = []
     for stream in mpeg.streams(data):
         frames = section(held, stream.start, stream.end)
         if stream.length is None:
             ref = _library(frames)
         else:
             ref = Ref(frames, stream.length, _form(codecs.WHOLE, stream.kind.channels, stream.kind.rate))
-        cells.append(_placed(ref, blob, stream.start))
-    return cells or [_library(blob)]
+        parts.append(_placed(ref, blob, stream.start))
+    return parts or [_library(blob)]
 
 
 def _ogg_stream(blob: Blob) -> Ref:
@@ -189,35 +190,35 @@ def streams(blob: Blob) -> list[Ref]:
     """Every stream in the blob, in order."""
     head = blob.read(0, _HEAD_BYTES)
     try:
-        cells = _file_at(blob, gaps.audio_start(blob)) if head.startswith(TAG_MARKS) else _first_file(blob, head)
-        while (end := cells[-1].data.size) < blob.size and (start := gaps.next_audio(blob, end)):
-            cells += _file_at(blob, start)
+        parts = _file_at(blob, gaps.audio_start(blob)) if head.startswith(TAG_MARKS) else _first_file(blob, head)
+        while (end := parts[-1].data.size) < blob.size and (start := gaps.next_audio(blob, end)):
+            parts += _file_at(blob, start)
     except struct.error:
         raise ExampleError("the audio is cut or damaged inside its header. Copy or encode it again.") from None
-    return cells
+    return parts
 
 
 def _no_samples() -> ExampleError:
     return ExampleError("the audio has no samples. Remove it, or skip unreadable examples.")
 
 
-def _joined(blob: Blob, cells: list[Ref]) -> Ref:
-    first = (cells[0].form.shape[0], int(cells[0].form.rate))
-    for ref in cells:
+def _joined(blob: Blob, parts: list[Ref]) -> Ref:
+    first = (parts[0].form.shape[0], int(parts[0].form.rate))
+    for ref in parts:
         found = (ref.form.shape[0], int(ref.form.rate))
         if found != first:
             raise ffmpeg.changes_midway(first, found)
-    return Ref(blob, sum(ref.length for ref in cells), _form(codecs.JOINED, *first))
+    return Ref(blob, sum(ref.length for ref in parts), _form(codecs.JOINED, *first))
 
 
-def probe(blob: Blob) -> tuple[int, Form, int]:
+def probe(blob: Blob) -> Measure:
     """The samples that decoding will give, their form, and where the decoder starts."""
-    cells = streams(blob)
-    data, length, form, skip = cells[0]
+    parts = streams(blob)
+    ref = parts[0]
     # FFmpeg may play what follows the stream, and only a joined value has its ends found again for decoding.
-    if len(cells) > 1 or (form.codec == codecs.FFMPEG and data.size < blob.size):
-        _, length, form, skip = _joined(blob, cells)
-    if not length:
+    if len(parts) > 1 or (ref.form.codec == codecs.FFMPEG and ref.data.size < blob.size):
+        ref = _joined(blob, parts)
+    if not ref.length:
         raise _no_samples()
-    refuse_oversize(length, form)
-    return length, form, skip
+    refuse_oversize(ref.length, ref.form)
+    return Measure(ref.length, ref.form, ref.skip)

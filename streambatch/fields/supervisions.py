@@ -1,6 +1,7 @@
 """Timed text and speakers, which move with chunks, crops, speed changes and packing."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from streambatch.errors import ExampleError
@@ -11,28 +12,37 @@ Segment = dict[str, Any]
 _TOLERANCE = 1e-6  # Seconds. Rounding must not leave a sliver of a neighbouring segment.
 
 
+def _segment(stored: Any) -> Segment:
+    segment = dict(stored) if isinstance(stored, Mapping) else {}
+    start = segment.get("start")
+    duration = segment.get("duration")
+    end = segment.pop("end", None)
+    if duration is None and isinstance(start, int | float) and isinstance(end, int | float):
+        duration = end - start
+    if not isinstance(start, int | float) or not isinstance(duration, int | float):
+        raise ExampleError(f"the supervision {stored!r:.80} lacks a numeric start and duration. Add them.")
+    return {**segment, "duration": duration}
+
+
 class Supervisions(Value):
     """Gives for each row a list of dicts with `start` and `duration` in seconds, and whatever else is stored.
 
     Stored segments have `start` and either `duration` or `end`. One that a chunk cuts is clipped to the chunk, and
     marked with `"partial": True`.
+
+    Args:
+        stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
+        optional: Whether an example may lack it, and then has no segments.
     """
 
-    reads = ("json", "value")
+    inputs = replace(Value.inputs, kinds=("json", "value"))
     timed = True
 
     def __init__(self, stored: str | None = None, *, optional: bool = True) -> None:
         super().__init__(stored, optional=optional)
 
     def decode(self, data: Any) -> list[Segment]:
-        segments = []
-        for stored in [data] if isinstance(data, Mapping) else data:
-            segment = dict(stored) if isinstance(stored, Mapping) else {}
-            start, duration, end = segment.get("start"), segment.get("duration"), segment.pop("end", None)
-            if not isinstance(start, int | float) or not isinstance(end if duration is None else duration, int | float):
-                raise ExampleError(f"the supervision {stored!r:.80} lacks a numeric start and duration. Add them.")
-            segments.append({**segment, "duration": end - start if duration is None else duration})
-        return segments
+        return [_segment(data)] if isinstance(data, Mapping) else list(map(_segment, data))
 
     def collate(self, values: list[Any]) -> Any:
         return [value or [] for value in values]
@@ -42,10 +52,14 @@ def cropped(segments: list[Segment], start: float, end: float) -> list[Segment]:
     """The parts of `segments` inside [start, end), with times counted from `start`."""
     inside = []
     for segment in segments:
-        low, high = max(segment["start"], start), min(segment["start"] + segment["duration"], end)
-        if high - low > _TOLERANCE or (not segment["duration"] and start <= segment["start"] < end):
-            cut = {"duration": high - low, "partial": True} if segment["duration"] - (high - low) > _TOLERANCE else {}
-            inside.append({**segment, "start": low - start, **cut})
+        low = max(segment["start"], start)
+        high = min(segment["start"] + segment["duration"], end)
+        is_point_inside = not segment["duration"] and start <= segment["start"] < end
+        if high - low > _TOLERANCE or is_point_inside:
+            part = {**segment, "start": low - start}
+            if segment["duration"] - (high - low) > _TOLERANCE:
+                part |= {"duration": high - low, "partial": True}
+            inside.append(part)
     return inside
 
 

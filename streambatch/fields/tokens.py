@@ -1,56 +1,78 @@
 """Text as token ids."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, Unpack
 
 import numpy as np
 
 from streambatch.arrays import Ints
 from streambatch.errors import OptionError
-from streambatch.fields.base import Form, Ref, SequenceField
+from streambatch.fields.base import Inputs, PadOptions, SequenceField
 from streambatch.fields.casting import cast
-from streambatch.fields.values import as_text
-from streambatch.formats.shard import Column
+from streambatch.fields.values import TEXT_KINDS, as_text
+from streambatch.formats.refs import Form
 from streambatch.plan.rows import Axis
 
 
+class Encoder(Protocol):
+    def encode(self, text: str, /) -> object: ...
+
+
+Tokenizer = Encoder | Callable[[str], object]
+
+
 class Tokens(SequenceField):
-    """Gives padded int64 ids. `tokenizer` has an `encode` method or is a function, from a str to a list of ids.
+    """Gives padded int64 ids.
 
     Token counts are cached, so limits and `where` can use them, for as long as the tokenizer gives the same ids for a
-    sample of the corpus. Raising `version` has them counted again in any case.
+    sample of the corpus.
+
+    Args:
+        stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
+            The tokenizer may stand in its place.
+        tokenizer: A function from a str to a list of ids, or an object with such an `encode`. It must be repeatable.
+        version: Raising it has the tokens counted again.
+        rate: Tokens a second, where they have one.
+        pad_value, pad_side, pad_to, pad_multiple: What fills the padding, where it goes, a batch's least width, and
+            what that width is a multiple of.
+        optional: Whether an example may lack it, and then has length 0.
     """
 
-    family = "tokens"
-    reads = ("text", "number", "json", "value", "bytes")
+    inputs = Inputs(family="tokens", kinds=TEXT_KINDS, copied=TEXT_KINDS)
 
-    def __init__(self, stored: Any = None, tokenizer: Any = None, *, version: int = 0, **options: Any) -> None:
-        if tokenizer is None and not isinstance(stored, str):
-            stored, tokenizer = None, stored
+    def __init__(
+        self,
+        stored: str | Tokenizer | None = None,
+        tokenizer: Tokenizer | None = None,
+        *,
+        version: int = 0,
+        rate: float | None = None,
+        **options: Unpack[PadOptions],
+    ) -> None:
+        if not isinstance(stored, str):
+            tokenizer = stored if tokenizer is None else tokenizer
+            stored = None
         if isinstance(tokenizer, str) or not callable(getattr(tokenizer, "encode", tokenizer)):
             raise OptionError("sb.Tokens needs a tokenizer: a function from text to ids, or an object with encode().")
-        super().__init__(stored, **options)
-        self.tokenizer = tokenizer
+        super().__init__(stored, rate=rate, **options)
+        self.tokenizer: Any = tokenizer
         self.version = version
 
     @property
     def runs_own_code(self) -> bool:
         return True
 
-    def sample_output(self, ref: Ref) -> object:
-        return self.load(ref).tolist()
-
     @property
     def thread_safe(self) -> bool:
         return False
 
-    def in_index(self, column: Column) -> bool:
-        return True
-
     def decode(self, data: Any) -> Ints:
-        ids = getattr(self.tokenizer, "encode", self.tokenizer)(as_text(data))
-        ids = np.asarray(ids["input_ids"] if isinstance(ids, Mapping) else getattr(ids, "ids", ids))
+        encode = getattr(self.tokenizer, "encode", self.tokenizer)
+        encoded = encode(as_text(data))
+        if isinstance(encoded, Mapping):  # From transformers.
+            encoded = encoded["input_ids"]
+        ids = np.asarray(getattr(encoded, "ids", encoded))  # From tokenizers.
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise OptionError(f"The tokenizer must give a list of integer ids, but gave {ids!r:.80} for {data!r:.60}.")
         return cast(ids, np.dtype(np.int64))

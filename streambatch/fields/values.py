@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,20 @@ import pyarrow as pa
 
 from streambatch.arrays import Ints
 from streambatch.errors import ExampleError
-from streambatch.fields.array import array_or_bytes, is_npy, npy_header, parse_dtype
-from streambatch.fields.base import RAW, Field, Form, part_forms, part_values
+from streambatch.fields.array import DType, array_or_bytes, is_npy, npy_header, parse_dtype
+from streambatch.fields.base import Field, Inputs
 from streambatch.fields.entries import NO_NUMBER, OTHER, form_of, stack_values
+from streambatch.fields.subclasses import builtin_class, overrides
+from streambatch.formats.kinds import SMALL_KINDS, Kind
 from streambatch.formats.parquet.columns import bytes_of
-from streambatch.formats.part import Part
-from streambatch.formats.shard import SMALL_KINDS, Column, parse_text
+from streambatch.formats.refs import RAW, Copies, Form, Measure, Refs
+from streambatch.formats.small import parse_text
 from streambatch.storage.files import Blob
 
+TEXT_KINDS: tuple[Kind, ...] = (*SMALL_KINDS, "bytes")
+
 _NUMBER = re.compile(r"\s*[-+]?[0-9]{1,18}\s*")
+_NO_NUMBER_STARTS = list(b'{["')  # In JSON.
 
 
 def _numbered(forms: Iterable[Form]) -> tuple[Ints, list[Form]]:
@@ -26,7 +32,12 @@ def _numbered(forms: Iterable[Form]) -> tuple[Ints, list[Form]]:
 
 
 class Bytes(Field):
-    """Gives a list of the stored bytes, untouched."""
+    """Gives a list of the stored bytes, untouched.
+
+    Args:
+        stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
+        optional: Whether an example may lack it, and then has None.
+    """
 
     def __init__(self, stored: str | None = None, *, optional: bool = True) -> None:
         super().__init__(stored, optional=optional)
@@ -35,31 +46,32 @@ class Bytes(Field):
 class Value(Field):
     """Gives a tensor if every example has a number, or an array of one shape, and else a list.
 
-    A missing value is `default`. With a `dtype`, lists of numbers count as arrays, and digits as numbers.
+    Args:
+        stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
+        dtype: The type of the tensor. With one, lists of numbers count as arrays, and digits as numbers.
+        default: Stands for a missing value.
+        optional: Whether an example may lack it.
     """
 
-    family = "value"
+    inputs = Inputs(family="value", copied=SMALL_KINDS, ragged=True)
     batch_options = ("dtype",)
-    takes_ragged_lists = True
 
     def __init__(
-        self, stored: str | None = None, *, dtype: Any = None, default: Any = None, optional: bool = True
+        self, stored: str | None = None, *, dtype: DType | None = None, default: object = None, optional: bool = True
     ) -> None:
         super().__init__(stored, optional=optional)
-        self.dtype, self.default = parse_dtype(dtype), default
+        self.dtype = parse_dtype(dtype)
+        self.default = default
 
     @property
     def signature(self) -> str:
         return f"{super().signature}:{self.settles_entry}:{self.dtype is None}"
 
-    def in_index(self, column: Column) -> bool:
-        return column.kind in SMALL_KINDS
-
-    def measure(self, data: Any) -> tuple[int, Form, int]:
+    def measure(self, data: Any) -> Measure:
         if not isinstance(data, Blob) or not is_npy(data.read(0, 8)):
             return super().measure(data)
-        shape, dtype, _, _ = npy_header(data)
-        return 0, Form("npy", dtype.newbyteorder("=").str, shape), 0
+        header = npy_header(data)
+        return Measure(form=Form("npy", header.dtype.newbyteorder("=").str, header.shape))
 
     def decode(self, data: Any) -> Any:
         if isinstance(data, str) and self.dtype is not None and _NUMBER.fullmatch(data):
@@ -71,50 +83,49 @@ class Value(Field):
 
     @property
     def settles_entry(self) -> bool:
-        return self.builtin_class is Value and not self.overrides("decode", "collate")
+        return builtin_class(self) is Value and not overrides(self, "decode", "collate")
 
-    def _small_form(self, value: Any, kind: str | None) -> Form:
-        value = self.decode(value) if isinstance(value, str) else value
+    def _copy_form(self, value: Any, kind: Kind | None) -> Form:
+        if isinstance(value, str):
+            value = self.decode(value)
         if isinstance(value, str) and kind == "number":
             return NO_NUMBER
         return form_of(value, lists=self.dtype is not None)
 
-    def _telling_rows(self, part: Part) -> Ints:
-        """The rows whose values must be looked at. Text and nested data are known by their type or first byte."""
-        column = part["value"]
-        rows = np.flatnonzero(part["form"] >= 0)
-        if self.dtype is not None or part.meta.get("kind") == "number":
+    def _telling_rows(self, copies: Copies, rows: Ints) -> Ints:
+        """Those of `rows` whose values must be looked at. Text and nested data are known by type or first byte."""
+        if self.dtype is not None or copies.kind == "number":
             return rows
-        if not part.meta["json"]:
-            numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
-            return rows if numeric or pa.types.is_boolean(column.type) else rows[:0]
-        data, edges = bytes_of(column)
-        first = np.frombuffer(data, np.uint8)[edges[rows]]
-        return np.asarray(rows[~np.isin(first, list(b'{["'))])
+        if copies.as_json:
+            data, edges = bytes_of(copies.column)
+            first = np.frombuffer(data, np.uint8)[edges[rows]]
+            return np.asarray(rows[~np.isin(first, _NO_NUMBER_STARTS)])
+        kind = copies.column.type
+        is_numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+        return rows if is_numeric else np.zeros(0, np.int64)
 
-    def _small_forms(self, part: Part) -> tuple[Ints, list[Form]]:
-        rows = self._telling_rows(part)
-        values = part_values(part, rows)
-        kinds = set(map(type, values))
-        if kinds in ({int}, {float}, {bool}) and form_of(min(values)) == form_of(max(values)) != OTHER:
-            values = values[:1]  # They are all alike.
-        number, forms = _numbered(self._small_form(value, part.meta.get("kind")) for value in values)
-        numbers = np.full(len(part["form"]), len(forms))
+    def _copy_forms(self, refs: Refs, copies: Copies) -> tuple[Ints, list[Form]]:
+        rows = self._telling_rows(copies, np.flatnonzero(refs.form >= 0))
+        values = copies.at(rows)
+        types = set(map(type, values))
+        if types in ({int}, {float}, {bool}) and form_of(min(values)) == form_of(max(values)) != OTHER:
+            values = [values[0]]  # They are all alike.
+        number, forms = _numbered(self._copy_form(value, copies.kind) for value in values)
+        numbers = np.full(len(refs), len(forms))
         numbers[rows] = number
         return numbers, [*forms, OTHER]
 
-    def entry_forms(self, part: Part) -> tuple[Ints, list[Form]]:
-        if "value" in part.columns:
-            return self._small_forms(part)
-        stored = part_forms(part)
+    def entry_forms(self, refs: Refs) -> tuple[Ints, list[Form]]:
+        if refs.copies:
+            return self._copy_forms(refs, refs.copies)
 
         def whole(number: int, length: int) -> Form:
-            if number < 0 or not stored[number].dtype:
+            if number < 0 or not refs.forms[number].dtype:
                 return OTHER
-            form = stored[number]
+            form = refs.forms[number]
             return Form("", form.dtype, (length, *form.shape) if form.codec == RAW else form.shape)
 
-        return _numbered(map(whole, part["form"].tolist(), part["length"].tolist()))
+        return _numbered(map(whole, refs.form.tolist(), refs.length.tolist()))
 
 
 def as_text(data: Any) -> str:
@@ -124,9 +135,15 @@ def as_text(data: Any) -> str:
 
 
 class Text(Value):
-    """Gives a list of str. A missing text is `default`, or with `optional=False` an error."""
+    """Gives a list of str.
 
-    reads = ("text", "number", "json", "value", "bytes")
+    Args:
+        stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
+        default: Stands for a missing text.
+        optional: Whether an example may lack it.
+    """
+
+    inputs = replace(Value.inputs, kinds=TEXT_KINDS)
 
     def __init__(self, stored: str | None = None, *, default: str | None = None, optional: bool = True) -> None:
         super().__init__(stored, default=default, optional=optional)

@@ -3,15 +3,17 @@
 import contextlib
 import io
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, Unpack
 
 import numpy as np
 
-from streambatch.arrays import Ints
+from streambatch.arrays import AnyArray, Ints
 from streambatch.errors import ExampleError, need, whole
-from streambatch.fields.base import Field, Form, SequenceField, part_forms
+from streambatch.fields.base import Field, Inputs, PadOptions, SequenceField
 from streambatch.fields.entries import stack_values
-from streambatch.formats.part import Part
+from streambatch.fields.subclasses import overrides
+from streambatch.formats.refs import Form, Measure, Refs
 from streambatch.storage import bounds
 from streambatch.storage.files import Blob
 
@@ -26,9 +28,17 @@ def _picture(stream: Any) -> Any:
 
 
 class Image(Field):
-    """Gives uint8 (B, H, W, C), or a list if the corpus's sizes differ. `size` is a (height, width) to resize to."""
+    """Gives uint8 (B, H, W, C), or a list if the corpus's sizes differ.
 
-    reads = ("image", "bytes", "audio")  # A Parquet struct with bytes looks like audio unless its metadata says more.
+    Args:
+        stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
+        mode: Pillow's name for the channels, such as "RGB" or "L".
+        size: A (height, width) to resize to.
+        optional: Whether an example may lack it, and then has None.
+    """
+
+    # A Parquet struct with bytes looks like audio unless its metadata says more.
+    inputs = Inputs(family="image", kinds=("image", "bytes", "audio"))
 
     def __init__(
         self,
@@ -39,23 +49,22 @@ class Image(Field):
         optional: bool = False,
     ) -> None:
         super().__init__(stored, optional=optional)
-        self.mode, self.size = mode, _size(size)
-
-    @property
-    def part(self) -> str:
-        return f"image:{self.stored}" if self.settles_entry else super().part
+        self.mode = mode
+        self.size = _size(size)
+        if not self.settles_entry:  # Then it is not measured as an image.
+            self.inputs = replace(self.inputs, family="bytes")
 
     @property
     def signature(self) -> str:
         return f"{super().signature}:{self.settles_entry}:{self.mode}:{self.size}"
 
-    def measure(self, data: Any) -> tuple[int, Form, int]:
+    def measure(self, data: Any) -> Measure:
         if not self.settles_entry:  # A user's decoder may know other formats.
             return super().measure(data)
         with _picture(data.open()) as stored:
-            return 0, Form("image", "|u1", (stored.height, stored.width)), 0
+            return Measure(form=Form("image", "|u1", (stored.height, stored.width)))
 
-    def decode(self, data: bytes) -> Ints:
+    def decode(self, data: bytes) -> AnyArray:
         with _picture(io.BytesIO(data)) as stored:
             image = stored.convert(self.mode)
         return np.atleast_3d(np.array(image.resize(self.size[::-1]) if self.size else image))
@@ -65,12 +74,12 @@ class Image(Field):
 
     @property
     def settles_entry(self) -> bool:
-        return not self.overrides("decode", "collate")
+        return not overrides(self, "decode", "collate")
 
-    def entry_forms(self, part: Part) -> tuple[Ints, list[Form]]:
+    def entry_forms(self, refs: Refs) -> tuple[Ints, list[Form]]:
         pixel = np.atleast_3d(np.array(need("PIL.Image", "image").new(self.mode, (1, 1))))
-        forms = [Form("", pixel.dtype.str, (*(self.size or form.shape), pixel.shape[2])) for form in part_forms(part)]
-        return part["form"], forms
+        forms = [Form("", pixel.dtype.str, (*(self.size or form.shape), pixel.shape[2])) for form in refs.forms]
+        return refs.form, forms
 
 
 @contextlib.contextmanager
@@ -81,27 +90,42 @@ def _video(data: Any) -> Iterator[tuple[Any, Any]]:
 
 
 class Video(SequenceField):
-    """Gives uint8 (B, T, C, H, W) in RGB. Read its sound with an `sb.Audio` of the same stored name."""
+    """Gives uint8 (B, T, C, H, W) in RGB. Read its sound with an `sb.Audio` of the same stored name.
 
-    family = "video"
-    reads = ("video", "bytes", "audio")
+    Args:
+        stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
+        size: A (height, width) to resize to.
+        rate: Frames a second. By default, what the file says.
+        pad_value, pad_side, pad_to, pad_multiple: What fills the padding, where it goes, a batch's least width, and
+            what that width is a multiple of.
+        optional: Whether an example may lack it, and then has length 0.
+    """
 
-    def __init__(self, stored: str | None = None, *, size: tuple[int, int] | None = None, **options: Any) -> None:
-        super().__init__(stored, **options)
+    inputs = Inputs(family="video", kinds=("video", "bytes", "audio"))
+
+    def __init__(
+        self,
+        stored: str | None = None,
+        *,
+        size: tuple[int, int] | None = None,
+        rate: float | None = None,
+        **options: Unpack[PadOptions],
+    ) -> None:
+        super().__init__(stored, rate=rate, **options)
         self.size = _size(size)
 
     @property
     def signature(self) -> str:
         return f"{super().signature}:{self.size}"
 
-    def measure(self, data: Blob) -> tuple[int, Form, int]:
+    def measure(self, data: Blob) -> Measure:
         with _video(data.view()) as (container, stream):
             form = Form("video", "|u1", (3, stream.height, stream.width), float(stream.average_rate or 0))
             count = 0
             for count, _ in enumerate(container.decode(stream), 1):  # Headers and packets both miscount edited clips.
                 if count * form.frame_bytes > bounds.MEMBER_BYTES:
                     raise ExampleError(f"it decodes to over {bounds.MEMBER_BYTES:,} bytes. Split it.")
-        return count, form, 0
+        return Measure(count, form)
 
     def output(self, form: Form) -> Form:
         return Form("", "|u1", (3, *self.size) if self.size else form.shape, self.rate or form.rate)
@@ -109,7 +133,7 @@ class Video(SequenceField):
     def mismatch(self, one: Form, other: Form) -> str:
         return "Resize them with size=(height, width)." if one.shape != other.shape else super().mismatch(one, other)
 
-    def decode(self, data: bytes) -> Ints:
+    def decode(self, data: bytes) -> AnyArray:
         height, width = self.size or (None, None)
         with _video(data) as (container, stream):
             frames = [

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from streambatch.errors import OptionError, ShardError
-from streambatch.formats.opening import open_shard
+from streambatch.formats.opening import scan_shard
 from streambatch.formats.tar.names import NameRule
 from streambatch.storage.files import File, public_name
 from streambatch.storage.identity import SMALL_BYTES, content_hash, ends_hash
@@ -103,7 +103,7 @@ def _alike(files: Sequence[File], mark: Callable[[File], object]) -> list[list[F
 
 def _is_empty(file: File, storage: Storage) -> bool:
     """A conversion may skip every example of a shard."""
-    return file.size <= SMALL_BYTES and not len(open_shard(file, storage, NameRule()).scan()["key"])
+    return file.size <= SMALL_BYTES and not len(scan_shard(file, storage, NameRule()).listing)
 
 
 def _refuse_copies(files: Sequence[File], storage: Storage, remedy: str) -> None:

@@ -19,18 +19,18 @@ from streambatch.formats.folders import (
     refuse_splits,
     without_leftovers,
 )
+from streambatch.formats.opening import is_shard_name
 from streambatch.storage import bounds
 from streambatch.storage.files import File, LocalFile, is_url, public_name
-from streambatch.storage.remote import RemoteFile, retrying
+from streambatch.storage.remote import RefusedError, RemoteFile, retrying
 from streambatch.storage.settings import Storage
 from streambatch.storage.transports import CONNECTIONS, transport
-
-Location = str | os.PathLike[str]
 
 UNFINISHED = ".streambatch-unfinished"  # Lies in a folder for as long as shards are being written to it.
 SAMPLED_SHARDS = 4  # From which the names in a corpus are learnt.
 INDEX_SUFFIX = ".sbindex"
-SHARD_NAME = re.compile(r"[^.].*\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst|parquet|parq|pq)$", re.IGNORECASE)
+
+_MARKER_BYTES = 512
 
 
 def file_name(location: str) -> str:
@@ -38,8 +38,9 @@ def file_name(location: str) -> str:
 
 
 def sibling(location: str, name: str) -> str:
-    path, mark, query = location.partition("?") if is_url(location) else (location, "", "")
-    return f"{path.rpartition('/')[0]}/{name}{mark}{query}"
+    path = location.partition("?")[0] if is_url(location) else location
+    query = location.removeprefix(path)
+    return f"{path.rpartition('/')[0]}/{name}{query}"
 
 
 def index_location(location: str) -> str:
@@ -58,12 +59,12 @@ def find_file(location: str, storage: Storage) -> File | None:
 
 def find_companion(location: str, storage: Storage) -> File | None:
     """A file that may lie beside a shard. Stores answer 403 for what is missing, and a signed URL has no neighbours."""
+    if is_url(location) and "?" in location:
+        return None
     try:
-        return None if is_url(location) and "?" in location else find_file(location, storage)
-    except ShardError as error:
-        if "PermissionError" in str(error):
-            return None
-        raise
+        return find_file(location, storage)
+    except RefusedError:
+        return None
 
 
 def _natural(location: str) -> list[tuple[str, int]]:
@@ -74,17 +75,16 @@ def expand(pattern: str) -> list[str]:
     """A pattern with its braces spelt out. A file whose name merely holds braces is left alone."""
     if "{" not in pattern or os.path.exists(pattern):
         return [pattern]
-    span = max((abs(int(b) - int(a)) for a, b in re.findall(r"\{(\d+)\.\.(\d+)", pattern)), default=0)
+    too_many = OptionError(f"{public_name(pattern)!r} names over {bounds.SHARDS:,} shards. Check the numbers in it.")
+    for first, last in re.findall(r"\{(\d+)\.\.(\d+)", pattern):
+        if abs(int(last) - int(first)) > bounds.SHARDS:
+            raise too_many
     try:
-        names = (
-            []
-            if span > bounds.SHARDS
-            else list(itertools.islice(braceexpand(pattern, escape=False), bounds.SHARDS + 1))
-        )
+        names = list(itertools.islice(braceexpand(pattern, escape=False), bounds.SHARDS + 1))
     except ValueError:
         raise OptionError(f"The braces in {public_name(pattern)!r} do not pair up.") from None
-    if not 0 < len(names) <= bounds.SHARDS:
-        raise OptionError(f"{public_name(pattern)!r} names over {bounds.SHARDS:,} shards. Check the numbers in it.")
+    if len(names) > bounds.SHARDS:
+        raise too_many
     return names
 
 
@@ -162,7 +162,7 @@ def _matches(pattern: str, storage: Storage, *, one_split: bool) -> list[File]:
 def _shards_among(names: Iterable[str], *, named: bool) -> list[str]:
     """The shards among these files. If a glob `named` them and none looks like a shard, all of them."""
     visible = sorted((name for name in names if not file_name(name).startswith(".")), key=_natural)
-    shards = [name for name in visible if SHARD_NAME.match(file_name(name))]
+    shards = [name for name in visible if is_shard_name(file_name(name))]
     return visible if named and not shards else shards
 
 
@@ -176,7 +176,7 @@ def _missing(pattern: str) -> File:
 
 def refuse_unfinished(location: str, storage: Storage) -> None:
     marker = find_companion(sibling(location, UNFINISHED), storage)
-    if marker and marker.size < 512:  # Some servers answer every path with a page.
+    if marker and marker.size < _MARKER_BYTES:  # Some servers answer every path with a page.
         raise ShardError(
             f"{public_name(location).rpartition('/')[0]} is unfinished: writing it was interrupted or still runs. "
             "Run the same conversion again to complete it."
@@ -207,11 +207,13 @@ def find_shards(shards: object, storage: Storage, *, one_split: bool = True) -> 
             f"{command[:12]!r}... is a shell command, which streambatch never runs. Give the URL itself, or start "
             "the command yourself and pass its stdout as a stream."
         )
+
+    def files_of(pattern: str) -> list[File]:
+        return _matches(pattern, storage, one_split=one_split) or [_missing(pattern)]
+
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         run = pool.map if any(map(is_url, patterns)) else map
-        matches = list(
-            run(lambda pattern: _matches(pattern, storage, one_split=one_split) or [_missing(pattern)], patterns)
-        )
+        matches = list(run(files_of, patterns))
     files: dict[str, File] = {}
     for file in itertools.chain.from_iterable(matches):
         if files.setdefault(file.location, file) is not file:
@@ -223,4 +225,4 @@ def find_shards(shards: object, storage: Storage, *, one_split: bool = True) -> 
 
 def spread_over(files: Sequence[File], count: int) -> list[int]:
     """The numbers of up to `count` files, from the first to the last."""
-    return np.unique(np.linspace(0, len(files) - 1, count).astype(int)).tolist()  # type: ignore[no-any-return]
+    return sorted({int(number) for number in np.linspace(0, len(files) - 1, count)})

@@ -1,6 +1,14 @@
-"""Opens a file as the kind of shard that its content says it is."""
+"""Tells the format of a file. Every subclass of `Shard` in a module of this package is one."""
 
-from streambatch.formats.parquet.shard import ParquetShard
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from functools import cache
+
+from streambatch import formats
+from streambatch.errors import ShardError
+from streambatch.formats.listing import Listing
+from streambatch.formats.parquet import shard as _parquet  # noqa: F401 (only modules, not packages, are searched)
 from streambatch.formats.shard import Shard
 from streambatch.formats.tar.names import NameRule
 from streambatch.formats.tar.shard import TarShard
@@ -8,13 +16,54 @@ from streambatch.storage.files import File
 from streambatch.storage.inflate import is_plain_tar
 from streambatch.storage.settings import Storage
 
-
-def format_of(file: File) -> str:
-    head = file.blob().read(0, 512)
-    return "parquet" if head.startswith(b"PAR1") and not is_plain_tar(head) else "tar"
+_HEAD_BYTES = 512
 
 
-def open_shard(file: File, storage: Storage, rule: NameRule, known_format: str | None = None) -> Shard:
-    if (known_format or format_of(file)) == "parquet":
-        return ParquetShard(file, storage)
-    return TarShard(file, storage, rule)
+def _descendants(parent: type[Shard]) -> Iterator[type[Shard]]:
+    for child in parent.__subclasses__():
+        yield child
+        yield from _descendants(child)
+
+
+@cache
+def _formats() -> dict[str, type[Shard]]:
+    for module in pkgutil.iter_modules(formats.__path__):
+        importlib.import_module(f"{formats.__name__}.{module.name}")
+    found = _descendants(Shard)  # type: ignore[type-abstract]
+    return {kind.format: kind for kind in found if vars(kind).get("suffixes")}
+
+
+def is_shard_name(name: str) -> bool:
+    suffixes = tuple(suffix for kind in _formats().values() for suffix in kind.suffixes)
+    return not name.startswith(".") and name.lower().endswith(suffixes)
+
+
+def listed_shard(file: File, listing: Listing, storage: Storage) -> Shard:
+    """The shard that an index has listed."""
+    if listing.format not in _formats():
+        raise ShardError(
+            f"The index of {file.name} is for {listing.format!r} shards, which are not known. "
+            f"Upgrade streambatch, or run `streambatch index --force {file.name}`."
+        )
+    return _formats()[listing.format](file, listing, storage)
+
+
+def _marked_format(file: File) -> type[Shard] | None:
+    head = file.blob().read(0, _HEAD_BYTES)
+    if is_plain_tar(head):  # Its first member's name may begin like any other format.
+        return TarShard
+    return next((kind for kind in _formats().values() if kind.recognises(head)), None)
+
+
+def is_shard(file: File) -> bool:
+    """Whether it starts with the mark of a format. A compressed one does not."""
+    return _marked_format(file) is not None
+
+
+def format_of(file: File) -> type[Shard]:
+    """Old tars have no mark of their own, so whatever is not recognised is tried as one."""
+    return _marked_format(file) or TarShard
+
+
+def scan_shard(file: File, storage: Storage, rule: NameRule) -> Shard:
+    return format_of(file).scan(file, storage, rule)

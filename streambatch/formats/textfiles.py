@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from streambatch.errors import ExampleError, ShardError
-from streambatch.formats.shard import parse_json
+from streambatch.formats.small import parse_json
 from streambatch.storage import bounds
 from streambatch.storage.files import File
 from streambatch.storage.inflate import DAMAGE

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from streambatch.errors import ExampleError
-from streambatch.formats.shard import output_name, suffix_kind
-from streambatch.formats.tar.shard import decode_small
+from streambatch.formats.kinds import Kind, output_name, suffix_kind
+from streambatch.formats.small import decode_small
 from streambatch.formats.waves import Wave, encode_wave
 from streambatch.storage.files import Blob
 
@@ -64,7 +64,7 @@ def json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=_as_json_data)
 
 
-def _column_value(value: Any, kind: str) -> Any:
+def _column_value(value: Any, kind: Kind) -> Any:
     if isinstance(value, Wave):
         value = encode_wave(value)
     if isinstance(value, bytes) and kind in ("text", "number", "json"):

@@ -1,29 +1,25 @@
 """The options of a dataset, checked and frozen."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from streambatch.augment.transform import STAGES, Transform
-from streambatch.corpus.corpus import Corpus
+from streambatch.corpus.corpus import Corpus, open_sources
 from streambatch.corpus.selection import Selection
 from streambatch.corpus.source import Source
 from streambatch.corpus.summary import BlockSize
 from streambatch.errors import OptionError, whole
-from streambatch.fields.base import Field, Form
-from streambatch.fields.infer import check_fields
+from streambatch.fields.base import Field
+from streambatch.fields.binding import check_fields
+from streambatch.formats.refs import Form
 from streambatch.plan.limits import Cuts
 from streambatch.plan.recipe import Budget, Recipe, Sampling
 from streambatch.plan.rows import NORMAL_SPEED, Axis, block_target
 from streambatch.read.loop import Reading
 from streambatch.read.pad import check_pad_value
-from streambatch.storage.files import Locations
 from streambatch.storage.settings import Storage
-
-Where = Callable[[Mapping[str, np.ndarray]], np.ndarray] | np.ndarray | Sequence[bool]
-Join = Locations | Mapping[str, Locations] | Sequence[str | os.PathLike[str] | Mapping[str, Locations]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +54,7 @@ class Config:
 
     def open(self, sources: Sequence[Source]) -> Corpus:
         blocks = BlockSize(block_target(self.budget.buffer_bytes), decoded=self.sampling.chunking is not None)
-        return Corpus(sources, self.fields, self.storage, blocks, self.selection)
+        return Corpus(open_sources(sources, self.fields, self.storage, blocks), self.selection)
 
     def applied_to(self, corpus: Corpus) -> tuple[Recipe, list[Transform]]:
         """The planner's recipe and the transforms, for the fields of this corpus."""

@@ -5,18 +5,17 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import IO, Any, Literal, NoReturn, Self, get_args
+from typing import Any, Literal, NoReturn, Self, get_args
 
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streambatch.augment.transform import Example, Transform, as_transforms
 from streambatch.corpus.selection import Selection
-from streambatch.corpus.source import Source
+from streambatch.corpus.source import Join, Source, Stream, Where, under_dataset
 from streambatch.errors import Error, OptionError, fraction, one_of, whole
 from streambatch.fields.base import Field
-from streambatch.loading.config import Config, Join, Where
+from streambatch.loading.config import Config
 from streambatch.loading.indexed import IndexedSupply
 from streambatch.loading.iterator import BatchIterator
 from streambatch.loading.ledger import Ledger, Ticket
@@ -36,7 +35,6 @@ from streambatch.read.loop import Reading
 from streambatch.storage.files import Location
 from streambatch.storage.settings import Storage
 
-Stream = Iterable[Mapping[str, object]] | Callable[[], Iterable[Mapping[str, object]]] | IO[bytes]
 Shards = Location | Source | Iterable[Location | Source] | Stream
 OnError = Literal["raise", "skip"]
 
@@ -180,7 +178,7 @@ class BatchDataset(IterableDataset[Batch]):
             storage=Storage(dict(storage_options or {}), cache_dir, cache_bytes, root, verify),
         )
         self._supply = _supply_of(identified(shards), config, join, key, stream=stream)
-        self._ledger = Ledger(config)
+        self._ledger = Ledger(self._supply.config)
         self._order: Shared[Order] | None = None  # Only in the copy that a Loader reads.
 
     @property
@@ -249,11 +247,6 @@ class BatchDataset(IterableDataset[Batch]):
             return BatchIterator(self._supply, self._guard, self._ledger, order.ticket, order.state)
         return BatchIterator(self._supply, self._guard, self._ledger, self._ledger.begin(Worker.here()), None)
 
-    def indexed(self, _: str) -> Any:  # HANDOVER: for cli/bench.py
-        supply = indexed(self)
-        first = supply.assignments(supply.start(0, 0), Worker())
-        return SimpleNamespace(recipe=supply.recipe, position=lambda *_: None, assignments=lambda *_: first)
-
     def __copy__(self) -> Self:
         """A copy has epochs of its own."""
         twin = object.__new__(type(self))
@@ -276,10 +269,10 @@ class BatchDataset(IterableDataset[Batch]):
 
 def _supply_of(shards: Any, config: Config, join: Join | None, key: str | None, *, stream: bool) -> Supply:
     if stream or is_stream(shards):
-        return StreamSupply(_as_source(shards).under(join, key), config)
+        return StreamSupply(under_dataset(_as_source(shards), join, key), config)
     is_mix = isinstance(shards, list | tuple) and any(isinstance(part, Source) for part in shards)
     parts = shards if is_mix else [shards]
-    return IndexedSupply([_as_source(part).under(join, key) for part in parts], config)
+    return IndexedSupply([under_dataset(_as_source(part), join, key) for part in parts], config)
 
 
 def _as_source(shards: Any) -> Source:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,16 +19,18 @@ from streambatch.plan.passes import Pass
 from streambatch.plan.position import Position, state_version
 from streambatch.plan.rows import Rows
 from streambatch.plan.schedule import Schedule
+from streambatch.read.assembly import layouts
 from streambatch.read.batch import Batch
 from streambatch.read.loop import Reader
 from streambatch.read.pad import Layout
-from streambatch.read.share import Assignment, layouts
 from streambatch.read.slots import Pool
+from streambatch.read.window import Setup, Window
 
 
 class IndexedSupply(Supply):
     def __init__(self, sources: Sequence[Source], config: Config) -> None:
-        super().__init__(config)
+        # `where` is applied here, and is often a lambda, which could not go to spawned workers.
+        super().__init__(replace(config, selection=replace(config.selection, where=None)))
         self.corpus = corpus = config.open(sources)
         if not len(corpus):
             raise OptionError(f"{corpus.sources[0].name} holds no examples, so an epoch would have zero steps.")
@@ -77,38 +80,47 @@ class IndexedSupply(Supply):
     def counts(self, position: Position, workers: int) -> Counter[str]:
         return self.schedule.pass_at(position, workers).counts() + self.corpus.dropped
 
-    def _assignment(self, current: Pass, jobs: list[Job]) -> Assignment:
+    def _window(self, current: Pass, jobs: list[Job]) -> Window:
         seed = seed_of(self.recipe.seed, "transforms", self.recipe.drawn_as(current.number))
-        return Assignment(self.corpus, self.recipe, self._transforms, jobs, seed, current.neighbours)
+        setup = Setup(
+            corpus=self.corpus,
+            recipe=self.recipe,
+            transforms=self._transforms,
+            seed=seed,
+            provenance=self.config.reading.provenance,
+            neighbours=current.neighbours,
+        )
+        return Window(setup, jobs)
 
-    def assignments(self, position: Position, worker: Worker) -> Iterator[Assignment]:
+    def windows(self, position: Position, worker: Worker) -> Iterator[Window]:
         for current, jobs in self.schedule.shares(position, self.config.rank, worker.count, worker.number):
-            yield self._assignment(current, jobs)
+            yield self._window(current, jobs)
 
     def batches(self, position: Position, worker: Worker, report: Report) -> Generator[Batch, None, None]:
         reader = self._reader(self.corpus.fields.values(), worker, report)
-        return reader.batches(self.assignments(position, worker), remote=self.remote)
+        return reader.batches(self.windows(position, worker), remote=self.remote)
 
     def jobs(self, position: Position, workers: int) -> list[Job]:
         """This rank's batches, in the order in which a loader hands them out."""
         return self.schedule.jobs(position, self.config.rank, workers)
 
     def layouts(self, job: Job) -> dict[str, Layout]:
-        fields = self.corpus.sequences
-        sides = [field.pad_side for field in fields.values()]
-        return dict(zip(fields, layouts(self.recipe, sides, list(job.rows.length), job.line), strict=True))
+        return layouts(self.recipe, self.corpus.sequences, list(job.rows.length), job)
+
+    def _rows_of(self, key: str) -> Rows:
+        example = self.corpus.example_of(str(key))
+        rows = None if example is None else self.schedule.sampler.rows_of(example)
+        if not rows:
+            raise OptionError(
+                f"The dataset has no example {key!r}, or leaves it out. See `streambatch inspect` for its keys."
+            )
+        return rows
 
     def job_of(self, keys: Sequence[str]) -> Job:
         """A batch of these examples, with all their chunks, whatever the limits say."""
         if not keys:
             raise OptionError("A batch needs at least one key.")
-        parts = [self.schedule.sampler.rows_of(number) for number in self.corpus.numbers(keys)]
-        for key, part in zip(keys, parts, strict=True):
-            if not len(part):
-                raise OptionError(
-                    f"The dataset has no example {key!r}, or leaves it out. See `streambatch inspect` for its keys."
-                )
-        rows = Rows.join(parts)
+        rows = Rows.join([self._rows_of(key) for key in keys])
         packing = self.recipe.packing
         if packing is None:
             return Job(rows)
@@ -120,4 +132,4 @@ class IndexedSupply(Supply):
         """These batches, here and now, with the random transforms of that epoch."""
         current = self.schedule.pass_at(self.start(epoch, 0), 0)
         reader = Reader(self.config.reading, Pool(shared=False), report=lambda _: None)
-        return list(reader.batches((self._assignment(current, [job]) for job in jobs), remote=self.remote))
+        return list(reader.batches((self._window(current, [job]) for job in jobs), remote=self.remote))

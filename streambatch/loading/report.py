@@ -9,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 
 from streambatch.arrays import Floats, Ints
-from streambatch.fields.base import Form
+from streambatch.formats.refs import Form
 from streambatch.loading.indexed import IndexedSupply
 from streambatch.plan.batches import Job
 from streambatch.plan.limits import Duration, Frames

@@ -2,16 +2,14 @@
 
 import io
 import pickle
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils.collate import default_collate_fn_map, default_convert
 
-from streambatch.arrays import Ints
+from streambatch.arrays import Octets
 from streambatch.errors import Error, OptionError
 from streambatch.read import slots
 
@@ -36,10 +34,6 @@ def _summary(value: Any) -> str:
     return f"{value!r:.60}"
 
 
-def _converted(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or (type(value) is list and len(value) > 0 and type(value[0]) is str)
-
-
 def _reordered(value: Any, order: torch.Tensor) -> Any:
     if isinstance(value, dict):
         return {name: _reordered(inner, order) for name, inner in value.items()}
@@ -61,14 +55,8 @@ class Batch(dict[str, Any]):
         if "cu_seqlens" in self:
             raise OptionError("A packed batch cannot be sorted by length. Leave out packing for this batch shape.")
         order = torch.argsort(self[f"{name}_lens"], descending=True, stable=True)
-        return self if bool((order.diff() > 0).all()) else Batch(_reordered(self, order)), order
-
-    def __iter__(self) -> Iterator[str]:
-        # DataLoader's default_convert copies a batch, then visits every key and text in it to change nothing. With
-        # short rows that takes longer than reading them, so it is shown only the entries that it could change.
-        if sys._getframe(1).f_code is default_convert.__code__:
-            return iter([name for name, value in self.items() if not _converted(value)])
-        return super().__iter__()
+        is_sorted = bool((order.diff() > 0).all())
+        return (self if is_sorted else Batch(_reordered(self, order))), order
 
     def __copy__(self) -> "Batch":
         return Batch(self.items())
@@ -88,7 +76,7 @@ class _Claim:
 
 
 def _view(
-    memory: Ints, offset: int, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...] | None
+    memory: Octets, offset: int, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...] | None
 ) -> torch.Tensor:
     return torch.from_numpy(np.ndarray(shape, dtype, memory, offset, strides))
 
@@ -103,7 +91,8 @@ def _fail(message: str) -> None:
 
 def _reduce(batch: Batch) -> tuple[Any, ...]:
     """Sends tensors that lie in a slot by reference, and small ones by value."""
-    stream, claims = io.BytesIO(), dict[int, _Claim]()
+    stream = io.BytesIO()
+    claims: dict[int, _Claim] = {}
     pickler: Any = ForkingPickler(stream)
     ordinary = pickler.dispatch_table[torch.Tensor]
 
@@ -116,13 +105,8 @@ def _reduce(batch: Batch) -> tuple[Any, ...]:
         if slot and (slot.fd in claims or not slot.sent):  # One flag can stand for one message only.
             if slot.fd not in claims:
                 claims[slot.fd] = _Claim(slots.send(slot))
-            return _view, (
-                claims[slot.fd],
-                tensor.data_ptr() - slot.address,
-                array.dtype.str,
-                array.shape,
-                array.strides,
-            )
+            offset = tensor.data_ptr() - slot.address
+            return _view, (claims[slot.fd], offset, array.dtype.str, array.shape, array.strides)
         # torch would move a received tensor out of its slot, which would then be refilled under its NumPy views.
         if array.nbytes <= _INLINE_BYTES or slots.is_received(tensor.data_ptr()):
             return _view, (bytearray(array.tobytes()), 0, array.dtype.str, array.shape, None)
@@ -136,14 +120,4 @@ def _reduce(batch: Batch) -> tuple[Any, ...]:
     return _load, (stream.getvalue(),)
 
 
-def _collate(batches: list[Batch], **_: Any) -> Batch:
-    """A DataLoader left at batch_size=1 passes batches through unchanged."""
-    if len(batches) > 1:
-        raise OptionError(
-            "streambatch yields whole batches, which cannot be batched again. Use DataLoader(batch_size=None)."
-        )
-    return batches[0]
-
-
 ForkingPickler.register(Batch, _reduce)
-default_collate_fn_map[Batch] = _collate

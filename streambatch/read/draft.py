@@ -15,7 +15,7 @@ class Draft:
     """Every list and array has one item for each of its rows."""
 
     job: Job
-    rows: Ints  # Their numbers in the share.
+    rows: Ints  # Their numbers in the window.
     keys: list[str]
     lens: dict[str, Ints]
     values: dict[str, list[Any]] = field(default_factory=dict)  # The fields that have no time axis.

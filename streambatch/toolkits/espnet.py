@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from streambatch.arrays import Ints
 from streambatch.errors import OptionError, one_of, whole
-from streambatch.formats.part import arrow, numbers
+from streambatch.formats.arrow import arrow, numbers
 from streambatch.plan.cut import follow
 from streambatch.plan.integers import edges_of, run_edges, stable_order
 from streambatch.storage.files import Location

@@ -11,8 +11,8 @@ import pyarrow.csv
 
 from streambatch.arrays import Ints
 from streambatch.errors import OptionError, ShardError
+from streambatch.formats.arrow import numbers
 from streambatch.formats.locations import find_file
-from streambatch.formats.part import numbers
 from streambatch.formats.textfiles import keyed_lines
 from streambatch.storage.files import File, Location
 from streambatch.storage.settings import Storage

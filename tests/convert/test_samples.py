@@ -90,14 +90,16 @@ def test_corpora_convert(case, samples, tmp_path, format):
 
 @pytest.mark.cases(EXPECTED, lambda case: case["kind"] in ("tar", "parquet") and case["examples"])
 def test_a_stream_gives_what_the_index_gives_or_refuses(case, samples):
-    indexed, streamed = (in_order(samples / case["source"], stream=stream) for stream in (False, True))
+    source = samples / case["source"]
     if case["id"].endswith(("by_extension.tar", "unsorted.tar", "links.tar")):
         with pytest.raises(sb.Error, match="without stream=True"):
-            list(streamed)
+            list(in_order(source, stream=True))
         return
+    indexed, streamed = (in_order(source, stream=stream) for stream in (False, True))
     for one, other in zip(indexed, streamed, strict=True):
-        for name in one.keys() & {"audio", "fbank", "feats", "input_features", "text"}:
-            assert np.array_equal(one[name], other[name])
+        assert list(one) == list(other)
+        for name, value in one.items():
+            np.testing.assert_equal(np.asarray(value), np.asarray(other[name]), name)
 
 
 @pytest.mark.parametrize("format", ["tar", "parquet"])

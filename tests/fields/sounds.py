@@ -8,8 +8,8 @@ import numpy as np
 import soundfile
 
 import streambatch as sb
-from streambatch.fields.base import Ref
 from streambatch.fields.headers import probe
+from streambatch.formats.refs import Ref
 from streambatch.storage.files import Blob
 
 ID3 = b"ID3\3\0\0\0\0\1\0" + bytes(128)

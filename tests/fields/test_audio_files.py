@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import streambatch as sb
-from streambatch.fields.base import Form
+from streambatch.formats.refs import Form
 from streambatch.storage.files import Blob
 from tests.corpora import pack
 from tests.fields.sounds import (

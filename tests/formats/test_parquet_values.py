@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 
 import streambatch as sb
 from streambatch.cli.main import main
+from streambatch.formats.listing import Column
+from streambatch.formats.parquet.extents import ColumnExtent, PageExtent
 from streambatch.formats.parquet.shard import ParquetShard
-from streambatch.formats.shard import Column
-from streambatch.storage.checksums import NO_CHECKSUM, checksum_of
+from streambatch.formats.refs import Measure
+from streambatch.storage.checksums import checksum_of
 from streambatch.storage.files import LocalFile
 from streambatch.storage.settings import Storage
 from tests.corpora import encoded, signal
@@ -33,8 +35,11 @@ def write(path, column, **settings):
 
 
 def opened(path):
-    shard = ParquetShard(LocalFile.at(str(path)), Storage())
-    return shard, shard.scan()
+    return ParquetShard.scan(LocalFile.at(str(path)), Storage())
+
+
+def refs_of(path, kind):
+    return opened(path).refs(Column(("x",), kind), lambda ref: Measure())
 
 
 def test_lists_with_nulls_are_what_pyarrow_reads(tmp_path_factory):
@@ -67,12 +72,10 @@ def test_lists_with_nulls_are_what_pyarrow_reads(tmp_path_factory):
         for stream in (False, True):
             got = read(path, sb.Array(optional=True), stream=stream, on_error="skip" if inner else "raise")
             assert got == {str(n): row or [] for n, row in enumerate(stored)}
-        shard, base = opened(path)
-        shard.lists(base, Column(("x",), "lists"), own := [])
-        extents.extend(own)
+        extents.extend(refs_of(path, "lists").extents)
 
     check()
-    assert {extent[2] for extent in extents} == {"page", "lists"}
+    assert set(map(type, extents)) == {PageExtent, ColumnExtent}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -230,25 +233,21 @@ def test_hugging_face_arrays_and_empty_row_groups(tmp_path, stream):
 def test_damage_in_a_compressed_page_is_caught(tmp_path, version):
     settings = {"use_dictionary": False, "write_page_checksum": True, "data_page_version": version}
     path = write(tmp_path / "0.parquet", [np.arange(2000.0)] * 4, **settings)
-    shard, base = opened(path)
-    shard.lists(base, Column(("x",), "lists"), extents := [])
+    extents = refs_of(path, "lists").extents
     data = bytearray(path.read_bytes())
-    data[extents[0][3] + 100] ^= 1
+    data[extents[0].offset + 100] ^= 1
     path.write_bytes(data)
     with pytest.raises(sb.ShardError, match="CRC"):
-        opened(path)[0].load(extents[0])
+        opened(path).load(extents[0])
 
 
 @pytest.mark.parametrize("crc", [False, True])
 def test_directly_read_values_have_checksums_if_their_pages_have_crcs(tmp_path, crc):
     rows = list(np.random.default_rng(0).random((4, 900)))
     settings = {"use_dictionary": False, "compression": "none", "write_page_checksum": crc}
-    wanted = [checksum_of(row) if crc else NO_CHECKSUM for row in rows]
-    shard, base = opened(write(tmp_path / "0.parquet", [row.tobytes() for row in rows], **settings))
-    assert [found.checksum for found in shard.blobs(base, Column(("x",), "bytes"), [])] == wanted
-    shard, base = opened(write(tmp_path / "1.parquet", rows, **settings))
-    checksum = shard.lists(base, Column(("x",), "lists"), []).checksum
-    assert checksum.tolist() == wanted if crc else checksum is None
+    for kind, column in (("bytes", [row.tobytes() for row in rows]), ("lists", rows)):
+        checksum = refs_of(write(tmp_path / f"{kind}.parquet", column, **settings), kind).checksum
+        assert checksum.tolist() == list(map(checksum_of, rows)) if crc else checksum is None
 
 
 def test_rows_are_counted_by_row_group(tmp_path):
@@ -274,5 +273,5 @@ def test_a_page_that_claims_gigabytes_is_refused_before_pyarrow_reads_it(tmp_pat
 
 def test_pages_with_long_statistics_are_read(tmp_path):
     texts = ["a" * 4000, "b" * 4000]
-    shard, base = opened(write(tmp_path / "0.parquet", texts, use_dictionary=False))
-    assert shard.values(base, Column(("x",), "text")).to_pylist() == texts
+    shard = opened(write(tmp_path / "0.parquet", texts, use_dictionary=False))
+    assert shard.small_values(Column(("x",), "text")).to_pylist() == texts

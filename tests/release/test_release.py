@@ -9,7 +9,7 @@ import pytest
 import streambatch as sb
 from streambatch.cli.main import main
 from streambatch.corpus import beside
-from streambatch.formats.part import unpack
+from streambatch.corpus.sections import unpack
 from tests.corpora import seen
 from tests.release.cases import CASES, fresh_hashes, resumed_hashes, saved_state
 

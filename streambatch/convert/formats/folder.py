@@ -9,7 +9,7 @@ from streambatch.convert.entry import Entry
 from streambatch.convert.paths import head, local, stem, without_suffix
 from streambatch.convert.pending import file_ref
 from streambatch.errors import ShardError
-from streambatch.formats.shard import sniff, suffix_kind
+from streambatch.formats.kinds import sniff, suffix_kind
 from streambatch.formats.textfiles import keyed_lines, lines
 
 RANK = 90

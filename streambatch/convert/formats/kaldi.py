@@ -13,9 +13,10 @@ from streambatch.convert.decoders import piped
 from streambatch.convert.entry import Entry, Payload
 from streambatch.convert.lookup import Lookup
 from streambatch.convert.paths import local, name_of, named_in
-from streambatch.convert.pending import Pending, Ref, file_of
+from streambatch.convert.pending import Pending, file_of
 from streambatch.errors import ExampleError, ShardError
 from streambatch.formats.names import KALDI_LABELS
+from streambatch.formats.refs import Ref
 from streambatch.formats.textfiles import keyed_lines, lines
 
 RANK = 20

@@ -16,10 +16,11 @@ from streambatch.convert.decoders import piped
 from streambatch.convert.entry import Entry
 from streambatch.convert.lookup import Lookup
 from streambatch.convert.paths import local, name_of, named_in
-from streambatch.convert.pending import Computed, Pending, Ref, load, size_of
+from streambatch.convert.pending import Computed, Pending, load, size_of
 from streambatch.convert.recode import labels_of
 from streambatch.errors import ExampleError, OptionError, ShardError, need
-from streambatch.formats.memory import plain_value
+from streambatch.formats.dicts import plain_value
+from streambatch.formats.refs import Ref
 from streambatch.formats.textfiles import json_rows
 from streambatch.formats.waves import Wave
 

@@ -16,7 +16,8 @@ from streambatch.convert.entry import Entry
 from streambatch.convert.paths import head, local, stem, without_suffix
 from streambatch.convert.pending import Computed, load
 from streambatch.errors import ExampleError, ShardError, need
-from streambatch.formats.shard import parse_text, suffix_kind
+from streambatch.formats.kinds import suffix_kind
+from streambatch.formats.small import parse_text
 
 RANK = 15
 

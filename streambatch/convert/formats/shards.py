@@ -5,110 +5,138 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from streambatch.convert.entry import Broken, Context, Entry, FileBytes, Later, Pending, named_in
-from streambatch.corpus.index import ShardIndex, open_index
-from streambatch.corpus.naming import naming_of
+from streambatch.convert.context import Context
+from streambatch.convert.entry import Entry
+from streambatch.convert.pending import Computed, Pending
+from streambatch.corpus.index import ShardIndex, find_refs
+from streambatch.corpus.indexing import open_index
+from streambatch.corpus.shards import StoredShards
+from streambatch.corpus.values import Pick, each_ref
 from streambatch.errors import ExampleError
-from streambatch.fields.array import array_or_bytes
-from streambatch.formats.locations import SHARD_NAME, find_shards
+from streambatch.fields.array import Array
+from streambatch.fields.audio import Audio
+from streambatch.fields.base import Field
+from streambatch.fields.values import Bytes
+from streambatch.formats.kinds import SMALL_KINDS, output_name
+from streambatch.formats.listing import Column, Listing
+from streambatch.formats.locations import find_shards
+from streambatch.formats.members import MemberShard
+from streambatch.formats.opening import is_shard_name
 from streambatch.formats.parquet.shard import ParquetShard
-from streambatch.formats.parquet.stream import parquet_examples
-from streambatch.formats.records import Record
-from streambatch.formats.shard import SMALL_KINDS, Column, Stored, output_name
-from streambatch.formats.writers import column_values
-from streambatch.storage.checksums import verify
-from streambatch.storage.files import Blob, LocalFile
-from streambatch.storage.inflate import UnpackedFile, gunzip
+from streambatch.formats.refs import Ref
+from streambatch.formats.shard import Shard
+from streambatch.formats.tar.names import NameRule
+from streambatch.formats.waves import Wave
+from streambatch.formats.writing import column_values
+from streambatch.storage.files import LocalFile
 from streambatch.storage.settings import Storage
 
 RANK = 50
 
 
 def detect(paths: Sequence[Path]) -> bool:
-    return bool(named_in(paths[0], SHARD_NAME.pattern) if paths[0].is_dir() else SHARD_NAME.match(paths[0].name))
+    named = paths[0].iterdir() if paths[0].is_dir() else paths[:1]
+    return any(is_shard_name(path.name) for path in named)
 
 
-def _member(path: str, offset: int, size: int, unpacked: int | None, gzip: bool, checksum: int) -> Any:
-    blob = (
-        FileBytes(path, offset, size).blob()
-        if unpacked is None
-        else Blob(UnpackedFile(LocalFile.at(path), Storage(), unpacked), offset, size)
-    )
-    data = (gunzip(blob) if gzip else blob).read()
-    verify(checksum, data)
-    return array_or_bytes(data)
+def _field(name: str, listing: Listing) -> Field:
+    """The one that reads a column as it is."""
+    if listing.kinds[name] != "lists":
+        return Bytes(name)
+    return Audio(name) if f"{name}.sampling_rate" in listing.nested else Array(name)
+
+
+def _column(shard: Shard, name: str) -> list[Any]:
+    """Each row's bytes, array or Wave: None if it has none, an ExampleError if it is unreadable."""
+    field = _field(name, shard.listing)
+    index = ShardIndex(shard, {field: find_refs(shard, field)})
+    values: list[Any] = []
+    for ref in each_ref(Pick.of(index, field, np.arange(len(index))), verified=True):
+        if not isinstance(ref, Ref):
+            values.append(ref)
+        elif isinstance(field, Audio):
+            values.append(Wave(ref.contents(), int(ref.form.rate)))
+        else:
+            values.append(ref.contents())
+    return values
 
 
 @functools.lru_cache(1)
-def _row_group(path: str, version: str, root: Path | None, group: int) -> list[Record]:  # noqa: ARG001
-    return list(parquet_examples(ParquetShard(LocalFile.at(path), Storage(root=root)), [group]))
+def _parquet(path: str, version: str, root: Path | None) -> ParquetShard:  # noqa: ARG001
+    shard = open_index(LocalFile.at(path), Storage(root=root), NameRule(), verify=False).shard
+    assert isinstance(shard, ParquetShard)
+    return shard
+
+
+@functools.lru_cache(1)
+def _row_group(path: str, version: str, root: Path | None, group: int) -> dict[str, list[Any]]:
+    held = _parquet(path, version, root).held_group(group)
+    return {name: _column(held, name) for name, kind in held.listing.kinds.items() if kind not in SMALL_KINDS}
 
 
 def _cell(path: str, version: str, root: Path | None, group: int, row: int, name: str) -> Any:
-    value = _row_group(path, version, root, group)[row][1][name]
-    if isinstance(value, list):  # In a column of arrays.
-        raise ExampleError(f"its {name!r} is ragged or has a null inside. Repair it.")
+    value = _row_group(path, version, root, group)[name][row]
     if isinstance(value, ExampleError):
-        raise value
+        raise ExampleError(f"{name!r}: {value}")
     return value
 
 
-def _payload(indexed: ShardIndex, column: Column, root: Path | None) -> Iterator[Pending | None]:
-    shard, about, file = indexed.shard, indexed.base.meta, indexed.shard.file
+def _cells(shard: ParquetShard, name: str, root: Path | None) -> Iterator[Computed]:
+    """A row group is decoded as a whole, so its rows stay together."""
+    path = shard.file.location
+    for group, count in shard.parquet.groups.items():
+        size = shard.parquet.size(group, [name]) // count
+        for row in range(count):
+            yield Computed(_cell, (path, shard.file.version, root, group, row, name), size, path, f"{path}:{group}")
+
+
+def _payload(shard: Shard, column: Column, root: Path | None) -> list[Pending | None]:
     if isinstance(shard, ParquetShard):
-        for group, rows, size in shard.group_sizes(column.names[0]):
-            place = (file.location, file.version, root, group)
-            yield from (
-                Later(_cell, (*place, row, column.names[0]), size // rows, f"{file.location}:{group}")
-                for row in range(rows)
-            )
-        return
-    for found in shard.blobs(indexed.base, column, []):
-        if isinstance(found, Stored):
-            unpacked = about["unpacked_size"]
-            yield Later(
-                _member,
-                (file.location, found.offset, found.blob.size, unpacked, found.gzip, found.checksum),
-                found.blob.size,
-                unpacked and file.location,
-            )
-        else:
-            yield None if found is None else Broken(str(found))
+        return list(_cells(shard, column.names[0], root))
+    assert isinstance(shard, MemberShard)
+    return list(shard.stored(column))
 
 
-def _small_values(indexed: ShardIndex, name: str, kind: str) -> list[Any]:
-    values = indexed.shard.values(indexed.base, Column((name,), kind))
-    values = values.to_pylist() if isinstance(values, pa.Array) else values
-    return [Broken(str(value)) if isinstance(value, ExampleError) else value for value in values]
+def _small_values(shard: Shard, column: Column) -> list[Any]:
+    values = shard.small_values(column)
+    return list(values.to_pylist() if isinstance(values, pa.Array) else values)
 
 
-def _textual(indexed: ShardIndex) -> set[str]:
+def _textual(shard: Shard) -> set[str]:
     """The members that usually hold numbers, but here hold text such as `007`."""
-    numeric = [name for name, kind in indexed.base.meta["stored"].items() if kind == "number"]
-    return {name for name in numeric if str in map(type, _small_values(indexed, name, "number"))}
+    numeric = [name for name, kind in shard.listing.kinds.items() if kind == "number"]
+    return {name for name in numeric if str in map(type, _small_values(shard, Column((name,), "number")))}
+
+
+def _columns(shard: Shard, textual: set[str], root: Path | None) -> dict[str, list[Any]]:
+    columns: dict[str, list[Any]] = {}
+    for name, kind in shard.listing.kinds.items():
+        if name == shard.listing.key_column:
+            continue
+        column = Column((name,), kind)
+        columns[name] = _small_values(shard, column) if kind in SMALL_KINDS else _payload(shard, column, root)
+        if name in textual:
+            columns[name] = [str(value) if type(value) is int else value for value in columns[name]]
+    return columns
 
 
 def read(paths: Sequence[Path], context: Context) -> Iterator[Entry]:
-    storage, number = Storage(root=context.root), 0
-    files = find_shards(paths, storage)
-    rule = naming_of(files, storage, context.dots).rule
-    textual = {name for file in files for name in _textual(open_index(file, storage, rule))}
-    for file in files:
-        indexed = open_index(file, storage, rule)
-        about, columns = indexed.base.meta, {}
-        context.rates |= {output_name(name): rate for name, rate in about["rates"].items()}
-        for name, kind in about["stored"].items():
-            if kind in SMALL_KINDS:
-                columns[name] = _small_values(indexed, name, kind)
-                if name in textual:
-                    columns[name] = [str(value) if type(value) is int else value for value in columns[name]]
-            else:
-                columns[name] = list(_payload(indexed, Column((name,), kind), context.root))
-        columns.pop(about.get("key"), None)
-        for row, key in enumerate(indexed.base["key"].to_pylist()):
+    storage = Storage(root=context.root)
+    shards = StoredShards(find_shards(paths, storage), storage, context.dots)
+    numbers = range(len(shards.files))
+    textual = {name for number in numbers for name in _textual(shards.index(number, [], verify=True).shard)}
+    count = 0
+    for number in numbers:
+        shard = shards.index(number, []).shard
+        listing = shard.listing
+        context.rates |= {output_name(name): rate for name, rate in listing.rates.items()}
+        columns = _columns(shard, textual, context.root)
+        for row, key in enumerate(listing.keys.to_pylist()):
             values = {name: column[row] for name, column in columns.items() if column[row] is not None}
-            values = column_values(values) if about["format"] == "tar" else values
-            yield Entry(str(number) if key is None else key, f"{file.name}: row {row}", values)
-            number += 1
+            if not listing.is_table:
+                values = column_values(values)
+            yield Entry(str(count) if key is None else key, f"{shard.file.name}: row {row}", values)
+            count += 1

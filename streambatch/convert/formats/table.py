@@ -17,11 +17,12 @@ from streambatch.convert.context import Context
 from streambatch.convert.cuts import Cut
 from streambatch.convert.entry import Entry, Payload
 from streambatch.convert.paths import head, local, name_of, named_in, stem, without_suffix
-from streambatch.convert.pending import Pending, Ref, file_of
+from streambatch.convert.pending import Pending, file_of
 from streambatch.errors import ExampleError, ShardError
-from streambatch.formats.memory import plain_value
+from streambatch.formats.dicts import plain_value
+from streambatch.formats.kinds import suffix_kind
 from streambatch.formats.names import AUDIO_NAMES, SPEAKER_NAMES, TABLE_KEYS, TEXT_NAMES
-from streambatch.formats.shard import suffix_kind
+from streambatch.formats.refs import Ref
 from streambatch.formats.textfiles import cell_rows, column_name, find_header, json_rows, lines, table_rows
 
 RANK = 60

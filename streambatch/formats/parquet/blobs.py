@@ -7,11 +7,11 @@ from typing import NamedTuple
 import xxhash
 
 from streambatch.errors import ExampleError
+from streambatch.formats.arrow import present
 from streambatch.formats.parquet import columns
-from streambatch.formats.parquet.extents import BYTES, FILES, ExtentList, held_files
+from streambatch.formats.parquet.extents import ExtentList, held_files
 from streambatch.formats.parquet.file import ParquetFile
-from streambatch.formats.part import present
-from streambatch.formats.shard import Stored
+from streambatch.formats.refs import Ref, RefOrFault
 from streambatch.storage.checksums import NO_CHECKSUM, checksum_of
 from streambatch.storage.files import Blob
 
@@ -36,7 +36,7 @@ def _paged_values(parquet: ParquetFile, name: str, group: int, extents: ExtentLi
     return places
 
 
-def locate_bytes(parquet: ParquetFile, name: str, group: int, extents: ExtentList) -> Iterator[Stored | None]:
+def locate_bytes(parquet: ParquetFile, name: str, group: int, extents: ExtentList) -> Iterator[RefOrFault]:
     places = _paged_values(parquet, name, group, extents)
     start = extents.end
     passed = 0
@@ -51,25 +51,23 @@ def locate_bytes(parquet: ParquetFile, name: str, group: int, extents: ExtentLis
             place = places.get(xxhash.xxh3_128_intdigest(value)) if places else None
             if place is None:
                 decoded = max(passed + high, 1)
-                yield Stored(Blob.of(value), start + passed + low)
+                yield Ref(Blob.of(value), offset=start + passed + low)
             else:
                 checksum = checksum_of(value) if place.needs_checksum else NO_CHECKSUM
-                yield Stored(Blob.of(value), place.offset, checksum=checksum)
+                yield Ref(Blob.of(value), offset=place.offset, checksum=checksum)
         passed += len(data)
-    extents.add_column(decoded, BYTES, name, group)
+    extents.add_column(decoded, "bytes", name, group)
 
 
-def locate_files(
-    parquet: ParquetFile, name: str, group: int, extents: ExtentList
-) -> Iterator[Stored | ExampleError | None]:
+def locate_files(parquet: ParquetFile, name: str, group: int, extents: ExtentList) -> Iterator[RefOrFault]:
     """For audio structs whose rows are not all stored alike. A row with only a path gives None."""
     start = extents.end
     size = 0
     for array in parquet.arrays(name, [group]):
         for value in held_files(array):
             if isinstance(value, bytes):
-                yield Stored(Blob.of(value), start + size)
+                yield Ref(Blob.of(value), offset=start + size)
                 size += len(value)
             else:
                 yield value if isinstance(value, ExampleError) else None
-    extents.add_column(size, FILES, name, group)
+    extents.add_column(size, "files", name, group)

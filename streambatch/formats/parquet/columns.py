@@ -11,8 +11,9 @@ import pyarrow as pa
 from pyarrow import types
 
 from streambatch.arrays import Ints
-from streambatch.formats.part import arrow
-from streambatch.formats.shard import follow, sniff, suffix_kind
+from streambatch.formats.arrow import arrow
+from streambatch.formats.kinds import Kind, sniff, suffix_kind
+from streambatch.formats.small import follow
 
 
 def bare(kind: pa.DataType) -> pa.DataType:
@@ -31,7 +32,7 @@ def is_list(kind: pa.DataType) -> bool:
     )
 
 
-def _struct_kind(kind: pa.StructType) -> str:
+def _struct_kind(kind: pa.StructType) -> Kind:
     inner = {child.name: _kind(child.type) for child in kind}
     if inner.get("bytes") == "bytes":
         return "audio"
@@ -43,7 +44,7 @@ def _struct_kind(kind: pa.StructType) -> str:
     return "audio" if names_audio and inner.get("path") == "text" else "value"
 
 
-def _kind(kind: pa.DataType) -> str:
+def _kind(kind: pa.DataType) -> Kind:
     if getattr(kind, "extension_name", "") == "arrow.json":
         return "json"
     kind = bare(kind)
@@ -81,7 +82,7 @@ def _noted(schema: pa.Schema, key: bytes, path: str) -> Any:
     return follow(json.loads((schema.metadata or {}).get(key, "{}")), path)
 
 
-def kinds(schema: pa.Schema) -> dict[str, str]:
+def kinds(schema: pa.Schema) -> dict[str, Kind]:
     """The kind of every column, and of every struct member under its dotted name."""
     found = {name: _kind(kind) for name, kind in _walk(schema)}
     as_json = _noted(schema, b"streambatch", "json")
@@ -91,8 +92,10 @@ def kinds(schema: pa.Schema) -> dict[str, str]:
             found[name] = "json"
         elif kind == "audio" and isinstance(features, dict):
             feature = follow(features.get(name), "_type")
-            if feature in ("Image", "Video"):
-                found[name] = feature.lower()
+            if feature == "Image":
+                found[name] = "image"
+            elif feature == "Video":
+                found[name] = "video"
     return found
 
 
@@ -143,8 +146,10 @@ def plain(array: pa.Array) -> pa.Array:
     """Without dictionary or extension, and with 64-bit offsets, so that pieces of any size can be joined."""
     if isinstance(array.type, pa.FixedShapeTensorType):
         return _nested_lists(array)
-    array = array.storage if isinstance(array, pa.ExtensionArray) else array
-    array = array.dictionary_decode() if types.is_dictionary(array.type) else array
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    if types.is_dictionary(array.type):
+        array = array.dictionary_decode()
     wide = {"text": pa.large_string(), "bytes": pa.large_binary()}.get(_kind(array.type))
     return array.cast(wide) if wide and array.type != wide else array
 
@@ -161,8 +166,9 @@ def bytes_of(array: pa.Array) -> tuple[memoryview, Ints]:
     return np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]].data, edges.astype(np.int64) - edges[0]
 
 
-def blob_kind(array: pa.Array) -> str:
+def blob_kind(array: pa.Array) -> Kind:
     """What a column of bare bytes holds, going by its first values."""
     data, edges = bytes_of(array[:8])
     found = {suffix_kind(sniff(bytes(data[low:high][:64]))) for low, high in itertools.pairwise(edges) if high > low}
-    return next(iter(sorted(found - {"bytes"})), "bytes")
+    found.discard("bytes")
+    return min(found) if found else "bytes"

@@ -3,7 +3,8 @@
 import contextlib
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -14,62 +15,125 @@ from streambatch.formats.parquet.file import READ_BYTES, ParquetFile
 from streambatch.formats.parquet.listrows import flat_numbers
 from streambatch.formats.parquet.pages import CODECS, Page, decompress
 from streambatch.formats.parquet.structs import held_values, sample_rows
-from streambatch.formats.shard import Extent
 from streambatch.formats.waves import Wave, float_wav
 from streambatch.storage import bounds
-from streambatch.storage.files import File, Memory, Ranges, Shifted
+from streambatch.storage.buffer import Extent
+from streambatch.storage.files import Memory, Ranges, Shifted
 
-PAGE = "page"  # The values of one page. Each of the others is the start of one column of a row group:
-BYTES = "bytes"  # Its values, end to end.
-LISTS = "lists"  # Its numbers.
-SAMPLES = "samples"  # Its numbers, with time first in each row.
-FILES = "files"  # Its audio structs as `held_files` gives them.
+# How a column is laid out as bytes: its values end to end, its numbers, its numbers with time first in each row, or
+# its audio structs as `held_files` gives them.
+Laying = Literal["bytes", "lists", "samples", "files"]
+
+_PAGE = "page"  # Marks a stored PageExtent.
+_MOST_PAGE_BYTES = 2**31
 
 
-class _PagePlace(NamedTuple):
-    """What an index holds after `PAGE`. Without a CRC, it ends at `skip`."""
+@dataclass(frozen=True)
+class PageExtent(Extent):
+    """The values of one plain page."""
 
     offset: int
-    stored: int
-    raw: int
+    stored_bytes: int
+    raw_bytes: int
     codec: str | None
-    skip: int
+    skip: int  # What comes before the values, once it is decompressed.
     crc: int | None = None
-    level_bytes: int = 0
+    level_bytes: int = 0  # What the CRC covers before `offset`.
 
-    def load(self, file: File) -> Ranges:
+    def load(self, parquet: ParquetFile) -> Ranges:
+        file = parquet.file
         if not self.codec and not file.remote:  # Rows can then go straight into the batch.
             return Shifted(file, self.offset + self.skip)
-        data = memoryview(file.read(self.offset - self.level_bytes, self.level_bytes + self.stored))
+        data = memoryview(file.read(self.offset - self.level_bytes, self.level_bytes + self.stored_bytes))
         if self.crc is not None and zlib.crc32(data) != self.crc:
             raise ValueError(f"the page at byte {self.offset:,} does not match its CRC")
-        return Memory(decompress(data[self.level_bytes :], self.raw, self.codec)[self.skip :])
+        raw = decompress(data[self.level_bytes :], self.raw_bytes, self.codec)
+        return Memory(raw[self.skip :])
+
+    def saved(self) -> list[Any]:
+        saved = [self.start, self.size, _PAGE, self.offset, self.stored_bytes, self.raw_bytes, self.codec, self.skip]
+        return saved if self.crc is None else [*saved, self.crc, self.level_bytes]
+
+    def is_sound(self, file_size: int) -> bool:
+        places = [self.start, self.size, self.offset, self.stored_bytes, self.raw_bytes, self.skip, self.level_bytes]
+        return (
+            all(map(_is_count, [*places, self.crc or 0]))
+            and self.codec in CODECS.values()
+            and self.level_bytes <= self.offset <= file_size - self.stored_bytes
+            and self.skip + self.size == self.raw_bytes < _MOST_PAGE_BYTES
+        )
+
+
+@dataclass(frozen=True)
+class ColumnExtent(Extent):
+    """The start of one column of a row group, as pyarrow decodes it."""
+
+    laying: Laying
+    name: str
+    group: int
+
+    def _laid_out(self, array: pa.Array) -> Any:
+        if self.laying == "bytes":
+            return columns.bytes_of(array)[0]
+        if self.laying == "files":
+            return b"".join(value for value in held_files(array) if isinstance(value, bytes))
+        numbers = sample_rows(array).numbers if self.laying == "samples" else flat_numbers(array)
+        return numbers.view(np.uint8)
+
+    def load(self, parquet: ParquetFile) -> Ranges:
+        pieces = []
+        loaded = 0
+        arrays = parquet.arrays(self.name, [self.group], min(2 * self.size, READ_BYTES), indexed=True)
+        with contextlib.closing(arrays):
+            for array in arrays:
+                pieces.append(self._laid_out(array))
+                loaded += len(pieces[-1])
+                if loaded >= self.size:
+                    break
+        parquet.file.check()
+        may_be_empty = self.laying == "bytes" and self.size == 1  # An extent of empty values still has one byte.
+        if loaded < self.size and not may_be_empty:
+            raise parquet.file.changed()
+        return Memory(pieces[0] if len(pieces) == 1 else b"".join(pieces))
+
+    def saved(self) -> list[Any]:
+        return [self.start, self.size, self.laying, self.name, self.group]
+
+    def is_sound(self, file_size: int) -> bool:
+        named = self.laying in get_args(Laying) and isinstance(self.name, str)
+        return named and all(map(_is_count, [self.start, self.size, self.group]))
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < bounds.OFFSET
+
+
+def extent_from(saved: Sequence[Any]) -> Extent:
+    start, size, kind, *place = saved
+    return PageExtent(start, size, *place) if kind == _PAGE else ColumnExtent(start, size, kind, *place)
 
 
 class ExtentList:
-    """Appends to the extents of one field. The first starts where the file ends."""
+    """Collects the extents of one field. The first starts where the file ends."""
 
-    def __init__(self, file: File, extents: list[Any]) -> None:
-        self._file = file
-        self._extents = extents
+    def __init__(self, file_size: int) -> None:
+        self.extents: list[Extent] = []
+        self.end = file_size  # Where the next one will start.
 
-    @property
-    def end(self) -> int:
-        """Where the next one will start."""
-        if not self._extents:
-            return self._file.size
-        return Extent.of(self._extents[-1]).end
-
-    def _add(self, size: int, *how: Any) -> None:
-        if size > 0:
-            self._extents.append([self.end, size, *how])
+    def _add(self, extent: Extent) -> None:
+        if extent.size > 0:
+            self.extents.append(extent)
+            self.end = extent.end
 
     def add_page(self, page: Page, skip: int = 0) -> None:
-        check = [] if page.crc is None else [page.crc, page.level_bytes]
-        self._add(page.raw - skip, PAGE, page.offset, page.stored, page.raw, page.codec, skip, *check)
+        level_bytes = 0 if page.crc is None else page.level_bytes
+        size = page.raw - skip
+        self._add(
+            PageExtent(self.end, size, page.offset, page.stored, page.raw, page.codec, skip, page.crc, level_bytes)
+        )
 
-    def add_column(self, size: int, how: str, name: str, group: int) -> None:
-        self._add(size, how, name, group)
+    def add_column(self, size: int, laying: Laying, name: str, group: int) -> None:
+        self._add(ColumnExtent(self.end, size, laying, name, group))
 
 
 def held_files(struct: pa.Array) -> Iterator[bytes | str | ExampleError | None]:
@@ -79,49 +143,3 @@ def held_files(struct: pa.Array) -> Iterator[bytes | str | ExampleError | None]:
             yield float_wav(value) if isinstance(value, Wave) else value
         except ExampleError as error:
             yield error
-
-
-def _laid_out(array: pa.Array, how: str) -> Any:
-    if how == BYTES:
-        return columns.bytes_of(array)[0]
-    if how == FILES:
-        return b"".join(value for value in held_files(array) if isinstance(value, bytes))
-    numbers = sample_rows(array).numbers if how == SAMPLES else flat_numbers(array)
-    return numbers.view(np.uint8)
-
-
-def _load_column(parquet: ParquetFile, size: int, how: str, name: str, group: int) -> Ranges:
-    pieces = []
-    loaded = 0
-    with contextlib.closing(parquet.arrays(name, [group], min(2 * size, READ_BYTES), indexed=True)) as arrays:
-        for array in arrays:
-            pieces.append(_laid_out(array, how))
-            loaded += len(pieces[-1])
-            if loaded >= size:
-                break
-    parquet.file.check()
-    if loaded < size and (how != BYTES or size > 1):  # An extent of empty values still has one byte.
-        raise parquet.file.changed()
-    return Memory(pieces[0] if len(pieces) == 1 else b"".join(pieces))
-
-
-def load_extent(parquet: ParquetFile, extent: Sequence[Any]) -> Ranges:
-    _, size, how, *where = extent
-    with parquet.reading():
-        if how == PAGE:
-            return _PagePlace(*where).load(parquet.file)
-        return _load_column(parquet, size, how, *where)
-
-
-def is_extent(extent: Any, file_size: int) -> bool:
-    """Whether some JSON data is an extent of a file of this size."""
-    start, size, how, *where = extent
-    if how == PAGE:
-        place = _PagePlace(*where)
-        counts = [start, size, place.offset, place.stored, place.raw, place.skip, place.crc or 0, place.level_bytes]
-        fits = place.level_bytes <= place.offset <= file_size - place.stored and place.skip + size == place.raw < 2**31
-        return fits and place.codec in CODECS.values() and all(type(count) is int and count >= 0 for count in counts)
-    name, group = where
-    counts = [start, size, group]
-    named = how in (BYTES, LISTS, SAMPLES, FILES) and isinstance(name, str)
-    return named and all(type(count) is int and 0 <= count < bounds.OFFSET for count in counts)

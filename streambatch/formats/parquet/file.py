@@ -19,7 +19,8 @@ READ_BYTES = 16 << 20
 PAGED_ROW_BYTES = 2048  # Below this, pyarrow decodes a row group faster than Python could walk its pages.
 
 _MOST_BATCH_ROWS = 65536
-_LOCAL_BUFFER, _REMOTE_BUFFER = 1 << 20, 8 << 20
+_LOCAL_BUFFER = 1 << 20
+_REMOTE_BUFFER = 8 << 20
 
 
 class _Footer(NamedTuple):
@@ -83,23 +84,22 @@ class ParquetFile:
                     found[group] = about.num_rows
         return found
 
-    def _chunks(self, group: int) -> list[Any]:
+    def _chunks(self, group: int, names: Sequence[str] | None) -> dict[int, Any]:
+        """The chunks of some columns of a row group, or of all, by their place in the schema."""
         about = self._footer.metadata.row_group(group)
-        return [about.column(at) for at in range(about.num_columns)]
-
-    def _chunks_of(self, group: int, names: Sequence[str] | None) -> list[Any]:
         prefixes = tuple(f"{name}." for name in names) if names else ""
-        return [chunk for chunk in self._chunks(group) if f"{chunk.path_in_schema}.".startswith(prefixes)]
+        chunks = enumerate(map(about.column, range(about.num_columns)))
+        return {at: chunk for at, chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)}
 
     def size(self, group: int, names: Sequence[str] | None) -> int:
         """About the decompressed bytes of some columns of a row group, or of all."""
         with self.reading():
-            return sum(chunk.total_uncompressed_size for chunk in self._chunks_of(group, names))
+            return sum(chunk.total_uncompressed_size for chunk in self._chunks(group, names).values())
 
     def _check_pages(self, group: int, names: Sequence[str] | None) -> None:
         if self.file.remote:  # It would take a request for each page.
             return
-        for chunk in self._chunks_of(group, names):
+        for chunk in self._chunks(group, names).values():
             start = _start(chunk)
             if not 0 <= start <= self.file.size:
                 raise ValueError(f"a column of row group {group} lies outside the file")
@@ -155,11 +155,11 @@ class ParquetFile:
 
     def _leaf(self, group: int, name: str) -> tuple[Any, Any] | None:
         """The chunk of a column that has just one, and its place in the schema."""
-        chunks = self._chunks(group)
-        places = [at for at, chunk in enumerate(chunks) if f"{chunk.path_in_schema}.".startswith(f"{name}.")]
-        if len(places) != 1:
+        chunks = self._chunks(group, [name])
+        if len(chunks) != 1:
             return None
-        return chunks[places[0]], self._footer.metadata.schema.column(places[0])
+        at, chunk = chunks.popitem()
+        return chunk, self._footer.metadata.schema.column(at)
 
     def may_have_nulls(self, group: int, name: str) -> bool:
         """False if the footer's statistics rule them out."""
@@ -187,3 +187,36 @@ class ParquetFile:
         if any(page.raw > chunk.total_uncompressed_size for page in found):  # It would be allocated on trust.
             return []
         return found
+
+
+class HeldRows(ParquetFile):
+    """Some rows of a file, which are in memory already. Each record batch counts as a row group."""
+
+    def __init__(self, file: File, held: Sequence[pa.RecordBatch]) -> None:
+        super().__init__(file)
+        self._held = held
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._held[0].schema
+
+    @cached_property
+    def groups(self) -> dict[int, int]:
+        return dict(enumerate(map(len, self._held)))
+
+    def batches(
+        self,
+        names: Sequence[str] | None,
+        groups: Sequence[int] | None = None,
+        size: int = READ_BYTES,
+        *,
+        indexed: bool = False,
+    ) -> Generator[pa.RecordBatch]:
+        for group in self.groups if groups is None else groups:
+            yield self._held[group]
+
+    def may_have_nulls(self, group: int, name: str) -> bool:
+        return True
+
+    def pages(self, group: int, name: str, physical: str) -> list[Page]:
+        return []

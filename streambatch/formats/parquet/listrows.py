@@ -10,8 +10,8 @@ from pyarrow import types
 
 from streambatch.arrays import AnyArray, Ints, Mask
 from streambatch.errors import OptionError
+from streambatch.formats.arrow import numbers, present
 from streambatch.formats.parquet import columns
-from streambatch.formats.part import numbers, present
 from streambatch.plan.integers import edges_of
 
 _NULL = -1

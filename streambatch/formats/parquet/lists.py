@@ -1,20 +1,21 @@
 """Finds where each row of a Parquet column of lists lies in the shard's stream."""
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streambatch.arrays import Ints
+from streambatch.arrays import Floats, Ints
 from streambatch.errors import ExampleError
-from streambatch.formats.parquet.extents import LISTS, SAMPLES, ExtentList
+from streambatch.formats.parquet.extents import ExtentList, Laying
 from streambatch.formats.parquet.file import ParquetFile
 from streambatch.formats.parquet.listrows import Rows, list_rows
 from streambatch.formats.parquet.pages import Page
 from streambatch.formats.parquet.structs import sample_rows
-from streambatch.formats.shard import Lists
+from streambatch.formats.refs import RAW, Form, Refs, checksum_column
 from streambatch.formats.waves import as_rate
-from streambatch.storage.checksums import NO_CHECKSUM, checksum_of
+from streambatch.storage.checksums import checksum_of
 
 # The Parquet types whose stored bytes are the very bytes of these numbers.
 _PHYSICAL = {
@@ -35,6 +36,12 @@ class _DirectPage(NamedTuple):
     @property
     def size(self) -> int:
         return self.page.raw - self.skip
+
+
+class _RowSum(NamedTuple):
+    row: int
+    end: int  # Among the bytes of its row group.
+    checksum: int
 
 
 def _plain_tail(pages: list[Page]) -> list[Page]:
@@ -84,7 +91,7 @@ class _Locator:
         end_of_gaps = 0
         rearranged = False
         pages = None
-        checksums: list[tuple[int, int, int]] = []  # Row, end and checksum.
+        checksums: list[_RowSum] = []
         for array in self._parquet.arrays(self._name, [group]):
             rows = sample_rows(array) if self._samples else list_rows(array)
             self.dtype = rows.numbers.dtype
@@ -94,7 +101,7 @@ class _Locator:
             if any(page.needs_checksums for page in _plain_tail(pages)):
                 sums = _checksums(rows)
                 filled = np.flatnonzero(rows.lengths > 0).tolist()
-                checksums += [(self._count + row, int(edges[row + 1]), sums[row]) for row in filled]
+                checksums += [_RowSum(self._count + row, int(edges[row + 1]), sums[row]) for row in filled]
             if gaps := rows.end_of_gaps:
                 end_of_gaps = size + gaps * self.dtype.itemsize
             rearranged |= rows.rearranged
@@ -106,13 +113,14 @@ class _Locator:
 
         direct = [] if self.errors or rearranged else self._direct(pages or [], size, end_of_gaps)
         head = size - sum(own.size for own in direct)
-        self._extents.add_column(head, SAMPLES if self._samples and rearranged else LISTS, self._name, group)
+        laying: Laying = "samples" if self._samples and rearranged else "lists"
+        self._extents.add_column(head, laying, self._name, group)
         for page, skip in direct:
             self._extents.add_page(page, skip)
-        self.checksums |= {row: checksum for row, end, checksum in checksums if end > head}
+        self.checksums |= {own.row: own.checksum for own in checksums if own.end > head}
 
 
-def _row_rates(given: list[Any], length: Ints, errors: dict[int, str]) -> Ints:
+def _row_rates(given: list[Any], length: Ints, errors: dict[int, str]) -> Floats:
     """Each row's sampling rate. One that has samples and no usable rate gets an error."""
     rates = np.zeros(len(given))
     for row, rate in enumerate(given):
@@ -124,29 +132,28 @@ def _row_rates(given: list[Any], length: Ints, errors: dict[int, str]) -> Ints:
     return rates
 
 
-def locate_lists(
-    parquet: ParquetFile, name: str, extents: ExtentList, rates: list[Any] | float, *, samples: bool
-) -> Lists:
+def _forms(dtype: np.dtype[Any], rate: Floats, frame_shape: list[Ints]) -> tuple[list[Form], Ints]:
+    """The different forms, and each row's number among them."""
+    traits = np.stack([rate, *frame_shape])
+    if (traits == traits[:, :1]).all():
+        distinct = traits[:, :1]
+        numbers = np.zeros(len(rate), np.int64)
+    else:
+        distinct, numbers = np.unique(traits, axis=1, return_inverse=True)
+    forms = [Form(RAW, dtype.str, tuple(map(int, shape)), float(own)) for own, *shape in distinct.T]
+    return forms, numbers.ravel()
+
+
+def locate_lists(parquet: ParquetFile, name: str, rates: list[Any] | float, *, samples: bool) -> Refs:
     """`rates` holds each row's sampling rate, or is one for all. With `samples`, the rows must be audio."""
+    if not parquet.groups:
+        return Refs.unplaced([], np.zeros(0, np.int64))
+    extents = ExtentList(parquet.file.size)
     found = _Locator(parquet, name, extents, samples=samples)
     for group in parquet.groups:
         found.add(group)
-    if not found.offsets:
-        nothing = np.zeros(0, np.int64)
-        return Lists(nothing, nothing, nothing)
-
     length, *frame_shape = np.concatenate(found.shapes, axis=1)
     rate = _row_rates(rates, length, found.errors) if isinstance(rates, list) else np.full(len(length), float(rates))
-    keys = np.stack([rate, *frame_shape])
-    if (keys == keys[:, :1]).all():
-        distinct = keys[:, :1]
-        form = np.zeros(len(length), np.int64)
-    else:
-        distinct, form = np.unique(keys, axis=1, return_inverse=True)
-    forms = [(found.dtype.str, tuple(map(int, shape)), float(own)) for own, *shape in distinct.T]
-
-    checksum = None
-    if found.checksums:
-        checksum = np.full(len(length), NO_CHECKSUM, np.uint64)
-        checksum[list(found.checksums)] = np.array(list(found.checksums.values()), np.uint64)
-    return Lists(np.concatenate(found.offsets), length, form.ravel(), forms, found.errors, checksum)
+    forms, form = _forms(found.dtype, rate, frame_shape)
+    refs = Refs.of_frames(forms, form, length, np.concatenate(found.offsets), found.errors)
+    return replace(refs, checksum=checksum_column(found.checksums, len(length)), extents=extents.extents)

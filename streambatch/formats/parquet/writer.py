@@ -17,11 +17,11 @@ import xxhash
 
 from streambatch.arrays import AnyArray
 from streambatch.errors import ExampleError
-from streambatch.formats.memory import value_bytes, value_kind
-from streambatch.formats.parquet.shard import OURS
-from streambatch.formats.part import arrow, strings
-from streambatch.formats.shard import sniff
-from streambatch.formats.versions import SHARD_VERSION
+from streambatch.formats.arrow import arrow, strings
+from streambatch.formats.dicts import value_bytes, value_kind
+from streambatch.formats.kinds import sniff
+from streambatch.formats.own import SHARD_VERSION
+from streambatch.formats.parquet.scan import OURS
 from streambatch.formats.writing import Keyed, Notes, SmallType, Values, column_values, json_text
 from streambatch.plan.integers import edges_of, run_edges
 from streambatch.storage.identity import seal

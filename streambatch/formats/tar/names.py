@@ -224,3 +224,12 @@ class NameRule:
             splits = _with_labels_found(splits, sure=True)
             _refuse_chance_pairs(splits, shard)
         return splits
+
+
+def split_members(stored: Sequence[str], rule: NameRule | None, shard: str) -> dict[int, Split]:
+    """Key and field of the members that belong to examples, by their number. Our own shards need no `rule`."""
+    names = list(map(without_gz, stored))
+    if rule is None:
+        return dict(enumerate(map(split_own, names)))
+    splits = rule.split(names, shard)
+    return {at: splits[at] for at in without_notes(names, splits)}

@@ -14,14 +14,14 @@ from streambatch.loading import state1
 from streambatch.loading.config import Config
 from streambatch.loading.launchers import Rank
 from streambatch.loading.shared import Shared
+from streambatch.loading.stream.feed import Feed, Seat
 from streambatch.loading.stream.rolling import RollingBuffer
-from streambatch.loading.stream.sources import Feed, Seat
 from streambatch.loading.supply import Report, Supply, Worker, other_settings
 from streambatch.plan.integers import seed_of
 from streambatch.plan.position import STATE_VERSION, Position, state_version
 from streambatch.read.batch import Batch
 from streambatch.read.exiting import closed_at_exit
-from streambatch.read.share import Assignment
+from streambatch.read.window import Window
 
 log = logging.getLogger("streambatch")
 
@@ -64,11 +64,10 @@ class _Tape:
         config = supply.config
         reader = supply._reader((config.fields or {}).values(), worker, self.counts.update)
         while True:
-            assignments = self._after(self.mark.batches, self._lap(config, supply.feed))
-            for batch in reader.batches(assignments, remote=False):
+            for batch in reader.batches(self._windows(config, supply.feed), remote=False):
                 self.mark = replace(self.mark, batches=self.mark.batches + 1)
                 yield batch
-            is_only_reader = self.seat.workers * self.seat.world_size == 1
+            is_only_reader = self.seat.readers == 1
             if not self.mark.batches and (config.epoch_steps or is_only_reader):
                 raise OptionError(
                     "The stream gave this reader no batch. A generator or pipe can be read only once: pass a function "
@@ -83,22 +82,23 @@ class _Tape:
                 )
             self.mark = _Mark(self.mark.epoch, self.mark.lap + 1)
 
-    def _lap(self, config: Config, feed: Feed) -> Iterator[Assignment]:
+    def _windows(self, config: Config, feed: Feed) -> Iterator[Window]:
+        """Those of the mark's lap, without the batches before the mark."""
         sampling = config.sampling
-        seed = seed_of(sampling.seed, sampling.drawn_as(self.mark.epoch), self.mark.lap)
-        records = feed.records(self.seat, self.mark.epoch + self.mark.lap, seed if sampling.shuffles_blocks else None)
-        buffer = RollingBuffer(config, seed_of(seed, self.seat.rank, self.seat.worker), self.counts.update)
-        return buffer.assignments(records)
-
-    def _after(self, skipped: int, assignments: Iterator[Assignment]) -> Iterator[Assignment]:
-        for assignment in assignments:
+        mark = self.mark
+        seed = seed_of(sampling.seed, sampling.drawn_as(mark.epoch), mark.lap)
+        follows_unknown_epochs = bool(config.epoch_steps) and mark.epoch > 0 and mark.lap == 0
+        order_seed = seed if sampling.shuffles_blocks else None
+        lap = feed.lap(self.seat, mark.epoch + mark.lap, order_seed, starts_anywhere=follows_unknown_epochs)
+        buffer = RollingBuffer(lap, config, seed_of(seed, self.seat.rank, self.seat.worker), self.counts.update)
+        skipped = mark.batches
+        for setup, jobs in buffer.windows():
             if skipped:
                 self.counts.clear()  # The pass that first came to this window has reported them.
-            jobs = assignment.jobs[skipped:]
-            skipped = max(skipped - len(assignment.jobs), 0)
-            if jobs:
-                yield replace(assignment, jobs=jobs)
-            del assignment
+            if skipped < len(jobs):
+                yield Window(setup, jobs[skipped:])
+            skipped = max(skipped - len(jobs), 0)
+            del setup  # Or two windows would be held while the next one fills.
 
 
 class StreamSupply(Supply):
@@ -106,7 +106,9 @@ class StreamSupply(Supply):
         _check(source, config)
         super().__init__(replace(config, reading=replace(config.reading, keeps_steps=False, looks_ahead=False)))
         rank = Rank(config.rank, config.budget.world_size)
-        self.feed = Feed(source.shards, config.storage, source.key, rank, source.dots)
+        self.feed = Feed(source, config.storage, rank)
+        if self.feed.shards and config.fields is None:
+            _ = self.feed.shards.listings  # Once, and not in every worker.
         self._starts = Shared(dict[Seat, dict[int, _Mark]]())  # Where each reader's latest epochs start.
         self._idle: _Tape | None = None  # Where the latest pass in this process stopped.
 

@@ -7,41 +7,45 @@ from typing import Any
 import numpy as np
 import torch
 
-from streambatch.arrays import Ints
+from streambatch.arrays import AnyArray, Ints
 from streambatch.augment.transform import STAGES, Example, Transform
 from streambatch.errors import Error, ExampleError, OptionError
-from streambatch.fields.base import Field, Form, SequenceField
+from streambatch.fields.base import Field, SequenceField
+from streambatch.fields.fbank import Fbank
 from streambatch.fields.infer import is_batch_entry
+from streambatch.formats.refs import Form
 from streambatch.plan.batches import Job
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Axis
 from streambatch.read.batch import Batch
 from streambatch.read.draft import Draft
 from streambatch.read.failures import Failures
-from streambatch.read.pad import pad
 
 
 def _generator(seed: int, tag: int, start: int) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(seed << 128 | tag << 64 | start % 2**64))
 
 
+def _takes_whole_rows(field: Field) -> bool:
+    return isinstance(field, Fbank) and field.whole_rows
+
+
 def _plain(value: Any) -> Any:
     return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
 
 
-class Transforming:
+class Stages:
     def __init__(self, transforms: Sequence[Transform], recipe: Recipe, fields: Mapping[str, Field], seed: int) -> None:
         self._recipe = recipe
         self._seed = seed
         self._fields = {name: field for name, field in fields.items() if isinstance(field, SequenceField)}
         self._timed = [name for name, field in fields.items() if field.timed]
         self._stages = {stage: [transform for transform in transforms if transform.stage == stage] for stage in STAGES}
-        self.active = bool(
-            self._stages["waveform"] or self._stages["features"] or any(f.whole_rows for f in self._fields.values())
-        )
+        has_example_stage = bool(self._stages["waveform"] or self._stages["features"])
+        self.change_examples = has_example_stage or any(map(_takes_whole_rows, self._fields.values()))
 
     def wants_waveform(self, axis: Axis) -> bool:
-        return axis.audio and bool(self._stages["waveform"] or self._fields[axis.name].whole_rows)
+        return axis.audio and bool(self._stages["waveform"] or _takes_whole_rows(self._fields[axis.name]))
 
     def _apply(self, stage: str, example: Any, rng: np.random.Generator, where: Callable[[], str]) -> Any:
         for transform in self._stages[stage]:
@@ -94,7 +98,7 @@ class Transforming:
     def run(
         self, draft: Draft, outputs: Mapping[str, Form], describe: Callable[[int], str], failures: Failures
     ) -> Draft:
-        """What the transforms make of the rows that they do not reject. `describe` takes a row of the share."""
+        """What the transforms make of the rows that they do not reject. `describe` takes a row of the window."""
         rows = draft.job.rows
         longest = {name: int(lens.max()) for name, lens in draft.lens.items()}
         examples = []
@@ -126,7 +130,7 @@ class Transforming:
 
     def _sequence(
         self, axis: Axis, examples: list[Example], draft: Draft, describe: Callable[[int], str]
-    ) -> tuple[list[Ints], Ints]:
+    ) -> tuple[list[AnyArray], Ints]:
         """One field of the transformed examples, with time first, and its true lengths."""
         name = axis.name
         field = self._fields[name]
@@ -148,7 +152,9 @@ class Transforming:
         return [array[:count] for array, count in zip(made, most.tolist(), strict=True)], true
 
     def _extract(self, example: Example, axis: Axis, longest: int) -> None:
-        name, field = axis.name, self._fields[axis.name]
+        name = axis.name
+        field = self._fields[name]
+        assert isinstance(field, Fbank)
         waveform = np.asarray(_plain(example[name]), np.float32)
         if waveform.ndim != 1:
             raise OptionError(
@@ -158,22 +164,14 @@ class Transforming:
         if name in example.lens or field.whole_rows:
             example.lens[name] = axis.frames(example.lens.get(name, len(waveform)))
         example[name] = features.T if field.channels_first else features
-        example.rates[name], example.room[name] = example.rates[name] / axis.hop, longest
-
-    @staticmethod
-    def pad_new(name: str, arrays: list[Ints]) -> dict[str, torch.Tensor]:
-        """A sequence that a transform added. No limit counts it."""
-        padded, lens = pad(arrays, 0)
-        return {name: torch.from_numpy(padded), f"{name}_lens": torch.from_numpy(lens)}
+        example.rates[name] /= axis.hop
+        example.room[name] = longest
 
     def finish(self, batch: Batch, job: Job) -> Batch:
+        """Runs the batch transforms."""
         if self._stages["batch"]:
             start = int(job.rows.start[0, 0]) if self._recipe.axes else 0
+            rng = _generator(self._seed + 1, int(job.rows.tag[0]), start)
             first = batch["keys"][0]
-            self._apply(
-                "batch",
-                batch,
-                _generator(self._seed + 1, int(job.rows.tag[0]), start),
-                lambda: f"The batch with {first!r}",
-            )
+            self._apply("batch", batch, rng, lambda: f"The batch with {first!r}")
         return batch

@@ -1,0 +1,178 @@
+"""One source, opened: its shards, with the rows of its side files matched to them by key."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from streambatch.arrays import Ints
+from streambatch.corpus.cache import remembered_array
+from streambatch.corpus.catalog import Catalog, small_values
+from streambatch.corpus.shards import Shards
+from streambatch.corpus.sides import Binder, Side
+from streambatch.corpus.source import Source, join_entries, untagged, wanted_fields
+from streambatch.corpus.summary import NO_OUTPUT, BlockSize, Outputs
+from streambatch.corpus.values import Pick
+from streambatch.errors import OptionError
+from streambatch.fields.base import Field, SequenceField
+from streambatch.fields.tokens import Tokens
+from streambatch.fields.values import Value
+from streambatch.formats.arrow import numbers
+
+_UNMATCHED = -1
+
+
+def _distinct_keys(catalog: Catalog) -> pa.Array:
+    import pyarrow.compute as pc  # Its import takes longer than a first batch.
+
+    keys = pa.array(catalog.keys(np.arange(len(catalog))), pa.large_string())
+    repeats = np.flatnonzero(numbers(pc.index_in(keys, keys)) != np.arange(len(keys)))
+    if len(repeats):
+        raise OptionError(
+            f"{catalog.describe(int(repeats[0]))} comes twice, so the join is ambiguous. "
+            "Keep one of them, or name a column of distinct keys with key=."
+        )
+    return keys
+
+
+def _matches(main: Catalog, side: Catalog) -> Ints:
+    def compute() -> Ints:
+        import pyarrow.compute as pc
+
+        return numbers(pc.index_in(_distinct_keys(main), _distinct_keys(side)).fill_null(_UNMATCHED))
+
+    return remembered_array(main.shards.storage, "matched", (main.identity, side.identity), compute)
+
+
+class _Home(NamedTuple):
+    """Where some fields lie."""
+
+    catalog: Catalog
+    match: Ints | None = None  # In a side: for each example, the side's row with its key, or _UNMATCHED.
+
+    def in_order(self, column: Ints, absent: int) -> Ints:
+        """A column of its catalog, in the order of the source's examples."""
+        if self.match is None:
+            return column
+        return np.append(column, np.array(absent, column.dtype))[self.match]  # _UNMATCHED numbers the last.
+
+
+class Joined:
+    def __init__(self, source: Source, shards: Shards, shared: Mapping[str, Field] | None, blocks: BlockSize) -> None:
+        """`shared` are the dataset's fields."""
+        self.weight = source.weight
+        self.tags = dict(source.tags)
+        self.where = source.where
+        self.name = source.name or shards.name
+        sides = [Side(entry, source, shards.storage) for entry in join_entries(source.join)]
+        self._binder = Binder(shards, sides)
+        wanted = wanted_fields(source, shared)
+        self.inferred = wanted is None
+        if wanted is None:
+            everything = self._binder.everything()
+            kept = untagged(source, {name: own.field for name, own in everything.items()})
+            self._bound = {name: everything[name] for name in kept}
+        else:
+            self._bound = {name: self._binder.bind(name, field) for name, field in wanted.items()}
+        self.fields = {name: own.field for name, own in self._bound.items()}
+        self.sequences = {name: field for name, field in self.fields.items() if isinstance(field, SequenceField)}
+        self.main = Catalog(shards, self._fields_in(None), source.key, blocks)
+        self._homes: dict[Side | None, _Home] = {None: _Home(self.main)}
+        for side in sides:
+            catalog = Catalog(side.shards, self._fields_in(side), side.key, blocks)
+            self._homes[side] = _Home(catalog, _matches(self.main, catalog))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`where` has been applied by now, and is often a lambda, which does not pickle."""
+        return {**vars(self), "where": None}
+
+    def _fields_in(self, side: Side | None) -> dict[str, Field]:
+        return {name: own.field for name, own in self._bound.items() if own.side is side}
+
+    def __len__(self) -> int:
+        return len(self.main)
+
+    @property
+    def catalogs(self) -> list[Catalog]:
+        return [home.catalog for home in self._homes.values()]
+
+    def _home(self, name: str) -> _Home:
+        return self._homes[self._bound[name].side]
+
+    def catalog_of(self, name: str) -> Catalog:
+        return self._home(name).catalog
+
+    def lengths(self, name: str) -> Ints:
+        home = self._home(name)
+        return home.in_order(home.catalog.lengths(name), 0)
+
+    def outputs(self, name: str) -> Outputs:
+        home = self._home(name)
+        forms, number = home.catalog.summary.outputs[name]
+        return Outputs(forms, None if number is None else home.in_order(number, NO_OUTPUT))
+
+    def metadata_names(self) -> list[str]:
+        """The fields, tags and stored names that hold text or small values."""
+        fields = [name for name, own in self._bound.items() if self._binder.is_metadata(own)]
+        return [*fields, *self.tags, *self._binder.metadata_names()]
+
+    def metadata(self, name: str) -> list[Any] | None:
+        """Every example's value of a field, tag or stored name, or None if there is no such thing."""
+        if name in self.tags:
+            return [self.tags[name]] * len(self)
+        try:
+            bound = self._bound.get(name) or self._binder.bind(name, Value())
+        except OptionError:
+            return None
+        catalog, match = self._homes[bound.side]
+        values = small_values(catalog.shards, bound.field)
+        if all(value is None for value in values) and name not in self.metadata_names():
+            return None
+        if match is None:
+            return values
+        return [None if row == _UNMATCHED else values[row] for row in match.tolist()]
+
+    def block_bytes(self) -> Ints:
+        """With an even share of the payload that is joined."""
+        starts, sizes, _ = self.main.summary.blocks
+        joined = 0
+        for side in self.catalogs[1:]:
+            if any(isinstance(own, SequenceField) and not isinstance(own, Tokens) for own in side.fields.values()):
+                joined += int(side.summary.blocks.sizes.sum()) // max(len(side), 1)
+        return sizes + joined * np.diff(starts) if joined else sizes
+
+    def unusable(self) -> Ints:
+        """The examples that the index knows to be unreadable, or that a side file lacks."""
+        found = []
+        for catalog, match in self._homes.values():
+            unusable = catalog.summary.unusable
+            if match is not None:
+                unusable = np.flatnonzero(np.isin(match, np.append(unusable, _UNMATCHED)))
+            found.append(unusable)
+        return np.unique(np.concatenate(found))
+
+    def complaint(self, example: int) -> str:
+        """An unusable example, and why it is so."""
+        where = self.main.describe(example)
+        for catalog, match in self._homes.values():
+            row = example if match is None else int(match[example])
+            if row == _UNMATCHED:
+                return (
+                    f"{where}: its key is missing from {catalog.shards.name}. Add it there, "
+                    "or leave it out with where= or on_error='skip'."
+                )
+            if row in catalog.summary.unusable:
+                return f"{where}: {catalog.complaint(row)}"
+        raise AssertionError(f"{where} is usable")
+
+    def picks(self, name: str, examples: Ints) -> Iterator[Pick]:
+        """Where a field of these ascending examples lies."""
+        catalog, match = self._home(name)
+        if match is None:
+            yield from catalog.picks(name, examples)
+            return
+        order = np.argsort(match[examples], kind="stable")
+        for pick in catalog.picks(name, match[examples][order]):
+            yield replace(pick, places=order[pick.places])

@@ -1,0 +1,122 @@
+"""The columns that `where` and `group_by` see."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from streambatch.arrays import AnyArray, Floats, Ints, Mask
+from streambatch.corpus.joined import Joined
+from streambatch.errors import NoColumnError, choices
+from streambatch.formats.refs import NO_FORM, Form
+from streambatch.plan.rows import Axis
+
+
+class _TextColumn(np.ndarray[Any, Any]):
+    """A column of text or objects, whose `np.isin` and `np.setdiff1d` use a set. NumPy's compare every pair."""
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        if function is np.isin:
+            with contextlib.suppress(TypeError):  # Lists and dicts have no hash.
+                return _is_in(*arguments, **options)
+        if function is np.setdiff1d and len(arguments) == 2 and not options:
+            distinct = np.unique(np.asarray(arguments[0]))
+            return distinct[_is_in(distinct, arguments[1], invert=True)].view(_TextColumn)
+        return super().__array_function__(function, types, arguments, options)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """Text that is made from it stays of this class. Masks and numbers do not."""
+        plain = np.asarray(array)
+        if return_scalar:
+            return plain[()]
+        return plain.view(_TextColumn) if plain.dtype.hasobject else plain
+
+
+def _is_in(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, **_: Any) -> Mask:  # noqa: ARG001
+    if not isinstance(test_elements, Set | Mapping):
+        test_elements = set(np.asarray(test_elements, object).ravel().tolist())
+    values = np.asarray(element)
+    found = np.fromiter(map(test_elements.__contains__, values.ravel().tolist()), bool, values.size)
+    return np.asarray(found.reshape(values.shape) != invert)
+
+
+def _as_column(values: list[Any]) -> AnyArray:
+    """Metadata as a column that compares well: a missing text is "", and a missing number is NaN."""
+    kinds = set(map(type, values))
+    if kinds <= {str, type(None)}:
+        return np.array([value or "" for value in values], np.dtypes.StringDType()).view(_TextColumn)
+    if kinds <= {int, float, bool, type(None)}:
+        return np.array(values, float if type(None) in kinds else None)
+    return np.fromiter(values, object, len(values)).view(_TextColumn)
+
+
+class IndexTable(Mapping[str, AnyArray]):
+    """NumPy columns with one entry per example, each read when it is first used.
+
+    They are `key`, `duration` (of the lead, in seconds), any text or value field, tag or stored metadata, and for
+    each sequence field `<name>_lens` (or just `<name>`), `<name>_rate` and `<name>_channels`.
+    """
+
+    def __init__(self, source: Joined, lead: str | None) -> None:
+        self._source = source
+        self._lead = lead
+        self._columns: dict[str, AnyArray] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        sequences = self._source.sequences
+        about = [f"{name}_{what}" for name in sequences for what in ("lens", "rate", "channels")]
+        timed = ["duration"] if self._is_timed() else []
+        return iter(dict.fromkeys(["key", *timed, *sequences, *about, *self._source.metadata_names()]))
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __getitem__(self, name: str) -> AnyArray:
+        if name not in self._columns:
+            self._columns[name] = self._column(name)
+        return self._columns[name]
+
+    def _is_timed(self) -> bool:
+        return self._lead is not None and bool(self.frame_rate(self._lead).all())
+
+    def _forms(self, name: str) -> Sequence[Form]:
+        return self._source.outputs(name).forms or [NO_FORM]
+
+    def _axis(self, name: str) -> Axis:
+        return self._source.sequences[name].axis(name, self._forms(name)[0])
+
+    def _by_output(self, name: str, trait: Callable[[Form], float]) -> AnyArray:
+        number = self._source.outputs(name).number
+        values = np.array(list(map(trait, self._forms(name))))
+        return np.broadcast_to(values[0], len(self._source)) if number is None else values[np.maximum(number, 0)]
+
+    def _rate(self, name: str) -> AnyArray:
+        return self._by_output(name, lambda form: form.rate)
+
+    def _channels(self, name: str) -> Ints:
+        return self._by_output(name, lambda form: form.shape[0] if form.shape else 1)
+
+    def _lens(self, name: str) -> Ints:
+        return np.asarray(self._axis(name).frames(self._source.lengths(name).astype(np.int64)))
+
+    def frame_rate(self, name: str) -> Floats:
+        """Each example's frames a second in a sequence field, or 0."""
+        return self._rate(name) / self._axis(name).hop
+
+    def _column(self, name: str) -> AnyArray:
+        source = self._source
+        if name in ("key", "keys"):
+            return _as_column(source.main.keys(np.arange(len(source))))
+        if name in source.sequences:
+            return self._lens(name)
+        field, _, what = name.rpartition("_")
+        of_sequence = {"lens": self._lens, "rate": self._rate, "channels": self._channels}
+        if field in source.sequences and what in of_sequence:
+            return of_sequence[what](field)
+        if name == "duration" and self._lead and self._is_timed():
+            return np.asarray(self[self._lead] / self.frame_rate(self._lead))
+        values = source.metadata(name)
+        if values is None:
+            raise NoColumnError(f"{source.name} has no column {name!r} to filter or group by. {choices(name, self)}")
+        return _as_column(values)

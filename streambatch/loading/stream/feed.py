@@ -1,0 +1,143 @@
+"""Gives each reader its own part of a stream, so that no example is read twice or lost."""
+
+import io
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from streambatch.corpus.source import Source
+from streambatch.errors import OptionError
+from streambatch.formats.dicts import split_key
+from streambatch.formats.locations import find_shards
+from streambatch.formats.memory import DictOrigin
+from streambatch.formats.shard import Record
+from streambatch.formats.tar.names import NameRule
+from streambatch.formats.tar.shard import piped_records
+from streambatch.loading.launchers import ALONE, Rank
+from streambatch.loading.stream import peers
+from streambatch.loading.stream.kinds import Started, is_pipe, is_shard, is_stream
+from streambatch.loading.stream.shards import ShardStream
+from streambatch.plan.integers import seed_of
+from streambatch.storage.files import public_name
+from streambatch.storage.settings import Storage
+
+_STANDARD_INPUT = "-"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One reader's place among all."""
+
+    rank: int
+    world_size: int
+    worker: int
+    workers: int
+
+    @property
+    def reader(self) -> int:
+        return self.worker * self.world_size + self.rank
+
+    @property
+    def readers(self) -> int:
+        return self.workers * self.world_size
+
+
+@dataclass(frozen=True)
+class Lap:
+    """One reader's part of one reading of the source."""
+
+    records: Iterator[Record]
+    key: str | None = None  # The column that holds the keys, unless the records have theirs already.
+    shards: ShardStream | None = None
+    casts: Mapping[str, peers.AudioCast] = field(default_factory=dict)  # By column.
+
+
+def _check(source: Any) -> None:
+    if isinstance(source, list | tuple) and any(isinstance(part, Source) for part in source):
+        raise OptionError("Mixing Sources needs an index. Read them without stream=True.")
+    is_readable = is_pipe(source) or callable(source) or hasattr(source, "__iter__") or hasattr(source, "__getitem__")
+    if isinstance(source, Mapping) or (is_stream(source) and not is_readable):
+        raise OptionError(f"Cannot read examples from {type(source).__name__}. Give shards, or an iterable of dicts.")
+
+
+class Feed:
+    """A stream's source: shards, a pipe, an iterable of dicts, or a function that returns one."""
+
+    def __init__(self, source: Source, storage: Storage, rank: Rank) -> None:
+        given: Any = source.shards
+        _check(given)
+        peers.refuse_other_split(given, rank)
+        self._storage = storage
+        self._key = source.key
+        self._dots = source.dots
+        self.shards = None if is_stream(given) else ShardStream(find_shards(given, storage), storage, source.dots)
+        self._source: Any = None if self.shards else peers.undecoded(given)
+        self.once = is_pipe(given) or isinstance(given, Iterator | Started)
+
+    def lap(self, seat: Seat, epoch: int, seed: int | None, *, starts_anywhere: bool) -> Lap:
+        """With no `seed`, shards come in their own order."""
+        source = self.shards or self._source
+        if is_pipe(source):
+            own = (record for record in self._piped() if seed_of(record.key) % seat.world_size == seat.rank)
+            return Lap(own, self._key)
+        if isinstance(source, Sequence):
+            places = range(seat.reader, len(source), seat.readers)
+            return Lap(self._records(((at, source[at]) for at in places), 0, 1))
+        shards = self.shards or self._iterated(seat, epoch)
+        if isinstance(shards, Lap):
+            return shards
+        return Lap(shards.records(seat.reader, seat.readers, seed, starts_anywhere=starts_anywhere), self._key, shards)
+
+    def _piped(self) -> Iterator[Record]:
+        source = self._source
+        rule = None if self._dots == "auto" else NameRule(self._dots)
+        if isinstance(source, str | os.PathLike) and source != _STANDARD_INPUT:
+            with open(source, "rb") as stream:
+                yield from piped_records(stream, os.fspath(source), self._storage, rule)
+            return
+        if source == _STANDARD_INPUT and get_worker_info():
+            raise OptionError("Workers have no standard input. Use num_workers=0, or a named pipe.")
+        raw: Any = sys.stdin.buffer if source == _STANDARD_INPUT else getattr(source, "buffer", source)
+        buffered = raw if hasattr(raw, "peek") else io.BufferedReader(raw)
+        yield from piped_records(buffered, "the pipe", self._storage, rule)
+
+    def _iterated(self, seat: Seat, epoch: int) -> Lap | ShardStream:
+        """The examples that an iterable gives, or the shards if it turns out to name some."""
+        source = self._source
+        rank = Rank(seat.rank, seat.world_size)
+        if callable(source) and not hasattr(source, "__iter__"):
+            made = peers.call_as(source, ALONE, sees_worker=False)
+            peers.refuse_other_split(made, rank)
+            source = peers.undecoded(made)
+        if hasattr(source, "set_epoch"):
+            source.set_epoch(epoch)
+        by_rank = peers.splits_by_rank(source)
+        by_worker = peers.splits_by_worker(source)
+        items = peers.iterate_as(source, rank if by_rank else ALONE, sees_worker=by_worker)
+        first = list(itertools.islice(items, 1))
+        items = itertools.chain(first, items)
+        if first and is_shard(first[0]) and not by_rank and not by_worker:
+            return ShardStream(find_shards(items, self._storage), self._storage, self._dots)
+        share = ALONE if by_rank else rank  # Of what the source gives.
+        own = share.rank
+        parts = share.world_size
+        if not by_worker:
+            own = own * seat.workers + seat.worker
+            parts *= seat.workers
+        return Lap(self._records(enumerate(items), own, parts), casts=peers.audio_casts(source))
+
+    def _records(self, examples: Iterable[tuple[int, Any]], own: int, parts: int) -> Iterator[Record]:
+        """Part `own` of some numbered dicts."""
+        origin = DictOrigin("the stream")
+        for number, example in examples:
+            key, values = split_key(example, self._key)
+            # Going by key holds even if readers see the source in different orders. Values may be random.
+            if parts == 1 or (number if key is None else seed_of(key)) % parts == own:
+                url = example.get("__url__")
+                shard_name = origin.name if url is None else public_name(str(url)).partition("?")[0]
+                yield origin.record(str(number) if key is None else key, values, shard_name, number)

@@ -1,0 +1,160 @@
+"""Reads shards in one pass, and gives the examples, keys and fields that their indexes would."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+from streambatch.corpus.beside import indexed_rule, readable_beside
+from streambatch.corpus.shards import each_shard
+from streambatch.errors import OptionError
+from streambatch.fields.base import Field
+from streambatch.fields.binding import column_of
+from streambatch.fields.infer import infer_fields
+from streambatch.formats.listing import Listing
+from streambatch.formats.locations import SAMPLED_SHARDS, spread_over
+from streambatch.formats.opening import format_of
+from streambatch.formats.shard import Record, Shard
+from streambatch.formats.tar.names import NameRule
+from streambatch.formats.tar.onepass import first_names
+from streambatch.formats.tar.shard import TarShard
+from streambatch.plan.integers import permutation, seed_of
+from streambatch.storage.files import File
+from streambatch.storage.settings import Storage
+
+# The start of a shard with no index, from which its names are learnt.
+_HEAD_EXAMPLES = 256
+_HEAD_BYTES = 4 << 20
+
+
+def _first_names(file: File) -> list[str]:
+    return first_names(file) if format_of(file) is TarShard else []
+
+
+def _head(records: Iterator[Record]) -> list[Record]:
+    head = []
+    size = 0
+    for record in itertools.islice(records, _HEAD_EXAMPLES):
+        head.append(record)
+        size += record.size
+        if size >= _HEAD_BYTES:
+            break
+    return head
+
+
+def _parts_read(field: Field, listing: Listing) -> set[tuple[str, str]]:
+    column = column_of(field, listing)
+    return {(name, column.path) for name in column.names} if column else set()
+
+
+class ShardStream:
+    def __init__(self, files: Sequence[File], storage: Storage, dots: str) -> None:
+        self._files = files
+        self._storage = storage
+        self._dots = dots
+        self._sampled = [files[number] for number in spread_over(files, SAMPLED_SHARDS)]  # As an index samples them.
+        self._rule = self._judged_rule() if dots == "auto" else NameRule(dots)
+
+    def _judged_rule(self) -> NameRule | None:
+        """One for all shards, from the starts of a few. A single shard is judged as it is read."""
+        if len(self._files) == 1:
+            return None
+        with ThreadPoolExecutor(len(self._sampled)) as pool:
+            names = list(pool.map(_first_names, self._sampled))
+        return NameRule.judged(*names) if any(names) else None
+
+    def _records_of(self, file: File) -> Iterator[Record]:
+        format = format_of(file)
+        rule = self._rule
+        if format is TarShard and self._dots == "auto":
+            rule = indexed_rule(file, self._storage) or rule
+        return format.records(file, self._storage, rule)
+
+    def _indexed_listing(self, file: File) -> Listing | None:
+        beside = readable_beside(file, self._storage)
+        if beside and beside.has_same_ends and beside.serves(NameRule(self._dots), self._storage):
+            return beside.index.listing
+        return None
+
+    def _listing(self, file: File) -> Listing | None:
+        """Of the whole shard if it has an index or describes itself, else of its start. None if that is empty."""
+        format = format_of(file)
+        if format.count(file) is not None:
+            return format.scan(file, self._storage, NameRule()).listing
+        listing = self._indexed_listing(file)
+        if listing is None and (head := _head(self._records_of(file))):
+            return head[0].origin.shard(head).listing
+        return listing
+
+    @cached_property
+    def listings(self) -> list[Listing]:
+        """Those from which names are learnt."""
+        listings = each_shard(self._sampled, lambda at: self._listing(self._sampled[at]))
+        return [listing for listing in listings if listing is not None]
+
+    def refuse_new_fields(self, shard: Shard, inferred: Mapping[str, Field]) -> None:
+        """For some examples of a shard. An index would have seen all that a sampled one holds."""
+        if all(file.name != shard.file.name for file in self._sampled):
+            return
+        listing = shard.listing
+        read = set[tuple[str, str]]().union(*(_parts_read(field, listing) for field in inferred.values()))
+        for name, field in infer_fields([listing]).items():
+            if read.isdisjoint(_parts_read(field, listing)):
+                raise OptionError(
+                    f"{shard.file.name} has {name!r} only after its start, from which a stream learns its fields. "
+                    "Name the fields, or give the shards an index with `streambatch index`."
+                )
+
+    def _known_count(self, file: File) -> int | None:
+        count = format_of(file).count(file)
+        if count is None and (listing := self._indexed_listing(file)) is not None:
+            return len(listing)
+        return count
+
+    @cached_property
+    def _counts(self) -> list[int | None]:
+        return list(each_shard(self._files, lambda number: self._known_count(self._files[number])))
+
+    def first_number(self, name: str) -> int:
+        """The number in the corpus of a shard's first example. Those that have no key go by their numbers."""
+        earlier = self._numbers[name]
+        counts = self._counts[:earlier] if earlier else []
+        if None in counts:
+            raise OptionError(
+                f"An example of {name} has no key, so it goes by its number, and one pass cannot count the examples "
+                f"of {self._files[counts.index(None)].name}. Give the shards an index with `streambatch index`."
+            )
+        return sum(filter(None, counts))
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {file.name: number for number, file in enumerate(self._files)}
+
+    def _from_drawn_start(self, files: Sequence[File], seed: int) -> Iterator[Record]:
+        """All examples, from a drawn one of the first shard round to the one before it."""
+        first, *others = files
+        count = self._known_count(first)
+        if count is None:
+            count = sum(1 for _ in self._records_of(first))
+        start = seed_of(seed, "start") % max(count, 1)
+        yield from itertools.islice(self._records_of(first), start, None)
+        for file in others:
+            yield from self._records_of(file)
+        yield from itertools.islice(self._records_of(first), start)
+
+    def records(self, reader: int, readers: int, seed: int | None, *, starts_anywhere: bool) -> Iterator[Record]:
+        """One reader's examples. With more readers than shards, those that share a shard take its examples in turn.
+
+        A reader that cannot know where the last one stopped `starts_anywhere`, or it might never reach a shard's end.
+        """
+        files = list(self._files)
+        if seed is not None:
+            files = [files[at] for at in permutation(seed, len(files))]
+        turn, shard = divmod(reader, len(files))
+        own = files[shard::readers] if readers <= len(files) else [files[shard]]
+        sharers = len(range(shard, readers, len(files))) if readers > len(files) else 1
+        if starts_anywhere and seed is not None:
+            records = self._from_drawn_start(own, seed)
+        else:
+            records = itertools.chain.from_iterable(map(self._records_of, own))
+        return itertools.islice(records, turn, None, sharers)

@@ -1,0 +1,146 @@
+"""Lays out a batch in memory, and turns a finished draft into its entries."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from streambatch.arrays import AnyArray, Ints
+from streambatch.corpus.corpus import Corpus
+from streambatch.fields.base import SequenceField
+from streambatch.fields.entries import stack_values
+from streambatch.fields.supervisions import Segment, moved
+from streambatch.formats.refs import Form
+from streambatch.plan.batches import Job
+from streambatch.plan.integers import edges_of
+from streambatch.plan.recipe import Recipe
+from streambatch.read.batch import Batch
+from streambatch.read.draft import Draft
+from streambatch.read.pad import Layout, batch_shape, pad
+from streambatch.read.slots import Pool
+
+_CACHE_LINE = 64
+
+
+def takes_parts(recipe: Recipe) -> bool:
+    """Whether a row may be less than its whole example."""
+    return bool(recipe.grid or (recipe.packing and recipe.packing.split))
+
+
+def layouts(recipe: Recipe, fields: Mapping[str, SequenceField], lens: Sequence[Ints], job: Job) -> dict[str, Layout]:
+    """`lens` has each piece's frames, for each axis."""
+    if recipe.packing is None or job.line is None:
+        pairs = zip(recipe.axes, lens, strict=True)
+        return {axis.name: Layout.padded(own, axis, fields[axis.name].pad_side) for axis, own in pairs}
+    row, offsets = recipe.packing.layout(np.stack(lens), job.line)
+    triples = zip(recipe.axes, lens, offsets, strict=True)
+    return {axis.name: Layout.packed(own, axis, row, offset) for axis, own, offset in triples}
+
+
+def allocate(
+    fields: Mapping[str, SequenceField], placed: Mapping[str, Layout], forms: Mapping[str, Form], pool: Pool
+) -> dict[str, AnyArray]:
+    """Uninitialised arrays for all sequence fields, in one slot."""
+    shapes = {}
+    starts = {}
+    end = 0
+    for name, layout in placed.items():
+        form = forms[name]
+        time_axis = 1 if fields[name].channels_first and form.shape else 0
+        shapes[name] = batch_shape(layout, form.shape, time_axis)
+        starts[name] = end
+        size = layout.rows * layout.width * form.frame_bytes
+        end += math.ceil((size + 1) / _CACHE_LINE) * _CACHE_LINE
+    memory = pool.take(end)
+    return {name: np.ndarray(shapes[name], forms[name].dtype, memory, starts[name]) for name in placed}
+
+
+def time_second(field: SequenceField, out: AnyArray) -> AnyArray:
+    """A view of a padded field that is (rows, width, ...)."""
+    return out.swapaxes(1, 2) if field.channels_first and out.ndim > 2 else out
+
+
+def _tensors(value: Any) -> Any:
+    if isinstance(value, list) and np.ndarray in map(type, value):
+        return [_tensors(inner) for inner in value]
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else value
+
+
+def _segments_by_row(column: list[Any], lead: Layout, job: Job) -> list[list[Segment]]:
+    by_row: list[list[Segment]] = [[] for _ in range(lead.rows)]
+    shifts = (lead.offset / job.rows.rate).tolist()
+    for segments, row, shift in zip(column, lead.row.tolist(), shifts, strict=True):
+        by_row[row] += moved(segments or [], shift=shift)
+    return by_row
+
+
+def _collated(corpus: Corpus, name: str, column: list[Any], stored: list[Any]) -> Any:
+    entry = corpus.entries.get(name)
+    if entry:
+        # A transform may have given values a type that the entry does not know.
+        changed = () if column is stored else (new for new, old in zip(column, stored, strict=True) if new is not old)
+        if all(map(entry.has_form_of, changed)):
+            return entry.collate(column)
+    return corpus.fields[name].collate(column) if name in corpus.fields else stack_values(column)
+
+
+def _add_values(batch: Batch, corpus: Corpus, draft: Draft, stored: Draft, lead: Layout | None) -> None:
+    for name, column in draft.values.items():
+        if lead and name in corpus.fields and corpus.fields[name].timed:
+            batch[name] = _segments_by_row(column, lead, draft.job)
+            continue
+        collated = _collated(corpus, name, column, stored.values.get(name, column))
+        is_new_sequence = name not in stored.values and isinstance(collated, list) and isinstance(column[0], np.ndarray)
+        if is_new_sequence:  # A transform added it, and no limit counts it.
+            padded, lens = pad(column, 0)
+            batch[name] = torch.from_numpy(padded)
+            batch[f"{name}_lens"] = torch.from_numpy(lens)
+        else:
+            batch[name] = _tensors(collated)
+
+
+def _add_packing(batch: Batch, placed: Mapping[str, Layout], *, in_rows: bool) -> None:
+    for name, layout in placed.items():
+        batch[f"{name}_offsets"] = torch.from_numpy(layout.offset.copy())
+        batch[f"{name}_cu_seqlens"] = torch.from_numpy(edges_of(layout.lens).astype(np.int32))
+    lead = next(iter(placed))
+    batch["cu_seqlens"] = batch[f"{lead}_cu_seqlens"]
+    if in_rows:
+        batch["rows"] = torch.from_numpy(placed[lead].row)
+
+
+def provenance(job: Job, placed: Mapping[str, Layout]) -> dict[str, dict[str, torch.Tensor]]:
+    pieces = {}
+    for (name, layout), start, size in zip(placed.items(), job.rows.start, job.rows.size, strict=True):
+        columns = {"start": start, "stop": start + size, "row": layout.row, "offset": layout.offset}
+        pieces[name] = {what: torch.from_numpy(column.copy()) for what, column in columns.items()}
+    return pieces
+
+
+def assemble(
+    corpus: Corpus,
+    recipe: Recipe,
+    draft: Draft,
+    stored: Draft,
+    padded: Mapping[str, AnyArray],
+    placed: Mapping[str, Layout],
+) -> Batch:
+    """`stored` is the draft as it was before the transforms."""
+    packing = recipe.packing
+    is_flat = packing is not None and packing.row_frames is None
+    batch = Batch(keys=draft.keys)
+    for name, out in padded.items():
+        batch[name] = torch.from_numpy(out[0] if is_flat else out)
+        batch[f"{name}_lens"] = torch.from_numpy(draft.lens[name].copy())
+    if draft.values:
+        _add_values(batch, corpus, draft, stored, next(iter(placed.values()), None))
+    if takes_parts(recipe):
+        axis = recipe.grid.chunked[0] if recipe.grid else 0
+        batch["starts"] = torch.from_numpy(draft.job.rows.start[axis].copy())
+    repeated = np.ones if draft.job.repeated else np.zeros
+    batch["repeated"] = torch.from_numpy(repeated(len(draft), bool))
+    if packing:
+        _add_packing(batch, placed, in_rows=not is_flat)
+    return batch

@@ -1,0 +1,195 @@
+"""Moves frames that are stored just as a batch holds them, with no decoding."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from streambatch.arrays import AnyArray, Ints, Octets
+from streambatch.corpus.values import Sources
+from streambatch.errors import Error, ExampleError
+from streambatch.fields.casting import cast_into, holds_every
+from streambatch.plan.integers import edges_of, spread
+from streambatch.read.decoding import Decoder
+from streambatch.read.failures import Failures, RowError
+from streambatch.read.pad import Layout
+from streambatch.read.spans import Spans
+from streambatch.storage import bounds
+from streambatch.storage.buffer import Buffer, Lazy, Need, merge
+from streambatch.storage.checksums import NO_CHECKSUM, checksum_of, damaged, verify
+
+_SMALL_BYTES = 2048  # Smaller rows are gathered from memory, as a system call for each would cost more.
+_BRIDGED_BYTES = 256  # Between two small rows that are read in one call.
+_THREADED_BYTES = 0  # After shorter reads, threads would mostly wait for each other to give up the GIL.
+_SHARD_STRIDE = 2 * bounds.OFFSET  # Lays the offsets of all shards on one line.
+
+
+class _Bytes(NamedTuple):
+    """Where each row's frames lie in its value."""
+
+    first: Ints
+    size: Ints
+    checksum: Ints  # NO_CHECKSUM unless the row is the whole value.
+    header: Ints  # What the checksum covers before the frames.
+
+    @staticmethod
+    def of(spans: Spans) -> "_Bytes":
+        frame_bytes = spans.used[0].stored.frame_bytes
+        skip = spans.values.skip[spans.place]
+        checksum = np.where(spans.count == spans.total, spans.values.checksum[spans.place], NO_CHECKSUM)
+        header = np.where(checksum == NO_CHECKSUM, 0, skip)
+        return _Bytes(skip + spans.low * frame_bytes, spans.count * frame_bytes, checksum, header)
+
+    def needs(self, spans: Spans, turn: Ints) -> list[Need]:
+        return spans.values.needs(spans.place, turn, self.first - self.header, self.first + self.size)
+
+
+class Copier(Decoder):
+    """Reads each row straight into its place in the batch, and verifies it there."""
+
+    copies = True
+
+    def __init__(self, spans: Spans, buffer: Buffer, sources: Sources) -> None:
+        super().__init__(spans, buffer, sources)
+        self._form = spans.used[0].stored
+        self._dtype = np.dtype(self._form.dtype)
+        self._bytes = _Bytes.of(spans)
+        self._shard = spans.values.shard[spans.place]
+        self._offset = spans.values.offset[spans.place] + self._bytes.first
+
+    @classmethod
+    def needs(cls, spans: Spans) -> list[Need]:
+        return _Bytes.of(spans).needs(spans, spans.turn)
+
+    @property
+    def heavy(self) -> bool:
+        return self.spans.output_bytes >= len(self.spans) * _THREADED_BYTES
+
+    def fill(self, rows: Ints, out: AnyArray, layout: Layout, pad: float, failures: Failures) -> None:
+        if self.spans.has_context or not out.size or out.dtype != self._dtype or not out.flags.c_contiguous:
+            super().fill(rows, out, layout, pad, failures)
+            return
+        layout.blank(out, pad)
+        memory = out.data.cast("B")
+        lows = layout.starts * self._form.frame_bytes
+        highs = lows + self._bytes.size[rows]
+        headers = self._bytes.header[rows]
+        columns = (rows, self._shard[rows], self._offset[rows], lows, highs, headers, self._bytes.checksum[rows])
+        for row, shard, offset, low, high, header, checksum in zip(*(own.tolist() for own in columns), strict=True):
+            source = self._sources[shard]
+            frames = memory[low:high]
+            try:
+                source.read_into(offset, frames)
+                if header:
+                    verify(checksum, source.read(offset - header, header), frames)
+                elif checksum != NO_CHECKSUM:
+                    verify(checksum, frames)
+            except Error as error:
+                failures.add(row, error)
+
+
+def _read_ranges(sources: Sources, low: Ints, high: Ints, places: Ints, size: int) -> Octets:
+    """Ranges on the line of all shards, each to its place in one array."""
+    memory = np.empty(size, np.uint8)
+    view = memory.data
+    for first, last, place in zip(low.tolist(), high.tolist(), places.tolist(), strict=False):
+        if last > first:
+            shard, offset = divmod(first, _SHARD_STRIDE)
+            sources[shard].read_into(offset, view[place : place + last - first])
+    return memory
+
+
+def _runs(memory: Octets, size: int) -> AnyArray:
+    """Every run of `size` bytes as one item, so that indexing copies whole runs."""
+    return np.ndarray((len(memory) - size + 1,), f"V{size}", memory, 0, (1,))
+
+
+class Gatherer(Copier):
+    """Reads all of a window's small rows into one array, from which a few NumPy calls make each batch."""
+
+    def __init__(self, spans: Spans, buffer: Buffer, sources: Sources) -> None:
+        super().__init__(spans, buffer, sources)
+        on_line = self._shard * _SHARD_STRIDE + self._offset
+        low, high, number = merge(on_line - self._bytes.header, on_line + self._bytes.size, _BRIDGED_BYTES)
+        places = edges_of(high - low)
+        overshoot = (spans.axis.padded(spans.size.max()) + 1) * self._form.frame_bytes  # Rows are copied at full width.
+        self._first = places[number] + on_line - low[number]  # In the array.
+        self._memory = Lazy(partial(_read_ranges, sources, low, high, places, int(places[-1] + overshoot)))
+        self._has_checksums = bool(self._bytes.checksum.any())
+        buffer.hold(self._memory, last=int(spans.turn[-1]), first=0)
+
+    @classmethod
+    def needs(cls, spans: Spans) -> list[Need]:
+        return _Bytes.of(spans).needs(spans, np.zeros_like(spans.turn))
+
+    @property
+    def heavy(self) -> bool:
+        return False
+
+    def _read_inside(self, row: int, out: AnyArray) -> None:
+        memory = self._memory.get()
+        first = self._first[row]
+        last = first + self._bytes.size[row]
+        verify(self._bytes.checksum.item(row), memory[first - self._bytes.header[row] : last])
+        cast_into(out, memory[first:last].view(self._dtype).reshape(out.shape))
+
+    def fill(self, rows: Ints, out: AnyArray, layout: Layout, pad: float, failures: Failures) -> None:
+        try:
+            memory = self._memory.get()
+        except Error as error:
+            raise RowError(int(rows[0]), error) from None
+        if self.spans.has_context or not out.size or not self._fits(memory, rows, out, layout):
+            Decoder.fill(self, rows, out, layout, pad, failures)
+            return
+        if out.dtype == self._dtype:
+            self._gather(memory, rows, out, layout, pad)
+        else:
+            with np.errstate(all="ignore"):  # What lies past a row's end need not fit.
+                self._gather(memory, rows, out, layout, pad)
+        if self._has_checksums:
+            self._verify(memory, rows, failures)
+
+    def _fits(self, memory: Octets, rows: Ints, out: AnyArray, layout: Layout) -> bool:
+        """False if a value is lost in the type of `out`. Reading the rows one by one then tells which."""
+        if out.dtype == self._dtype or holds_every(self._dtype, out.dtype):
+            return True
+        stored = np.empty(out.shape, self._dtype)
+        self._gather(memory, rows, stored, layout, 0)
+        try:
+            cast_into(out, stored)
+        except ExampleError:
+            return False
+        return True
+
+    def _gather(self, memory: Octets, rows: Ints, out: AnyArray, layout: Layout, pad: float) -> None:
+        frame_bytes = self._form.frame_bytes
+        first = self._first[rows]
+        if not layout.plain:
+            out[...] = pad
+            steps = spread(np.zeros_like(first), layout.lens)
+            frames = _runs(memory, frame_bytes)[np.repeat(first, layout.lens) + steps * frame_bytes]
+            places = np.repeat(layout.starts, layout.lens) + steps
+            out.reshape(-1, *out.shape[2:])[places] = frames.view(self._dtype).reshape(-1, *out.shape[2:])
+            return
+        out[...] = _runs(memory, layout.width * frame_bytes)[first].view(self._dtype).reshape(out.shape)
+        shortest = int(layout.lens.min())
+        if shortest < layout.width:
+            overshot = np.arange(shortest, layout.width, dtype=np.int32) >= layout.lens.astype(np.int32)[:, None]
+            np.copyto(out[:, shortest:], pad, "unsafe", overshot.reshape(overshot.shape + (1,) * (out.ndim - 2)))
+
+    def _verify(self, memory: Octets, rows: Ints, failures: Failures) -> None:
+        view = memory.data
+        lows = self._first[rows] - self._bytes.header[rows]
+        highs = self._first[rows] + self._bytes.size[rows]
+        columns = (rows, lows, highs, self._bytes.checksum[rows])
+        for row, low, high, checksum in zip(*(column.tolist() for column in columns), strict=True):
+            if checksum != NO_CHECKSUM and checksum_of(view[low:high]) != checksum:
+                failures.add(row, damaged())
+
+
+def fastest_decoder(spans: Spans) -> type[Decoder]:
+    used = spans.used
+    is_one_form = spans.common_output is not None and len({way.stored for way in used}) == 1
+    if not is_one_form or not all(field.copies(form) for field, form, _ in used) or not spans.in_place.all():
+        return Decoder
+    return Gatherer if spans.output_bytes < len(spans) * _SMALL_BYTES else Copier
