@@ -39,6 +39,11 @@ def _json_value(text: str | None, path: str) -> Any:
         return error
 
 
+def _compact(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    """A copy to hold on to. What Arrow's own allocator has decoded takes 1.6 times its size."""
+    return pa.concat_batches(batches, memory_pool=pa.system_memory_pool())
+
+
 class ParquetShard(Shard):
     format = "parquet"
     suffixes = (".parquet", ".parq", ".pq")
@@ -61,7 +66,8 @@ class ParquetShard(Shard):
         whole = cls.scan(file, storage)
         origin = _ParquetOrigin(file.name, whole)
         first = 0
-        for batch in whole.parquet.batches(None, size=_STREAM_BATCH_BYTES):
+        for decoded in whole.parquet.batches(None, size=_STREAM_BATCH_BYTES):
+            batch = _compact([decoded])
             size = batch.nbytes // max(len(batch), 1) + _ROW_OVERHEAD
             keys = whole.listing.keys[first : first + len(batch)].to_pylist()
             for row, key in enumerate(keys):
@@ -181,9 +187,9 @@ class _ParquetOrigin(Origin):
     whole: ParquetShard
 
     def shard(self, records: Sequence[Record]) -> Shard:
-        batches = [runs[0] if len(runs) == 1 else pa.concat_batches(runs) for runs in _slices(records)]
+        batches = [runs[0] if len(runs) == 1 else _compact(runs) for runs in _slices(records)]
         return self.whole.held(batches, strings([record.key for record in records]))
 
     def detached(self, records: Sequence[Record]) -> Sequence[Record]:
-        copy = pa.concat_batches([run for runs in _slices(records) for run in runs])
+        copy = _compact([run for runs in _slices(records) for run in runs])
         return [record._replace(content=_Row(copy, row)) for row, record in enumerate(records)]
