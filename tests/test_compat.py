@@ -53,4 +53,4 @@ def test_no_other_module_uses_a_private_name_of_torch():
     private = re.compile(r"torch[\w.]*\._[a-zA-Z]|from torch[\w.]* import _|_shutdown_workers|_XLAC|currentframe")
     modules = Path(sb.__file__).parent.rglob("*.py")
     users = {path.name for path in modules if private.search(path.read_text())}
-    assert users - {"batch.py"} == {"compat.py"}  # HANDOVER: read/batch.py
+    assert users == {"compat.py"}

@@ -294,7 +294,7 @@ def test_looking_at_chosen_and_worst_batches(shards):
 
 
 def test_the_public_names():
-    assert {*sb.__all__, "Example", "Limit"} == {  # HANDOVER: set(sb.__all__)
+    assert set(sb.__all__) == {
         *(
             "BatchDataset",
             "Loader",

@@ -10,16 +10,16 @@ import streambatch as sb
 
 EXPORTED = [getattr(sb, name) for name in sb.__all__]
 TRANSFORMS = [kind for kind in EXPORTED if isinstance(kind, type) and issubclass(kind, sb.Transform)]
+FIELDS = [kind for kind in EXPORTED if isinstance(kind, type) and issubclass(kind, sb.Field)]
 LIMITS = [getattr(sb.limits, name) for name in sb.limits.__all__]
-CLASSES = [sb.BatchDataset, sb.Loader, sb.Chunking, sb.RandomCrop, sb.Packing, *LIMITS, *TRANSFORMS]
-CLASSES.remove(sb.Noise)  # HANDOVER: keep it, and add sb.Source and the subclasses of sb.Field
+CLASSES = [sb.BatchDataset, sb.Loader, sb.Chunking, sb.RandomCrop, sb.Packing, sb.Source, *FIELDS, *LIMITS, *TRANSFORMS]
 
 
 def options_of(kind):
     """Each option's type, or None if it has none. `**options` stands for the keys that it unpacks."""
     hints = typing.get_type_hints(kind.__init__)
     options = {}
-    for name, parameter in inspect.signature(kind).parameters.items():
+    for name, parameter in list(inspect.signature(kind.__init__).parameters.items())[1:]:
         hint = hints.get(name)
         if parameter.kind is not parameter.VAR_KEYWORD:
             options[name] = hint

@@ -186,7 +186,7 @@ def _shortened(number: Ints) -> Ints:
 
 def summarise_shard(index: ShardIndex, fields: Mapping[str, Field], blocks: BlockSize) -> ShardSummary:
     unusable = np.zeros(len(index), bool)
-    lengths = {}
+    lengths: dict[str, Ints] = {}
     outputs: dict[str, tuple[Sequence[Form], Ints]] = {}
     for name, own in fields.items():
         refs = index.refs[own]

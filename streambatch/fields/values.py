@@ -1,7 +1,7 @@
 """Fields with no time axis: text, scalars, fixed shapes, JSON and plain bytes."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,8 @@ from streambatch.formats.parquet.columns import bytes_of
 from streambatch.formats.refs import RAW, Copies, Form, Measure, Refs
 from streambatch.formats.small import parse_text
 from streambatch.storage.files import Blob
+
+Default = float | str | Sequence[object] | Mapping[str, object] | np.ndarray | None
 
 TEXT_KINDS: tuple[Kind, ...] = (*SMALL_KINDS, "bytes")
 
@@ -57,7 +59,7 @@ class Value(Field):
     batch_options = ("dtype",)
 
     def __init__(
-        self, stored: str | None = None, *, dtype: DType | None = None, default: object = None, optional: bool = True
+        self, stored: str | None = None, *, dtype: DType | None = None, default: Default = None, optional: bool = True
     ) -> None:
         super().__init__(stored, optional=optional)
         self.dtype = parse_dtype(dtype)

@@ -1,0 +1,103 @@
+"""Shards give the same with and without stream=True, or the stream refuses and names the index."""
+
+import gzip
+import io
+import json
+import tarfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import streambatch as sb
+from streambatch.cli.main import main
+
+
+def examples(shards, fields=None, **options):
+    found = {}
+    for batch in sb.BatchDataset(shards, fields, max_cuts=1, **options):
+        (key,) = batch["keys"]
+        assert key not in found
+        found[key] = {name: np.asarray(value).tolist() for name, value in batch.items()}
+    return found
+
+
+def same(shards, fields=None, **options):
+    indexed = examples(shards, fields, **options)
+    assert examples(shards, fields, stream=True, **options) == indexed
+    return indexed
+
+
+def pack(path, members):
+    with tarfile.open(path, "w") as tar:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+
+
+def test_keyless_rows_go_by_their_number_in_the_corpus(tmp_path):
+    for number, count in enumerate([3, 0, 300, 2]):
+        rows = pa.array([[number, row] for row in range(count)], pa.list_(pa.int64()))
+        pq.write_table(pa.table({"x": rows}), tmp_path / f"{number}.parquet", row_group_size=70)
+    found = same(tmp_path)
+    assert set(found) == set(map(str, range(305)))
+    assert found["303"]["x"] == [[3, 0]]
+
+
+@pytest.mark.parametrize("format", ["tar", "parquet"])
+def test_a_named_key_is_used_and_stays_a_field(tmp_path, format):
+    rows = ({"key": f"u{n}", "x": np.ones(2), "name": None if n == 7 else f"n{n}"} for n in range(9))
+    sb.write(rows, tmp_path, format=format, shard_examples=3)
+    found = same(tmp_path, key="name")
+    assert set(found) == {*(f"n{n}" for n in range(9) if n != 7), "7"}
+    assert found["n4"]["name"] == ["n4"]
+    for stream in (False, True):
+        with pytest.raises(sb.OptionError, match="'nmae'"):
+            examples(tmp_path, key="nmae", stream=stream)
+
+
+def test_a_number_that_one_pass_cannot_know_is_refused_until_there_is_an_index(tmp_path):
+    pack(tmp_path / "0.tar", {"a.json": b'{"name": "first"}'})
+    pack(tmp_path / "1.tar", {"b.json": b"{}"})
+    with pytest.raises(sb.OptionError, match="streambatch index"):
+        examples(tmp_path, key="name", stream=True)
+    assert main(["index", str(tmp_path)]) == 0
+    assert set(same(tmp_path, key="name")) == {"first", "1"}
+
+
+def test_a_late_member_is_refused_until_there_is_an_index(tmp_path):
+    pack(tmp_path / "0.tar", {**{f"{n}.txt": b"a" for n in range(400)}, "399.lab": b"late"})
+    with pytest.raises(sb.OptionError, match=r"'lab'.*streambatch index"):
+        examples(tmp_path, stream=True)
+    assert main(["index", str(tmp_path)]) == 0
+    found = same(tmp_path)
+    assert (found["0"]["lab"], found["399"]["lab"]) == ([None], ["late"])
+
+
+@pytest.mark.parametrize("fields", [None, {"x": sb.Array(), "note": sb.Text()}])
+def test_a_name_that_only_the_last_example_has_is_served(tmp_path, fields):
+    sb.write(({"key": f"u{n}", "x": np.ones(2), **({"note": "a"} if n == 599 else {})} for n in range(600)), tmp_path)
+    assert same(tmp_path, fields, shuffle=False)["u599"]["note"] == ["a"]
+
+
+def test_gzipped_members_and_json_paths(tmp_path):
+    np.save(array := io.BytesIO(), np.arange(3))
+    about = json.dumps({"speaker": {"name": "a"}}).encode()
+    pack(tmp_path / "0.tar", {"a.npy.gz": gzip.compress(array.getvalue()), "a.json": about, "b.npy": array.getvalue()})
+    found = same(tmp_path, {"x": sb.Array("npy"), "who": sb.Text("json:speaker.name")})
+    assert [(own["x"], own["who"]) for _, own in sorted(found.items())] == [([[0, 1, 2]], ["a"]), ([[0, 1, 2]], [None])]
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_short_epochs_reach_the_ends_of_shards_even_if_each_is_a_new_job(tmp_path, indexed):
+    sb.write(({"key": str(n), "x": np.ones(2)} for n in range(1500)), tmp_path)
+    if not indexed:
+        (tmp_path / ".00000.tar.sbindex").unlink()
+    seen = set()
+    for epoch in range(30):
+        dataset = sb.BatchDataset(tmp_path, max_cuts=64, stream=True, epoch_steps=4)
+        dataset.set_epoch(epoch)
+        seen |= {key for batch in dataset for key in batch["keys"]}
+    assert len(seen) > 1400
