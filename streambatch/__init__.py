@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from numpy import ma as _ma  # noqa: F401 (np.unique would import it)
+
 from streambatch import limits
 from streambatch.augment.transform import Example, Transform
 from streambatch.augment.waveform import Speed, Volume
@@ -20,6 +22,7 @@ from streambatch.plan import schedule as _schedule  # noqa: F401
 from streambatch.plan.chunking import Chunking, RandomCrop
 from streambatch.plan.limits import Limit
 from streambatch.plan.packing import Packing
+from streambatch.read import copying as _copying  # noqa: F401
 
 __version__ = "0.1.0"
 

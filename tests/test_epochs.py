@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import time
 from itertools import islice
 
@@ -267,3 +268,10 @@ def test_examples_with_no_key_are_shared_out_whatever_they_hold():
 
     batches = sb.Loader(sb.BatchDataset(noisy, max_cuts=8), num_workers=2)
     assert sorted(n for batch in batches for n in batch["n"].tolist()) == list(range(100))
+
+
+def test_a_loader_pickles_with_its_position(tmp_path):
+    sb.write(({"x": np.ones(2)} for _ in range(9)), tmp_path)
+    loader = sb.Loader(sb.BatchDataset(tmp_path, max_cuts=2))
+    list(loader)
+    assert pickle.loads(pickle.dumps(loader)).state_dict() == loader.state_dict()

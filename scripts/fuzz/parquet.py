@@ -1,4 +1,4 @@
-"""Parquet pages: indexes every column of a file, and loads its extents."""
+"""Parquet footers and pages: indexes every column of a file, and loads its extents."""
 
 import io
 import tempfile
@@ -27,16 +27,7 @@ def seeds():
                 yield out.getvalue()
 
 
-def _footer(data):
-    return data[-8 - int.from_bytes(data[-8:-4], "little") :]
-
-
-_FOOTERS = {_footer(seed) for seed in seeds()}
-
-
 def parse(data):
-    if _footer(data) not in _FOOTERS:  # pyarrow parses the footer, and aborts the process on some damaged ones.
-        return
     with tempfile.NamedTemporaryFile(suffix=".parquet") as file:
         file.write(data)
         file.flush()

@@ -7,9 +7,9 @@ import tarfile
 import numpy as np
 
 from streambatch.errors import Error
+from streambatch.formats.member_names import NameRule
 from streambatch.formats.tar.headers import BLOCK
-from streambatch.formats.tar.names import NameRule
-from streambatch.formats.tar.shard import TarShard, foreign_names, piped_records
+from streambatch.formats.tar.shard import TarShard, piped_records
 from streambatch.formats.tar.writer import write_tar
 from streambatch.formats.writing import Notes
 from streambatch.storage.files import File
@@ -67,5 +67,5 @@ def parse(data):
             records[0].origin.shard(records)
     file = InMemory(data)
     file.version = str(hash(data))  # Names its inflated copy.
-    rule = NameRule.judged(foreign_names(file, Storage()))
+    rule = NameRule.judged(TarShard.member_names(file, Storage(), first_only=False))
     TarShard.scan(file, Storage(), rule).verify_structure()

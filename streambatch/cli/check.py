@@ -21,7 +21,7 @@ from streambatch.errors import ExampleError, ShardError
 from streambatch.fields.base import Field
 from streambatch.fields.infer import infer_fields
 from streambatch.formats.locations import find_shards
-from streambatch.formats.tar.names import NameRule
+from streambatch.formats.member_names import NameRule
 from streambatch.storage.cores import usable_cores
 from streambatch.storage.files import File
 from streambatch.storage.progress import Progress

@@ -17,7 +17,7 @@ from streambatch.corpus.indexing import write_index
 from streambatch.corpus.naming import naming_of
 from streambatch.corpus.sections import INDEX_VERSION
 from streambatch.formats.locations import find_shards, index_location
-from streambatch.formats.tar.names import NameRule
+from streambatch.formats.member_names import NameRule
 from streambatch.storage.files import File
 from streambatch.storage.progress import Progress
 from streambatch.storage.settings import Storage

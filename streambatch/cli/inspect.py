@@ -45,7 +45,7 @@ def _first_keys(corpus: Corpus) -> list[str]:
 
 
 def _one_example(corpus: Corpus, key: str) -> dict[str, Any]:
-    example = corpus.example_of(key)
+    example = next(corpus.examples_of(key), None)
     if example is None:
         raise OptionError(f"No example has the key {key!r}. The first keys are {_first_keys(corpus)}.")
     values = {name: _value(corpus, name, example) for name in corpus.fields}

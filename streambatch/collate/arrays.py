@@ -11,8 +11,9 @@ from torch import Tensor
 from streambatch.arrays import AnyArray
 from streambatch.errors import OptionError, one_of
 from streambatch.fields.array import DType, parse_dtype
+from streambatch.fields.base import PadSide
 from streambatch.fields.mel import LOG_EPSILON
-from streambatch.read.pad import Side, pad
+from streambatch.read.pad import pad
 
 Item = Tensor | ArrayLike
 AudioItem = Item | Callable[[], Item | None] | None
@@ -91,7 +92,7 @@ def collate_vectors(
 
 
 def collate_matrices(
-    tensors: Iterable[Item], padding_value: float = 0, matching_shapes: bool = False, pad_direction: Side = "right"
+    tensors: Iterable[Item], padding_value: float = 0, matching_shapes: bool = False, pad_direction: PadSide = "right"
 ) -> Tensor:
     """(T, F) items as (B, T, F), in their own type.
 
@@ -108,7 +109,7 @@ def collate_matrices(
 
 
 def collate_features(
-    features: Iterable[Item], pad_direction: Side = "right", features_dtype: DType | None = None
+    features: Iterable[Item], pad_direction: PadSide = "right", features_dtype: DType | None = None
 ) -> tuple[Tensor, Tensor]:
     """(T, F) log energies as (B, T, F), padded with ln(1e-10), and their lengths.
 
@@ -133,7 +134,7 @@ def _with_equal_channels(arrays: list[AnyArray], silence: float) -> list[AnyArra
     return filled
 
 
-def collate_multi_channel_features(features: Iterable[Item], pad_direction: Side = "right") -> tuple[Tensor, Tensor]:
+def collate_multi_channel_features(features: Iterable[Item], pad_direction: PadSide = "right") -> tuple[Tensor, Tensor]:
     """(C, T, F) log energies as (B, C, T, F), and their lengths. Missing channels are silent.
 
     Args:
@@ -162,7 +163,7 @@ def _loaded(audio: Iterable[AudioItem], *, fault_tolerant: bool) -> dict[int, It
     return loaded
 
 
-def _pad_audio(items: Iterable[Item], side: Side, mono_downmix: bool | None) -> Padded:
+def _pad_audio(items: Iterable[Item], side: PadSide, mono_downmix: bool | None) -> Padded:
     arrays = [np.atleast_2d(array) for array in as_arrays(items, {1: "(T,)", 2: "(C, T)"})]
     if mono_downmix is None:
         channels = sorted(set(map(len, arrays)))
@@ -178,7 +179,7 @@ def _pad_audio(items: Iterable[Item], side: Side, mono_downmix: bool | None) -> 
 @overload
 def collate_audio(
     audio: Iterable[AudioItem],
-    pad_direction: Side = "right",
+    pad_direction: PadSide = "right",
     *,
     mono_downmix: bool | None = None,
     fault_tolerant: Literal[False] = False,
@@ -188,7 +189,7 @@ def collate_audio(
 @overload
 def collate_audio(
     audio: Iterable[AudioItem],
-    pad_direction: Side = "right",
+    pad_direction: PadSide = "right",
     *,
     mono_downmix: bool | None = None,
     fault_tolerant: Literal[True],
@@ -197,7 +198,7 @@ def collate_audio(
 
 def collate_audio(
     audio: Iterable[AudioItem],
-    pad_direction: Side = "right",
+    pad_direction: PadSide = "right",
     *,
     mono_downmix: bool | None = None,
     fault_tolerant: bool = False,
@@ -228,7 +229,7 @@ def collate_images(images: Iterable[Item]) -> Tensor:
 
 
 def collate_video(
-    videos: Iterable[Item], audio: Iterable[AudioItem] | None = None, pad_direction: Side = "right"
+    videos: Iterable[Item], audio: Iterable[AudioItem] | None = None, pad_direction: PadSide = "right"
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """(T, C, H, W) items as (B, T, C, H, W) with lengths, then their audio as (B, C, T) with lengths, or two Nones.
 
@@ -245,7 +246,7 @@ def collate_video(
 
 
 def collate_custom_field(
-    values: Iterable[Item], temporal_dim: int | None = None, pad_value: float = 0, pad_direction: Side = "right"
+    values: Iterable[Item], temporal_dim: int | None = None, pad_value: float = 0, pad_direction: PadSide = "right"
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Numbers or arrays of one shape, stacked. With `temporal_dim`, a padded batch (integers as int64) and lengths.
 

@@ -20,9 +20,9 @@ from streambatch.formats.locations import (
     find_companion,
     index_location,
 )
+from streambatch.formats.member_names import NameRule
 from streambatch.formats.opening import is_shard_name
 from streambatch.formats.own import SHARD_VERSION
-from streambatch.formats.tar.names import NameRule
 from streambatch.storage.files import LocalFile, Location, is_url, public_name
 from streambatch.storage.remote import retrying
 from streambatch.storage.settings import Storage, digest, is_partial, replacing

@@ -15,7 +15,7 @@ from streambatch.corpus.soundness import check_index, is_count, is_text, require
 from streambatch.errors import ShardError
 from streambatch.formats.arrow import pick
 from streambatch.formats.locations import find_companion, index_location
-from streambatch.formats.tar.names import NameRule, labels_of
+from streambatch.formats.member_names import NameRule, labels_of
 from streambatch.storage.files import File
 from streambatch.storage.identity import SMALL_BYTES, ends_hash, is_sealed, sampled_hash, whole_hash
 from streambatch.storage.settings import Storage

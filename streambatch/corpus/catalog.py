@@ -1,5 +1,6 @@
 """Some fields of a set of shards, with the examples numbered through the shards in order."""
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ from streambatch.fields.base import Field
 from streambatch.fields.binding import unknown_field
 from streambatch.fields.values import Text, Value
 from streambatch.formats.kinds import Kind
+from streambatch.formats.refs import Refs
 from streambatch.plan.integers import run_edges
 from streambatch.plan.rows import slices
 from streambatch.storage.settings import digest
@@ -42,11 +44,11 @@ class _InShard(NamedTuple):
 class _MappedLengths(np.ndarray[Any, Any]):
     """Pickles as a reference, so that spawned workers map the summary and do not each get a copy."""
 
-    origin: tuple["Catalog", str] | None = None
+    owner: tuple["Catalog", str] | None = None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.origin:
-            return Catalog.lengths, self.origin
+        if self.owner:
+            return Catalog.lengths, self.owner
         return np.asarray(self).__reduce_ex__(protocol)
 
 
@@ -55,6 +57,8 @@ def _key_hash(key: str) -> int:
 
 
 class Catalog:
+    """One source's shards under some fields. Its summary is there from the start, and indexes open on demand."""
+
     def __init__(self, shards: Shards, fields: Mapping[str, Field], key: str | None, blocks: BlockSize) -> None:
         self.shards = shards
         self.fields = dict(fields)
@@ -126,7 +130,7 @@ class Catalog:
 
     def lengths(self, name: str) -> Ints:
         lengths: _MappedLengths = self.summary.lengths[name].each.view(_MappedLengths)
-        lengths.origin = (self, name)
+        lengths.owner = (self, name)
         return lengths
 
     def _refuse_other_index(self, number: int, index: ShardIndex) -> None:
@@ -175,8 +179,10 @@ class Catalog:
                 continue
             found = index.keys(rows, self._key)
             if None in found:
-                numbers = self.shards.example_numbers(number, rows, examples[places]).tolist()
-                found = [own if key is None else key for key, own in zip(found, numbers, strict=True)]
+                lacking = [at for at, key in enumerate(found) if key is None]
+                numbers = self.shards.example_numbers(number, rows[lacking], examples[places[lacking]])
+                for at, counted in zip(lacking, numbers.tolist(), strict=True):
+                    found[at] = counted
             keys += map(str, found) if self._key or index.shard.listing.keys.null_count else found
         return keys
 
@@ -192,18 +198,17 @@ class Catalog:
     def _by_key(self) -> Ints:
         return remembered_array(self.shards.storage, "keys", self.identity, self._hashed_keys)
 
-    def example_of(self, key: str) -> int | None:
-        """The first example with this key. The first call on a machine reads all keys, and later ones only this."""
+    def examples_of(self, key: str) -> list[int]:
+        """Those with this key. The first call on a machine reads all keys, and later ones only this."""
         hashes, examples = self._by_key
         wanted = _key_hash(key)
         alike = examples[np.searchsorted(hashes, wanted) : np.searchsorted(hashes, wanted, "right")]
-        keys = self.keys(alike)
-        return int(alike[keys.index(key)]) if key in keys else None
+        return [example for example, found in zip(alike.tolist(), self.keys(alike), strict=True) if found == key]
 
     def describe(self, example: int) -> str:
         examples = np.array([example])
         ((number, rows, _),) = self._by_shard(examples)
-        return f"{self.shards.origin(number, int(rows[0]))}: example {self.keys(examples)[0]!r}"
+        return f"{self.shards.shard_name(number, int(rows[0]))}: example {self.keys(examples)[0]!r}"
 
     def complaint(self, example: int) -> str:
         """Why an unusable example is so."""
@@ -213,20 +218,27 @@ class Catalog:
         return next(filter(None, complaints))
 
 
+class _SmallValues(NamedTuple):
+    values: list[Any]
+    kind: Kind | None = None
+    are_typed_numbers: bool = False  # Whether a table's schema says so.
+
+
+def _small_values_in(refs: Refs, field: Field) -> _SmallValues:
+    if refs.copies:
+        return _SmallValues(refs.copies.at(np.arange(len(refs))), refs.copies.kind, refs.copies.are_numbers)
+    if refs.forms:
+        raise NoColumnError(f"{field.stored!r} holds payload, not metadata. Filter by a field's length instead.")
+    return _SmallValues([None] * len(refs))
+
+
 def small_values(shards: Shards, field: Field) -> list[Any]:
     """Every example's value of a field that indexes hold themselves, for filters and groups."""
-
-    def read(number: int) -> tuple[list[Any], Kind | None]:
-        refs = shards.index(number, [field]).refs[field]
-        if refs.copies:
-            return refs.copies.at(np.arange(len(refs))), refs.copies.kind
-        if refs.forms:
-            raise NoColumnError(f"{field.stored!r} holds payload, not metadata. Filter by a field's length instead.")
-        return [None] * len(refs), None
-
-    by_shard = list(shards.each(read))
-    values = [value for own, _ in by_shard for value in own]
-    if all(kind != "number" for _, kind in by_shard):
+    by_shard = list(shards.each(lambda number: _small_values_in(shards.index(number, [field]).refs[field], field)))
+    values = [value for shard in by_shard for value in shard.values]
+    if any(shard.are_typed_numbers for shard in by_shard) and all(value is None for value in values):
+        return [math.nan] * len(values)
+    if all(shard.kind != "number" for shard in by_shard):
         return values
     # The column has the type that batches have.
     if isinstance(field, Text) or str in map(type, values):

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from streambatch.corpus.table import IndexTable
 from streambatch.corpus.values import Pick, Values
 from streambatch.errors import OptionError
 from streambatch.fields.base import Field, SequenceField, mixed_forms
-from streambatch.fields.entries import ABSENT, NO_NUMBER, Entry, form_of
+from streambatch.fields.entries import ABSENT, NO_NUMBER, EntryType, form_of
 from streambatch.formats.locations import find_shards
 from streambatch.formats.refs import NO_FORM, Form
 from streambatch.plan.integers import edges_of
@@ -40,6 +40,14 @@ class SourceMarks(NamedTuple):
     seekable: str
     keep: str | None
     groups: str | None
+
+
+@dataclass(frozen=True)
+class Precedent:
+    """The types that earlier examples of a stream have settled."""
+
+    entries: Mapping[str, EntryType]
+    are_text: Mapping[str, bool]  # For the columns that `where` and `group_by` have seen.
 
 
 class _InSource(NamedTuple):
@@ -103,12 +111,11 @@ def _common_fields(sources: Sequence[Joined]) -> dict[str, Field]:
 
 
 class Corpus:
-    """With no `selection`, even unreadable examples are kept."""
+    """All sources, filtered and numbered as one. With no `selection`, even unreadable examples are kept."""
 
     def __init__(
-        self, sources: Sequence[Joined], selection: Selection | None, earlier: Mapping[str, Entry] | None = None
+        self, sources: Sequence[Joined], selection: Selection | None, earlier: Precedent | None = None
     ) -> None:
-        """`earlier` are the entries that the start of a stream has settled."""
         if len({source.weight is None for source in sources}) > 1:
             raise OptionError("Some Sources have a weight and some have none. Give all of them one, or none.")
         self.sources = sources
@@ -119,12 +126,15 @@ class Corpus:
         self.sequences = {name: field for name, field in self.fields.items() if isinstance(field, SequenceField)}
         self.kept = [Kept(None, Counter()) for _ in sources]
         self._groups: Sequence[Ints | None] = [None] * len(sources)
+        tables = self.index_tables(earlier.are_text if earlier else {})
         if selection:
-            tables = self.index_tables()
             self.kept = [select(source, table, selection) for source, table in zip(sources, tables, strict=True)]
             if selection.group_by is not None:
                 self._groups = group_numbers(tables, selection.group_by)
-        self.entries = self._entries(earlier or {})  # The fields and tags whose type the kept examples settle.
+        # The fields and tags whose type the kept examples settle.
+        self.entries = self._entries(earlier.entries if earlier else {})
+        known = {name: entry for name, entry in self.entries.items() if entry.forms}
+        self.precedent = Precedent(known, tables[0].are_text)
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -133,15 +143,16 @@ class Corpus:
     def dropped(self) -> Counter[str]:
         return sum((kept.dropped for kept in self.kept), Counter())
 
-    def index_tables(self) -> list[IndexTable]:
-        return [IndexTable(source, next(iter(self.sequences), None)) for source in self.sources]
+    def index_tables(self, are_text: Mapping[str, bool] | None = None) -> list[IndexTable]:
+        lead = next(iter(self.sequences), None)
+        return [IndexTable(source, lead, are_text or {}) for source in self.sources]
 
     def _source_outputs(self, at: int, name: str) -> dict[Form, int]:
         keep = self.kept[at].mask
         forms, number = self.sources[at].outputs(name)
         found = {}
-        for own, form in enumerate(forms):
-            has_it = np.ones(1, bool) if number is None else number == own
+        for output, form in enumerate(forms):
+            has_it = np.ones(1, bool) if number is None else number == output
             if keep is not None:
                 has_it = has_it & keep
             if has_it.any():
@@ -170,18 +181,18 @@ class Corpus:
                 found.setdefault(NO_NUMBER, first)
         return found
 
-    def _entries(self, earlier: Mapping[str, Entry]) -> dict[str, Entry]:
+    def _entries(self, earlier: Mapping[str, EntryType]) -> dict[str, EntryType]:
         entries = {}
         for name in dict.fromkeys(name for source in self.sources for name in (*source.fields, *source.tags)):
             if not all(source.fields[name].settles_entry for source in self.sources if name in source.fields):
                 continue
             dtype = getattr(self.fields.get(name), "dtype", None)
             forms = self._entry_forms(name, lists=dtype is not None)
-            entries[name] = Entry(frozenset(forms), dtype)
+            entries[name] = EntryType(frozenset(forms), dtype)
             if name in earlier:
                 for form, example in forms.items():
                     earlier[name].refuse_other(name, form, self.describe(example))
-                entries[name] = Entry(earlier[name].forms.union(forms), dtype)
+                entries[name] = EntryType(earlier[name].forms.union(forms), dtype)
         return entries
 
     def output_of(self, name: str, example: int) -> Form:
@@ -279,13 +290,10 @@ class Corpus:
                 column += [source.tags.get(name)] * len(own)
         return tags
 
-    def example_of(self, key: str) -> int | None:
-        """The first example with this key."""
+    def examples_of(self, key: str) -> Iterator[int]:
+        """Those with this key, in order, whether they are kept or not."""
         for source, first in zip(self.sources, self.firsts.tolist(), strict=False):
-            example = source.main.example_of(key)
-            if example is not None:
-                return int(first + example)
-        return None
+            yield from (first + example for example in source.main.examples_of(key))
 
     def describe(self, example: int) -> str:
         ((source, own, _),) = self._by_source(np.array([example]))

@@ -1,6 +1,5 @@
 """The part of a stream that is in memory, as shards. So it is indexed, filtered and read as stored shards are."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -14,7 +13,7 @@ from streambatch.fields.base import Field, SequenceField
 from streambatch.fields.binding import bind, column_of, reading
 from streambatch.formats.listing import Listing
 from streambatch.formats.refs import Refs
-from streambatch.formats.shard import Record, Shard
+from streambatch.formats.shard import Record, Shard, by_origin
 from streambatch.storage.settings import Storage
 
 
@@ -43,7 +42,7 @@ class HeldShards(Shards):
         self, records: Sequence[Record], storage: Storage, sample: Sample | None, *, infers: bool, settled: bool
     ) -> None:
         """If it `infers` the fields, a sample decides them. Once they are `settled`, the records may lack some."""
-        self._records = [list(run) for _, run in itertools.groupby(records, lambda record: record.origin)]
+        self._records = by_origin(records)
         self.shards = [run[0].origin.shard(run) for run in self._records]
         self.files = [shard.file for shard in self.shards]
         self.storage = storage
@@ -84,9 +83,12 @@ class HeldShards(Shards):
         return True
 
     def example_numbers(self, number: int, rows: Ints, counted: Ints) -> Ints:
-        records = self._records[number]
-        first = self._sample.first_number(records[0].shard_name) if self._sample else 0
-        return np.array([first + records[row].row for row in rows.tolist()])
+        records = [self._records[number][row] for row in rows.tolist()]
+        if self._sample is None:
+            return np.array([record.row for record in records])
+        names = {record.shard_name for record in records}
+        firsts = {name: self._sample.first_number(name) for name in names}
+        return np.array([firsts[record.shard_name] + record.row for record in records])
 
-    def origin(self, number: int, row: int) -> str:
+    def shard_name(self, number: int, row: int) -> str:
         return self._records[number][row].shard_name

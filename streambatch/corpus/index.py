@@ -22,6 +22,8 @@ from streambatch.formats.shard import Shard
 
 @dataclass(frozen=True)
 class ShardIndex:
+    """A shard, with the refs of some fields."""
+
     shard: Shard
     refs: Mapping[Field, Refs]
     on_stale_length: Callable[[int], None] | None = None  # Is told the row whose cached length has proved wrong.
@@ -52,9 +54,7 @@ def _measure(field: Field, rate: float, ref: Ref) -> Measure:
     """`rate` is what the shard has noted for the column."""
     data = ref.opened(verified=False).data
     measure = Measure() if field.runs_own_code else measured(field, data)
-    if rate and not measure.form.rate:
-        return measure._replace(form=replace(measure.form, rate=rate))
-    return measure
+    return measure.or_at(rate)
 
 
 def _is_utf8(text: str) -> bool:

@@ -14,13 +14,13 @@ from streambatch.fields.base import Field
 from streambatch.fields.binding import column_of, reading
 from streambatch.fields.infer import infer_fields
 from streambatch.formats.listing import Listing
+from streambatch.formats.member_names import NameRule
 from streambatch.formats.opening import listed_shard, scan_shard
 from streambatch.formats.shard import Shard
-from streambatch.formats.tar.names import NameRule
 from streambatch.storage.files import File
 from streambatch.storage.settings import Storage
 
-_NO_ORIGIN = ""
+_NONE_BESIDE = ""
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class _Cached:
     """What the cache holds of a shard's index. It counts only beside the index that it was made beside."""
 
     path: Path
-    origin: str  # That index's checksum.
+    beside: str  # That index's checksum.
 
     def read(self) -> IndexFile:
         cached = read_cached(self.path)
-        return IndexFile(cached.named) if cached and cached.meta.get("origin") == self.origin else IndexFile()
+        return IndexFile(cached.named) if cached and cached.meta.get("origin") == self.beside else IndexFile()
 
     def write(self, index: IndexFile) -> None:
-        write_sections(self.path, Sections(index.sections, {"origin": self.origin}))
+        write_sections(self.path, Sections(index.sections, {"origin": self.beside}))
 
 
 def _opened(shard: Shard, stored: IndexFile, fields: Sequence[Field]) -> ShardIndex:
@@ -82,7 +82,7 @@ def open_index(
             return _opened(listed_shard(file, stored.listing, storage), stored, fields)
     beside = Beside.of(file, storage, check=verify or file.remote)
     if beside is None:
-        return _completed(file, storage, rule, fields, IndexFile(), _Cached(path, _NO_ORIGIN))
+        return _completed(file, storage, rule, fields, IndexFile(), _Cached(path, _NONE_BESIDE))
     if verify:
         beside.verify(rule, storage)
     cached = _Cached(path, beside.checksum)

@@ -56,10 +56,15 @@ class _Home(NamedTuple):
         """A column of its catalog, in the order of the source's examples."""
         if self.match is None:
             return column
-        return np.append(column, np.array(absent, column.dtype))[self.match]  # _UNMATCHED numbers the last.
+        ordered = np.full(len(self.match), absent, column.dtype)
+        matched = self.match != _UNMATCHED
+        ordered[matched] = column[self.match[matched]]
+        return ordered
 
 
 class Joined:
+    """A catalog of the source's own shards, and one for each side. Examples go by their numbers in the first."""
+
     def __init__(self, source: Source, shards: Shards, shared: Mapping[str, Field] | None, blocks: BlockSize) -> None:
         """`shared` are the dataset's fields."""
         self.weight = source.weight

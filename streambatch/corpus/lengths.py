@@ -90,7 +90,7 @@ def _behaviours(root: Path, corpus: str) -> list[Path]:
 
 
 class OwnLengths:
-    """The cached lengths of those fields of one corpus that run a user's code."""
+    """The cached lengths of those fields of one source that run a user's code."""
 
     def __init__(self, shards: Shards, fields: Sequence[SequenceField]) -> None:
         self._shards = shards

@@ -23,10 +23,7 @@ _UNREADABLE = "unreadable"  # In place of a message, which may hold an address o
 def _measure(field: SequenceField, ref: Ref) -> Measure:
     if ref.form.codec == RAW:  # A Parquet list, which is loaded by its stored form.
         return Measure(int(guarded(field.length, ref.contents())), ref.form)
-    measure = measured(field, ref.data)
-    if ref.form.rate and not measure.form.rate:
-        return measure._replace(form=replace(measure.form, rate=ref.form.rate))
-    return measure
+    return measured(field, ref.data).or_at(ref.form.rate)
 
 
 def measure_rows(unmeasured: ShardIndex, field: SequenceField, rows: Ints | None = None) -> Refs:

@@ -1,4 +1,4 @@
-"""Decides once for a corpus how the names of its tar members split into key and field."""
+"""Decides once for a source how the names of its tar members split into key and field."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,10 +11,9 @@ from streambatch.corpus.sections import Sections
 from streambatch.errors import OptionError, one_of
 from streambatch.formats.listing import Listing
 from streambatch.formats.locations import SAMPLED_SHARDS, find_companion, index_location, spread_over
+from streambatch.formats.member_names import DOTS, NameRule, labels_of, last_word
 from streambatch.formats.opening import format_of
 from streambatch.formats.parquet.columns import bytes_of
-from streambatch.formats.tar.names import DOTS, NameRule, labels_of, last_word
-from streambatch.formats.tar.shard import TarShard, foreign_names
 from streambatch.storage.files import File
 from streambatch.storage.settings import Storage, digest
 
@@ -30,7 +29,7 @@ def _judged(files: Sequence[File], storage: Storage, *, keep_splits: bool) -> Na
     def evidence(file: File) -> NameRule | list[str]:
         if keep_splits and (beside := Beside.of(file, storage)):
             return beside.rule or []
-        return foreign_names(file, storage) if format_of(file) is TarShard else []
+        return format_of(file).member_names(file, storage, first_only=False)
 
     with ThreadPoolExecutor(len(files)) as pool:
         found = list(pool.map(evidence, files))

@@ -1,4 +1,4 @@
-"""The shards of one corpus, before any field is chosen."""
+"""The shards of one source, before any field is chosen."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -73,7 +73,7 @@ class Shards(ABC):
         """What rows of a shard go by if they have no key. `counted` are their numbers among these shards."""
         return counted
 
-    def origin(self, number: int, row: int) -> str:
+    def shard_name(self, number: int, row: int) -> str:
         """The name of the shard that an example comes from."""
         return self.files[number].name
 

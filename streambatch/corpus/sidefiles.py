@@ -9,7 +9,7 @@ from streambatch.errors import OptionError, ShardError
 from streambatch.formats.dicts import plain_value
 from streambatch.formats.locations import file_name
 from streambatch.formats.names import KALDI_LABELS, SIDE_FILE_KEYS
-from streambatch.formats.opening import is_shard
+from streambatch.formats.opening import is_shard, is_shard_name
 from streambatch.formats.parquet.writer import write_parquet
 from streambatch.formats.textfiles import json_rows, keyed_lines, lines, table_rows
 from streambatch.formats.writing import Notes
@@ -17,7 +17,7 @@ from streambatch.storage.files import File, LocalFile
 from streambatch.storage.settings import Storage, replacing
 
 _DURATIONS = "utt2dur"
-_ARCHIVE_SUFFIXES = (".tar", ".tgz", ".bz2", ".xz", ".zst", ".zstd")
+_COMPRESSED = (".bz2", ".xz", ".zst", ".zstd")  # Side files may only be gzipped.
 
 
 def _plain_name(file: File) -> str:
@@ -25,7 +25,8 @@ def _plain_name(file: File) -> str:
 
 
 def is_side_file(file: File) -> bool:
-    return not _plain_name(file).endswith(_ARCHIVE_SUFFIXES) and not is_shard(file)
+    name = file_name(file.location)
+    return not (is_shard_name(name) or name.lower().endswith(_COMPRESSED) or is_shard(file))
 
 
 def _rttm(file: File, column: str) -> list[dict[str, Any]]:
@@ -75,14 +76,16 @@ def _rows(file: File, key: str | None, column: str | None) -> list[dict[str, Any
     return _kaldi(file, column)
 
 
-class SideFile(LocalFile):
+class _SideFile(LocalFile):
     """A cached shard that messages call by the name of the text it came from."""
 
-    origin = ""
+    def __init__(self, shard: LocalFile, text_name: str) -> None:
+        vars(self).update(vars(shard))
+        self._text_name = text_name
 
     @property
     def name(self) -> str:
-        return self.origin
+        return self._text_name
 
 
 def as_shard(file: File, storage: Storage, key: str | None, column: str | None) -> File:
@@ -93,6 +96,4 @@ def as_shard(file: File, storage: Storage, key: str | None, column: str | None) 
             with replacing(path) as out:
                 plain = ((row.pop("key"), {name: plain_value(value) for name, value in row.items()}) for row in rows)
                 write_parquet(out, plain, Notes())
-    shard = SideFile.at(str(path))
-    shard.origin = file.name
-    return shard
+    return _SideFile(LocalFile.at(str(path)), file.name)

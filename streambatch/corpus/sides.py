@@ -1,4 +1,4 @@
-"""The files that are joined to a corpus: what their columns are called, and which of them serves each field."""
+"""The files that are joined to a source: what their columns are called, and which of them serves each field."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -82,7 +82,7 @@ class Bound(NamedTuple):
     """A field with its stored name settled, and where it is read from."""
 
     field: Field
-    side: Side | None = None  # None for the corpus's own shards.
+    side: Side | None = None  # None for the source's own shards.
 
 
 class Binder:

@@ -1,9 +1,9 @@
-"""A corpus as the user describes it."""
+"""A source as the user describes it."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import IO, Literal, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from streambatch.fields.base import Field
 from streambatch.fields.binding import check_fields, reading, with_options_of
 from streambatch.fields.infer import is_batch_entry
 from streambatch.fields.values import Value
-from streambatch.formats.tar.names import DOTS
+from streambatch.formats.member_names import DOTS, Dots
 from streambatch.storage.files import Locations
 
 Stream = Iterable[Mapping[str, object]] | Callable[[], Iterable[Mapping[str, object]]] | IO[bytes]
@@ -61,7 +61,7 @@ class Source:
     where: Where | None = None
     join: Join | None = None
     key: str | None = None
-    dots: Literal["auto", "field", "key"] = "auto"
+    dots: Dots = "auto"
 
     def __post_init__(self) -> None:
         if self.weight is not None:

@@ -16,7 +16,7 @@ from streambatch.fields.audio import Audio
 from streambatch.fields.base import Field, SequenceField
 from streambatch.fields.entries import ABSENT
 from streambatch.formats.parquet.columns import bytes_of
-from streambatch.formats.refs import BROKEN, MISSING, Form, Refs, by_form
+from streambatch.formats.refs import BROKEN, MISSING, Form, Refs, by_form, renumbered
 from streambatch.plan.integers import edges_of
 from streambatch.plan.rows import BLOCK_BYTES
 from streambatch.storage.files import File
@@ -59,6 +59,8 @@ class Blocks(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
+    """All that planning needs to know of a catalog's shards."""
+
     firsts: Ints  # The first example of each shard, and the end.
     marks: Ints  # Each shard's `shard_mark`.
     unusable: Ints  # The examples that the indexes know to be unreadable.
@@ -85,7 +87,7 @@ class Summary:
     @staticmethod
     def load(saved: Sections) -> "Summary":
         columns = saved.named["corpus"].columns
-        of_field = {name.removeprefix("field:"): own for name, own in saved.named.items() if name != "corpus"}
+        of_field = {name.removeprefix("field:"): section for name, section in saved.named.items() if name != "corpus"}
         outputs = {}
         for name, section in of_field.items():
             number = section.columns["output"]
@@ -104,6 +106,15 @@ class Summary:
         )
 
 
+class _ShardOutputs(NamedTuple):
+    forms: Sequence[Form]  # They may repeat.
+    number: Ints  # Each example's, or only one if all are equal.
+
+    @staticmethod
+    def of(forms: Sequence[Form], number: Ints) -> "_ShardOutputs":
+        return _ShardOutputs(forms, number[:1].copy() if (number == number[:1]).all() else number)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ShardSummary:
     count: int
@@ -111,10 +122,10 @@ class ShardSummary:
     unusable: Ints
     blocks: Blocks
     lengths: dict[str, Ints]
-    outputs: dict[str, tuple[Sequence[Form], Ints]]  # The numbers are only one, if all are equal.
+    outputs: dict[str, _ShardOutputs]
     keys_hash: bytes
     found: set[str]
-    inflated_bytes: int
+    unpacked_size: int
     words: Words
 
 
@@ -122,8 +133,8 @@ def shard_mark(index: ShardIndex, fields: Iterable[Field]) -> int:
     """Differs between two indexes of a shard that a summary cannot both come from."""
     keys, _ = bytes_of(index.shard.listing.keys)
     hasher = xxhash.xxh3_64(keys)
-    for own in fields:
-        hasher.update(index.refs[own].length.astype(np.int64).data)
+    for field in fields:
+        hasher.update(index.refs[field].length.astype(np.int64).data)
     return hasher.intdigest()
 
 
@@ -139,66 +150,61 @@ def _block_starts(size: Ints, target: int, groups: Sequence[int], extent_bytes: 
         allowed = allowed[may_start]
         if not may_start.all():
             unit //= _EXTENTS_IN_A_BLOCK
-    # A block starts at each multiple of the unit. One example that spans several is a block of its own.
+    # A block starts at each multiple of the unit. One example that spans several is a block of its field.
     passes_a_multiple = np.diff(ends[allowed] // unit, prepend=-1) > 0
     return allowed[passes_a_multiple | (size[allowed] > 2 * unit)]
 
 
-def _held_bytes(own: Field, refs: Refs, lengths: Ints | None, blocks: BlockSize) -> Ints:
+def _held_bytes(field: Field, refs: Refs, lengths: Ints | None, blocks: BlockSize) -> Ints:
     """What each example's value takes in the buffer. Chunks wait there decoded."""
     size = refs.size.astype(np.int64)
-    if lengths is None or not blocks.decoded or not isinstance(own, SequenceField):
+    if lengths is None or not blocks.decoded or not isinstance(field, SequenceField):
         return size
-    if all(map(own.copies, refs.forms)) and not refs.has_gzip and not refs.paths:
+    if all(map(field.copies, refs.forms)) and not refs.has_gzip and not refs.paths:
         return size
-    decoded = map(own.waveform if isinstance(own, Audio) else own.output, refs.forms)
+    decoded = map(field.waveform if isinstance(field, Audio) else field.output, refs.forms)
     frame_bytes: Ints = by_form([form.frame_bytes for form in decoded], refs.form, 0)
     return np.asarray(np.maximum(size, lengths * frame_bytes))
 
 
-def _seeks(own: Field, refs: Refs) -> bool:
-    if refs.copies or not isinstance(own, SequenceField):
+def _seeks(field: Field, refs: Refs) -> bool:
+    if refs.copies or not isinstance(field, SequenceField):
         return True
-    return all(map(own.seeks, refs.forms)) and not refs.has_gzip
+    return all(map(field.seeks, refs.forms)) and not refs.has_gzip
 
 
 def _blocks(index: ShardIndex, fields: Mapping[str, Field], lengths: Mapping[str, Ints], wanted: BlockSize) -> Blocks:
     size = np.zeros(len(index), np.int64)
-    for name, own in fields.items():
-        size += _held_bytes(own, index.refs[own], lengths.get(name), wanted)
+    for name, field in fields.items():
+        size += _held_bytes(field, index.refs[field], lengths.get(name), wanted)
     size = np.maximum(size, _LEAST_EXAMPLE_BYTES)
-    extent_bytes = max((extent.size for own in fields.values() for extent in index.refs[own].extents), default=0)
+    extent_bytes = max((extent.size for field in fields.values() for extent in index.refs[field].extents), default=0)
     starts = _block_starts(size, wanted.target, index.shard.listing.groups or (), extent_bytes)
-    seekable = all(_seeks(own, index.refs[own]) for own in fields.values())
+    seekable = all(_seeks(field, index.refs[field]) for field in fields.values())
     seekable = seekable and extent_bytes * len(index) <= size.sum()
     return Blocks(starts, np.add.reduceat(size, starts) if len(index) else size, np.full(len(starts), seekable))
 
 
-def _entry_outputs(own: Field, refs: Refs) -> tuple[Sequence[Form], Ints]:
-    number, forms = own.entry_forms(refs)
+def _entry_outputs(field: Field, refs: Refs) -> _ShardOutputs:
+    number, forms = field.entry_forms(refs)
     number = np.where(refs.form == MISSING, len(forms), number)
-    return [*forms, ABSENT], np.where(refs.form == BROKEN, NO_OUTPUT, number)
-
-
-def _shortened(number: Ints) -> Ints:
-    return number[:1].copy() if (number == number[:1]).all() else number
+    return _ShardOutputs.of([*forms, ABSENT], np.where(refs.form == BROKEN, NO_OUTPUT, number))
 
 
 def summarise_shard(index: ShardIndex, fields: Mapping[str, Field], blocks: BlockSize) -> ShardSummary:
     unusable = np.zeros(len(index), bool)
     lengths: dict[str, Ints] = {}
-    outputs: dict[str, tuple[Sequence[Form], Ints]] = {}
-    for name, own in fields.items():
-        refs = index.refs[own]
-        unusable |= refs.unusable(optional=own.optional)
-        if isinstance(own, SequenceField):
-            length = own.lengths(refs.length, refs.form, refs.forms)
+    outputs = {}
+    for name, field in fields.items():
+        refs = index.refs[field]
+        unusable |= refs.unusable(optional=field.optional)
+        if isinstance(field, SequenceField):
+            length = field.lengths(refs.length, refs.form, refs.forms)
             lengths[name] = length.astype(np.int32 if length.max(initial=0) < 2**31 else np.int64)
             number = np.where((length > 0) & (refs.form >= 0), refs.form, NO_OUTPUT)
-            outputs[name] = (list(map(own.output, refs.forms)), _shortened(number))
-        elif own.settles_entry:
-            forms, number = _entry_outputs(own, refs)
-            outputs[name] = (forms, _shortened(number))
+            outputs[name] = _ShardOutputs.of(list(map(field.output, refs.forms)), number)
+        elif field.settles_entry:
+            outputs[name] = _entry_outputs(field, refs)
     listing = index.shard.listing
     keys, key_edges = bytes_of(listing.keys)
     return ShardSummary(
@@ -209,8 +215,8 @@ def summarise_shard(index: ShardIndex, fields: Mapping[str, Field], blocks: Bloc
         lengths=lengths,
         outputs=outputs,
         keys_hash=xxhash.xxh3_64_digest(keys) + xxhash.xxh3_64_digest(key_edges.data),
-        found={name for name, own in fields.items() if index.refs[own].found},
-        inflated_bytes=listing.unpacked_size or 0,
+        found={name for name, field in fields.items() if index.refs[field].found},
+        unpacked_size=listing.unpacked_size or 0,
         words=Words.of(listing),
     )
 
@@ -221,9 +227,9 @@ def _joined_outputs(shards: Sequence[ShardSummary], name: str) -> Outputs:
     for shard in shards:
         forms, number = shard.outputs[name]
         used = np.unique(number[number != NO_OUTPUT]).tolist()
-        table = np.full(len(forms) + 1, NO_OUTPUT, np.int32)  # NO_OUTPUT itself numbers the last.
+        table = np.full(len(forms), NO_OUTPUT)
         table[used] = [distinct.setdefault(forms[at], len(distinct)) for at in used]
-        numbers.append(np.broadcast_to(table[number], shard.count))
+        numbers.append(np.broadcast_to(renumbered(table.tolist(), number).astype(np.int32), shard.count))
     return Outputs(list(distinct), np.concatenate(numbers) if len(distinct) > 1 else None)
 
 
@@ -238,8 +244,8 @@ def _as_one_block(shard: ShardSummary) -> ShardSummary:
 
 
 def _joined_blocks(shards: Sequence[ShardSummary], firsts: Ints) -> Blocks:
-    if sum(shard.inflated_bytes for shard in shards) > _SHUFFLED_ARCHIVE_BYTES:
-        shards = [_as_one_block(shard) if shard.inflated_bytes and shard.count else shard for shard in shards]
+    if sum(shard.unpacked_size for shard in shards) > _SHUFFLED_ARCHIVE_BYTES:
+        shards = [_as_one_block(shard) if shard.unpacked_size and shard.count else shard for shard in shards]
     starts = np.concatenate([shard.blocks.starts + first for shard, first in zip(shards, firsts, strict=False)])
     sizes = np.concatenate([shard.blocks.sizes for shard in shards])
     seekable = np.concatenate([shard.blocks.seekable for shard in shards])

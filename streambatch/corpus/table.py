@@ -8,7 +8,7 @@ import numpy as np
 
 from streambatch.arrays import AnyArray, Floats, Ints, Mask
 from streambatch.corpus.joined import Joined
-from streambatch.errors import NoColumnError, choices
+from streambatch.errors import NoColumnError, OptionError, choices
 from streambatch.formats.refs import NO_FORM, Form
 from streambatch.plan.rows import Axis
 
@@ -58,7 +58,9 @@ class IndexTable(Mapping[str, AnyArray]):
     each sequence field `<name>_lens` (or just `<name>`), `<name>_rate` and `<name>_channels`.
     """
 
-    def __init__(self, source: Joined, lead: str | None) -> None:
+    def __init__(self, source: Joined, lead: str | None, are_text: Mapping[str, bool]) -> None:
+        """`are_text` says what the earlier examples of a stream had in some columns."""
+        self.are_text = dict(are_text)
         self._source = source
         self._lead = lead
         self._columns: dict[str, AnyArray] = {}
@@ -119,4 +121,18 @@ class IndexTable(Mapping[str, AnyArray]):
         values = source.metadata(name)
         if values is None:
             raise NoColumnError(f"{source.name} has no column {name!r} to filter or group by. {choices(name, self)}")
-        return _as_column(values)
+        return self._as_before(name, values)
+
+    def _as_before(self, name: str, values: list[Any]) -> AnyArray:
+        was_text = self.are_text.get(name)
+        if was_text is False and all(value is None for value in values):
+            return np.full(len(values), np.nan)
+        column = _as_column(values)
+        if column.dtype != object:
+            self.are_text[name] = isinstance(column, _TextColumn)
+            if was_text not in (None, self.are_text[name]):
+                raise OptionError(
+                    f"{name!r} is text or missing in one part of the stream, and numbers in another, so filters would "
+                    "judge them differently. Read the shards with an index, or store it alike."
+                )
+        return column

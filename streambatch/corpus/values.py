@@ -12,13 +12,13 @@ from streambatch.corpus.index import ShardIndex
 from streambatch.errors import ExampleError
 from streambatch.fields.base import Field, measured
 from streambatch.fields.codecs import FLAC
-from streambatch.formats.refs import BROKEN, MISSING, RAW, Form, Ref, Refs
+from streambatch.formats.refs import BROKEN, MISSING, RAW, Form, Ref, Refs, renumbered
 from streambatch.plan.integers import stable_order
 from streambatch.storage.buffer import Buffer, Need
 from streambatch.storage.checksums import NO_CHECKSUM, is_intact
 from streambatch.storage.files import Blob, LocalFile, Ranges
 
-Sources = Sequence[Ranges]  # What to read the values of each shard from.
+ShardRanges = Sequence[Ranges]  # What to read the values of each shard from.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Pick:
 
 
 class Variant(NamedTuple):
-    """A way in which values are stored, with the field that reads them. Each corpus of a mix has its own fields."""
+    """A way in which values are stored, with the field that reads them. Each source of a mix has its own fields."""
 
     field: Field
     form: Form
@@ -58,8 +58,7 @@ class Values:
         variants: dict[Variant, int] = {}
         for number, pick in enumerate(self.picks):
             table = [variants.setdefault(Variant(pick.field, form), len(variants)) for form in pick.refs.forms]
-            # BROKEN and MISSING are negative, so they count from the end.
-            self.variant[pick.places] = np.array([*table, BROKEN, MISSING])[pick.refs.form[pick.rows]]
+            self.variant[pick.places] = renumbered(table, pick.refs.form[pick.rows])
             self.shard[pick.places] = number
             self._take(pick)
         self.variants = list(variants)
@@ -116,7 +115,7 @@ class Values:
         pick = self.picks[self.shard[place]]
         return pick, int(pick.rows[pick.places == place][0])
 
-    def ref(self, place: int, sources: Sources, *, verified: bool = True) -> Ref | None:
+    def ref(self, place: int, ranges: ShardRanges, *, verified: bool = True) -> Ref | None:
         """An example's value, ready to be decoded, or None if it has none. Only a whole value can be verified."""
         variant = self.variant.item(place)
         if variant == MISSING:
@@ -129,27 +128,26 @@ class Values:
         shard = self.shard.item(place)
         if self.picks[shard].refs.copies:
             return Ref(self._copies.get(place), length, form)
-        blob = Blob(sources[shard], self.offset.item(place), self.size.item(place))
-        ref = Ref(
-            blob, length, form, self.skip.item(place), blob.offset, self.checksum.item(place), self.gzip.item(place)
-        )
+        blob = Blob(ranges[shard], self.offset.item(place), self.size.item(place))
+        checksum = self.checksum.item(place)
+        ref = Ref(blob, length, form, self.skip.item(place), checksum=checksum, gzip=self.gzip.item(place))
         if place in self.paths:
             return _in_named_file(ref, self.paths[place], field)
         return ref.opened(verified=verified)
 
-    def load(self, place: int, sources: Sources) -> Any:
+    def load(self, place: int, ranges: ShardRanges) -> Any:
         """An example's decoded value, or its field's default."""
-        ref = self.ref(place, sources)
+        ref = self.ref(place, ranges)
         if ref is None:
             return self._copies.get(place)
         return self.variants[self.variant.item(place)].field.load(ref)
 
-    def damaged(self, places: Ints, sources: Sources) -> Iterator[int]:
+    def damaged(self, places: Ints, ranges: ShardRanges) -> Iterator[int]:
         """Which of these values do not match their checksums, by their number in `places`."""
         columns = (self.shard, self.offset, self.size, self.checksum)
         values = zip(*(column[places].tolist() for column in columns), strict=True)
         for at, (shard, offset, size, checksum) in enumerate(values):
-            if checksum != NO_CHECKSUM and not is_intact(checksum, sources[shard].read(offset, size)):
+            if checksum != NO_CHECKSUM and not is_intact(checksum, ranges[shard].read(offset, size)):
                 yield at
 
     def report_stale_length(self, place: int) -> None:
@@ -180,10 +178,10 @@ def each_ref(pick: Pick, *, verified: bool) -> Iterator[Ref | ExampleError | Non
     values = Values([replace(pick, places=turns)], len(turns))
     needs = values.needs(turns, turns)
     buffer = Buffer(needs)
-    sources = buffer.sources(needs)
+    ranges = buffer.ranges(needs)
     for turn in turns.tolist():
         try:
-            yield values.ref(turn, sources, verified=verified)
+            yield values.ref(turn, ranges, verified=verified)
         except ExampleError as error:
             yield error
         buffer.finish(turn)

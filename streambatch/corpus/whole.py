@@ -20,7 +20,7 @@ def read_span(pick: Pick, start: int, count: int, *, verified: bool) -> AnyArray
     values = Values([pick], 1)
     zero = np.zeros(1, np.int64)
     needs = values.needs(zero, turn=zero, low=zero, high=zero)
-    ref = values.ref(0, Buffer(needs).sources(needs), verified=verified)
+    ref = values.ref(0, Buffer(needs).ranges(needs), verified=verified)
     assert ref is not None and isinstance(pick.field, SequenceField)
     return read_frames(pick.field, ref, start, count)
 

@@ -99,6 +99,10 @@ class Audio(SequenceField):
         count = len(self.channels) if isinstance(self.channels, tuple) else self.channels or held
         return Form("", "<f4", (count,) if count > 1 else (), self.rate or form.rate)
 
+    def waveform_field(self) -> "Audio":
+        """The field that reads what waveform transforms see."""
+        return self
+
     def output(self, form: Form) -> Form:
         return self.waveform(form)
 

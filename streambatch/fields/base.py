@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 PadSide = Literal["right", "left", "both"]
 
+_USERS_SEQUENCES = "sequence"  # Their lengths are not in the index, so they can share a family.
+
 
 def refuse_oversize(length: int, form: Form) -> None:
     size = length * form.frame_bytes
@@ -73,6 +75,11 @@ class Field:
     default: Any = None  # Stands for a missing value.
     _given: frozenset[str]
 
+    def __init_subclass__(cls) -> None:
+        measures = not vars(cls).keys().isdisjoint(("measure", "length")) or cls.inputs.family == _USERS_SEQUENCES
+        if is_builtin(cls) and measures and "inputs" not in vars(cls):
+            raise TypeError(f"{cls.__name__} needs `inputs` with a family of its own, or it would get others' lengths.")
+
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         field = super().__new__(cls)
         # An option that is given at its default still counts, but None stands for "not given".
@@ -87,7 +94,7 @@ class Field:
         return f"{type(self).__name__}({self.stored!r})"
 
     def decode(self, data: Any) -> Any:
-        """The value for an example's stored bytes (or for a value from inside JSON)."""
+        """The value for an example's stored bytes, for a value from inside JSON, or for an array of RAW frames."""
         return data
 
     def collate(self, values: list[Any]) -> Any:
@@ -153,7 +160,7 @@ class SequenceField(Field):
         optional: Whether an example may lack it, and then has length 0.
     """
 
-    inputs = Inputs(family="sequence")
+    inputs = Inputs(family=_USERS_SEQUENCES)
     batch_options = ("pad_value", "pad_side", "pad_to", "pad_multiple")
     version = 0
     channels_first: ClassVar[bool] = False  # Whether batches are (B, C, T).
@@ -232,6 +239,10 @@ class SequenceField(Field):
         elements = math.prod(output.shape)
         return Axis(name, output.rate or None, elements=elements, pad_to=self.pad_to, pad_multiple=self.pad_multiple)
 
+    def time_axis(self, frame: tuple[int, ...]) -> int:
+        """Where time lies in one row of a batch, among the axes of a frame of this shape."""
+        return 1 if self.channels_first and frame else 0
+
     def mismatch(self, one: Form, other: Form) -> str:
         """What to do about two outputs that cannot share a batch."""
         return "Store them alike, or keep them apart with group_by=."
@@ -245,7 +256,7 @@ class SequenceField(Field):
         return overrides(self, "decode", "length", "measure", "lengths", "output")
 
 
-def _described(form: Form) -> str:
+def described(form: Form) -> str:
     shape = f"frames of shape {form.shape}" if form.shape else "single values"
     rate = f" at {form.rate:g} Hz" if form.rate else ""
     return f"{np.dtype(form.dtype or 'V1').name} {shape}{rate}"
@@ -257,8 +268,8 @@ def mixed_forms(
     """For a field with several `outputs`, each with an example that has it."""
     one, other, *_ = outputs
     return OptionError(
-        f"The field {name!r} cannot be batched: {describe(outputs[one])} has {_described(one)}, but "
-        f"{describe(outputs[other])} has {_described(other)}. {field.mismatch(one, other)}"
+        f"The field {name!r} cannot be batched: {describe(outputs[one])} has {described(one)}, but "
+        f"{describe(outputs[other])} has {described(other)}. {field.mismatch(one, other)}"
     )
 
 

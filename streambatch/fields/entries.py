@@ -40,15 +40,15 @@ def form_of(value: Any, *, lists: bool = False) -> Form:
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryType:
     """`forms` are those of all its values, and `dtype` is the user's choice."""
 
     forms: frozenset[Form]
     dtype: np.dtype[Any] | None = None
 
     @staticmethod
-    def of(values: Collection[Any], dtype: np.dtype[Any] | None = None) -> "Entry":
-        return Entry(frozenset(form_of(value, lists=dtype is not None) for value in values), dtype)
+    def of(values: Collection[Any], dtype: np.dtype[Any] | None = None) -> "EntryType":
+        return EntryType(frozenset(form_of(value, lists=dtype is not None) for value in values), dtype)
 
     @cached_property
     def stacks(self) -> bool:
@@ -90,7 +90,7 @@ class Entry:
 
     def refuse_other(self, name: str, form: Form, example: str) -> None:
         """A stream settles its entries on its first examples, so a later one may not fit."""
-        wider = Entry(self.forms | {form}, self.dtype)
+        wider = EntryType(self.forms | {form}, self.dtype)
         if self.stacks and not (wider.stacks and wider._stacked_dtype == self._stacked_dtype):
             found = f"{np.dtype(form.dtype).name} of shape {form.shape}" if form.dtype else "missing or no number"
             raise OptionError(
@@ -102,7 +102,7 @@ class Entry:
 
 def stack_values(values: list[Any], dtype: np.dtype[Any] | None = None) -> Any:
     """For values that nothing was known of beforehand: one array if they make one, else the list."""
-    entry = Entry.of(values, dtype)
+    entry = EntryType.of(values, dtype)
     if not entry.stacks:
         return values
     if not entry.takes_as_they_are(values):

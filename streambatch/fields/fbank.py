@@ -58,9 +58,7 @@ class Fbank(Audio):
     def signature(self) -> str:
         return f"{super().signature}:{type(self).__name__}:{self.bins}"
 
-    @property
-    def audio(self) -> Audio:
-        """The field that reads what waveform transforms see."""
+    def waveform_field(self) -> Audio:
         return Audio(self.stored, rate=int(self.rate) if self.rate else None, channels=self.channels)
 
     def output(self, form: Form) -> Form:
@@ -95,7 +93,7 @@ class Fbank(Audio):
         self._extract(lambda first, into: self.read_samples(ref, first, into), samples, rate, start, out)
 
     def features(self, waveform: Floats, rate: int, width: int) -> Floats:
-        """The rest of the way from what `audio` gives. `width` is that of the batch's rows."""
+        """The rest of the way from what `waveform_field` gives. `width` is that of the batch's rows."""
 
         def fill(first: int, into: Floats) -> None:
             into[:] = waveform[first : first + len(into)]

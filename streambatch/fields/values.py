@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from streambatch.arrays import Ints
 from streambatch.errors import ExampleError
@@ -102,9 +101,7 @@ class Value(Field):
             data, edges = bytes_of(copies.column)
             first = np.frombuffer(data, np.uint8)[edges[rows]]
             return np.asarray(rows[~np.isin(first, _NO_NUMBER_STARTS)])
-        kind = copies.column.type
-        is_numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
-        return rows if is_numeric else np.zeros(0, np.int64)
+        return rows if copies.are_numbers else np.zeros(0, np.int64)
 
     def _copy_forms(self, refs: Refs, copies: Copies) -> tuple[Ints, list[Form]]:
         rows = self._telling_rows(copies, np.flatnonzero(refs.form >= 0))

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from streambatch.errors import OptionError, ShardError
+from streambatch.formats.member_names import NameRule
 from streambatch.formats.opening import scan_shard
-from streambatch.formats.tar.names import NameRule
 from streambatch.storage.files import File, public_name
 from streambatch.storage.identity import SMALL_BYTES, content_hash, ends_hash
 from streambatch.storage.settings import Storage

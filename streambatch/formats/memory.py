@@ -13,7 +13,7 @@ from streambatch.formats.arrow import strings
 from streambatch.formats.dicts import column_kinds, value_bytes
 from streambatch.formats.kinds import Kind
 from streambatch.formats.listing import Column, Listing
-from streambatch.formats.members import MemberShard, followed
+from streambatch.formats.members import UNREAD, MemberShard, followed
 from streambatch.formats.refs import RAW, Form, Measurer, Ref, RefOrFault, Refs
 from streambatch.formats.shard import Origin, Record, Shard
 from streambatch.formats.waves import Wave, as_frames, float_wav
@@ -46,7 +46,9 @@ def _listing(keys: Sequence[str | None], examples: Sequence[Mapping[str, Any]]) 
         counts[name] = sum(value is not None for value in values)
         if kinds[name] == "lists" and Wave in types:
             nested[f"{name}.sampling_rate"] = "value"
-    return Listing(format=MemoryShard.format, keys=strings(keys), kinds=kinds, nested=nested, counts=counts)
+    return Listing(
+        format=MemoryShard.format, keys=strings(keys), kinds=kinds, nested=nested, counts=counts, json_names=UNREAD
+    )
 
 
 def _as_samples(value: Any) -> Any:
@@ -76,8 +78,8 @@ class MemoryShard(MemberShard):
     file: HeldFile
 
     def __init__(self, name: str, keys: Sequence[str | None], examples: Sequence[Mapping[str, Any]]) -> None:
-        super().__init__(HeldFile(name), _listing(keys, examples), Storage())
         self._examples = examples
+        super().__init__(HeldFile(name), _listing(keys, examples), Storage())
 
     def _values(self, column: Column) -> list[Any]:
         first, *others = column.names
@@ -161,4 +163,4 @@ class DictOrigin(Origin):
 
     def shard(self, records: Sequence[Record]) -> Shard:
         keys = [record.key for record in records]
-        return MemoryShard(self.name, keys, [record.content for record in records]).listed()
+        return MemoryShard(self.name, keys, [record.content for record in records])

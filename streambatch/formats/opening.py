@@ -8,9 +8,9 @@ from functools import cache
 from streambatch import formats
 from streambatch.errors import ShardError
 from streambatch.formats.listing import Listing
-from streambatch.formats.parquet import shard as _parquet  # noqa: F401 (only modules, not packages, are searched)
+from streambatch.formats.member_names import NameRule
+from streambatch.formats.parquet.shard import ParquetShard
 from streambatch.formats.shard import Shard
-from streambatch.formats.tar.names import NameRule
 from streambatch.formats.tar.shard import TarShard
 from streambatch.storage.files import File
 from streambatch.storage.inflate import is_plain_tar
@@ -29,7 +29,8 @@ def _descendants(parent: type[Shard]) -> Iterator[type[Shard]]:
 def _formats() -> dict[str, type[Shard]]:
     for module in pkgutil.iter_modules(formats.__path__):
         importlib.import_module(f"{formats.__name__}.{module.name}")
-    found = _descendants(Shard)  # type: ignore[type-abstract]
+    found: list[type[Shard]] = [TarShard, ParquetShard]
+    found += _descendants(Shard)  # type: ignore[type-abstract]
     return {kind.format: kind for kind in found if vars(kind).get("suffixes")}
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -49,6 +49,10 @@ class Measure(NamedTuple):
     length: int = 0
     form: Form = NO_FORM
     skip: int = 0  # The bytes before raw frames.
+
+    def or_at(self, rate: float) -> "Measure":
+        """With the rate that the shard has noted, unless the value has told its own."""
+        return self._replace(form=replace(self.form, rate=rate)) if rate and not self.form.rate else self
 
 
 class Ref(NamedTuple):
@@ -105,6 +109,11 @@ class Copies:
     members: tuple[str, ...] = ()  # What they were copied from.
     kind: Kind | None = None
 
+    @property
+    def are_numbers(self) -> bool:
+        kind = self.column.type
+        return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
     def at(self, rows: Ints) -> list[Any]:
         values = pick(self.column, rows)
         if not self.as_json:
@@ -114,6 +123,16 @@ class Copies:
             return list(json.loads(f"[{listed}]"))
         except ValueError as error:
             raise ShardError(f"An index holds a damaged value ({error}). Run `streambatch index --force`.") from None
+
+
+class _Numbers(NamedTuple):
+    """One example's items of the columns of `Refs`."""
+
+    form: int
+    length: int = 0
+    offset: int = 0
+    size: int = 0
+    skip: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,12 +159,12 @@ class Refs:
         forms: dict[Form, int] = {}
         errors: dict[int, str] = {}
         paths: dict[int, str] = {}
-        numbers: list[tuple[int, ...]] = []
+        numbers: list[_Numbers] = []
         checksums: dict[int, int] = {}
         zipped: list[int] = []
         for row, ref in enumerate(stored):
             if ref is None:
-                numbers.append((MISSING, 0, 0, 0, 0))
+                numbers.append(_Numbers(MISSING))
                 continue
             try:
                 if isinstance(ref, ExampleError):
@@ -153,24 +172,21 @@ class Refs:
                 length, form, skip = measure(ref)
             except ExampleError as error:
                 errors[row] = str(error)
-                numbers.append((BROKEN, 0, 0, 0, 0))
+                numbers.append(_Numbers(BROKEN))
                 continue
             size = ref.data.size if isinstance(ref.data, Blob) else 0
-            numbers.append((forms.setdefault(form, len(forms)), length, ref.offset, size, skip))
+            numbers.append(_Numbers(forms.setdefault(form, len(forms)), length, ref.offset, size, skip))
             if ref.checksum != NO_CHECKSUM:
                 checksums[row] = ref.checksum
             if ref.gzip:
                 zipped.append(row)
             if ref.path:
                 paths[row] = ref.path
-        form_column, lengths, offsets, sizes, skips = np.array(numbers, np.int64).reshape(-1, 5).T.copy()
+        table = np.array(numbers, np.int64).reshape(len(numbers), len(_Numbers._fields))
+        columns: dict[str, Any] = dict(zip(_Numbers._fields, table.T.copy(), strict=True))
         return Refs(
             forms=list(forms),
-            form=form_column,
-            length=lengths,
-            offset=offsets,
-            size=sizes,
-            skip=skips,
+            **columns,
             checksum=checksum_column(checksums, len(numbers)),
             gzip=np.isin(np.arange(len(numbers)), zipped) if zipped else None,
             errors=errors,
@@ -210,6 +226,11 @@ class Refs:
 def by_form(values: Sequence[Any], form: Ints, otherwise: Any) -> AnyArray:
     """For each example the item of `values` that its form numbers, or `otherwise` if it is MISSING or BROKEN."""
     return np.array([*values, otherwise])[np.where(form < 0, len(values), form)]
+
+
+def renumbered(numbers: Sequence[int], form: Ints) -> Ints:
+    """For each example the item of `numbers` that its form numbers. MISSING and BROKEN stay as they are."""
+    return np.where(form < 0, form, by_form(numbers, form, 0))
 
 
 def checksum_column(by_row: Mapping[int, int], count: int) -> Ints | None:

@@ -1,5 +1,6 @@
 """What every format of shard offers."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
@@ -8,8 +9,8 @@ import pyarrow as pa
 
 from streambatch.errors import OptionError
 from streambatch.formats.listing import Column, Listing
+from streambatch.formats.member_names import NameRule
 from streambatch.formats.refs import Measurer, Refs
-from streambatch.formats.tar.names import NameRule
 from streambatch.storage.buffer import Extent
 from streambatch.storage.files import File, Ranges
 from streambatch.storage.settings import Storage
@@ -38,8 +39,13 @@ class Shard(ABC):
 
     @classmethod
     def records(cls, file: File, storage: Storage, rule: NameRule | None) -> Iterator["Record"]:
-        """The examples in one pass over the file, for a stream."""
+        """The examples in one pass over the file, for a stream. With no `rule`, its first members suggest one."""
         raise OptionError(f"{file.name} cannot be read in one pass, so it needs an index. Leave out stream=True.")
+
+    @classmethod
+    def member_names(cls, file: File, storage: Storage, *, first_only: bool) -> list[str]:
+        """What a NameRule is judged on. There are none in a table, or in a shard that streambatch wrote."""
+        return []
 
     @classmethod
     def count(cls, file: File) -> int | None:
@@ -68,13 +74,11 @@ class Shard(ABC):
 
 
 class Origin(ABC):
-    """Where some records of a stream come from."""
-
-    name: str
+    """Where some records of a stream come from. Those of equal origins can lie in one shard."""
 
     @abstractmethod
     def shard(self, records: Sequence["Record"]) -> Shard:
-        """A shard in memory that holds these records, which all come from here."""
+        """A shard in memory that holds these records, whose origins all equal this one."""
 
     def detached(self, records: Sequence["Record"]) -> Sequence["Record"]:
         """The same records, holding on to no memory but their own."""
@@ -90,3 +94,21 @@ class Record(NamedTuple):
     origin: Origin
     shard_name: str  # For messages.
     row: int  # Its number in that shard or stream.
+
+
+def by_origin(records: Sequence[Record]) -> list[list[Record]]:
+    """The runs of records that can lie in one shard."""
+    runs: list[list[Record]] = []
+    for _, same in itertools.groupby(records, lambda record: id(record.origin)):  # Equality is slow to tell.
+        run = list(same)
+        if runs and runs[-1][0].origin == run[0].origin:
+            runs[-1] += run
+        else:
+            runs.append(run)
+    return runs
+
+
+def name_of(records: Sequence[Record]) -> str:
+    """What messages call the shard that these records make."""
+    first = records[0].shard_name
+    return first if first == records[-1].shard_name else f"{first} and those read after it"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +20,22 @@ from streambatch.plan.recipe import Budget, Recipe, Sampling
 from streambatch.plan.rows import NORMAL_SPEED, Axis, block_target
 from streambatch.read.loop import Reading
 from streambatch.read.pad import check_pad_value
+from streambatch.read.window import Setup
 from streambatch.storage.settings import Storage
+
+
+class Applied(NamedTuple):
+    """The options, applied to the fields of a corpus."""
+
+    recipe: Recipe
+    transforms: list[Transform]
+    outputs: Mapping[str, Form]  # Of each sequence field. With no type if no example tells.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """The options of a dataset, in sections by whether a resumed run may change them."""
+
     # A resumed run must keep these, as far as they decide which rows there are and in what order.
     fields: Mapping[str, Field] | None
     selection: Selection
@@ -35,7 +47,7 @@ class Config:
     epoch_steps: int | None
     rank: int
 
-    # These change no batch.
+    # No plan depends on these.
     reading: Reading
     threads: int | None  # None leaves the choice to each reader.
     storage: Storage
@@ -56,10 +68,13 @@ class Config:
         blocks = BlockSize(block_target(self.budget.buffer_bytes), decoded=self.sampling.chunking is not None)
         return Corpus(open_sources(sources, self.fields, self.storage, blocks), self.selection)
 
-    def applied_to(self, corpus: Corpus) -> tuple[Recipe, list[Transform]]:
-        """The planner's recipe and the transforms, for the fields of this corpus."""
-        apart = self.selection.group_by is not None or Cuts(1) in self.budget.limits
-        axes = corpus.axes(apart=apart)
+    @property
+    def keeps_forms_apart(self) -> bool:
+        """Whether examples may differ in type, frame shape or rate."""
+        return self.selection.group_by is not None or Cuts(1) in self.budget.limits
+
+    def applied_to(self, corpus: Corpus) -> Applied:
+        axes = corpus.axes(apart=self.keeps_forms_apart)
         forms = {name: next(iter(corpus.outputs(name)), Form()) for name in corpus.sequences}
         self._check_padding(corpus, forms)
         has_supervisions = any(field.timed for field in corpus.fields.values())
@@ -75,7 +90,17 @@ class Config:
         chunked = recipe.grid.chunked if recipe.grid else []
         if speeds:
             _check_speed(axes, chunked)
-        return recipe, transforms
+        return Applied(recipe, transforms, forms)
+
+    def setup(self, corpus: Corpus, applied: Applied, seed: int) -> Setup:
+        return Setup(
+            corpus=corpus,
+            recipe=applied.recipe,
+            transforms=applied.transforms,
+            outputs=applied.outputs,
+            seed=seed,
+            provenance=self.reading.provenance,
+        )
 
     def _check_padding(self, corpus: Corpus, forms: Mapping[str, Form]) -> None:
         for name, field in corpus.sequences.items():

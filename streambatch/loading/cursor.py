@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,10 @@ from streambatch.loading.supply import Supply
 from streambatch.plan.position import Position
 
 
+def _gone() -> None:
+    return None
+
+
 @dataclass(eq=False)
 class Run:
     """How far one pass has come."""
@@ -20,11 +24,15 @@ class Run:
     start: Position
     ticket: Ticket
     steps: int | None  # From `start` to the end of the epoch, if that is known.
-    iterator: weakref.ref[object]  # Once that is gone, the pass was left for good.
+    iterator: Callable[[], object]  # A weak reference. Once it is dead, the pass was left for good.
     jumps: int  # The cursor's when it began. After another jump, this pass no longer moves the cursor.
     taken: int = 0
     ended: bool = False
     failed: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no iterator."""
+        return {**vars(self), "iterator": _gone}
 
     @property
     def took_all(self) -> bool:

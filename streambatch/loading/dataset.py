@@ -23,7 +23,6 @@ from streambatch.loading.ranks import RankGuard
 from streambatch.loading.report import Plan, worst_jobs
 from streambatch.loading.shared import Shared
 from streambatch.loading.stream.kinds import identified, is_stream
-from streambatch.loading.stream.supply import StreamSupply
 from streambatch.loading.supply import Supply, Worker
 from streambatch.plan.chunking import Chunking, RandomCrop, parse_chunking
 from streambatch.plan.limits import Limit, LimitFunction, PerField, gather_limits
@@ -35,7 +34,7 @@ from streambatch.read.loop import Reading
 from streambatch.storage.files import Location
 from streambatch.storage.settings import Storage
 
-Shards = Location | Source | Iterable[Location | Source] | Stream
+Data = Location | Source | Iterable[Location | Source] | Stream
 OnError = Literal["raise", "skip"]
 
 
@@ -99,7 +98,7 @@ class BatchDataset(IterableDataset[Batch]):
 
     def __init__(
         self,
-        shards: Shards,
+        shards: Data,
         fields: Mapping[str, Field] | None = None,
         *,
         max_frames: PerField | None = None,
@@ -230,16 +229,18 @@ class BatchDataset(IterableDataset[Batch]):
         return dict(found + self._supply.counts(self._supply.start(self.epoch, 0), 0))
 
     def batch(self, keys: Sequence[str]) -> Batch:
-        """The batch of these examples, in this order. Limits do not apply."""
+        """The batch of these examples, in this order. Limits do not apply, and none is skipped."""
         supply = indexed(self, "be read by key")
         job = supply.job_of([keys] if isinstance(keys, str) else list(keys))
-        return supply.read([job], self.epoch)[0]
+        return supply.read([job], self.epoch, skip=False)[0]
 
     def worst_batches(self, epoch: int | None = None) -> dict[str, Batch]:
         """This rank's most demanding batches, to try on the model before a long run."""
         plan = self.plan(epoch)
         worst = worst_jobs(plan)
-        return dict(zip(worst, indexed(self).read(list(worst.values()), plan.epoch), strict=True))
+        supply = indexed(self)
+        batches = supply.read(list(worst.values()), plan.epoch, skip=supply.config.reading.skip)
+        return dict(zip(worst, batches, strict=True))
 
     def __iter__(self) -> Iterator[Batch]:
         if self._order:
@@ -269,6 +270,8 @@ class BatchDataset(IterableDataset[Batch]):
 
 def _supply_of(shards: Any, config: Config, join: Join | None, key: str | None, *, stream: bool) -> Supply:
     if stream or is_stream(shards):
+        from streambatch.loading.stream.supply import StreamSupply  # An indexed start need not wait for it.
+
         return StreamSupply(under_dataset(_as_source(shards), join, key), config)
     is_mix = isinstance(shards, list | tuple) and any(isinstance(part, Source) for part in shards)
     parts = shards if is_mix else [shards]

@@ -24,7 +24,7 @@ from streambatch.read.batch import Batch
 from streambatch.read.loop import Reader
 from streambatch.read.pad import Layout
 from streambatch.read.slots import Pool
-from streambatch.read.window import Setup, Window
+from streambatch.read.window import Window
 
 
 class IndexedSupply(Supply):
@@ -34,7 +34,8 @@ class IndexedSupply(Supply):
         self.corpus = corpus = config.open(sources)
         if not len(corpus):
             raise OptionError(f"{corpus.sources[0].name} holds no examples, so an epoch would have zero steps.")
-        self.recipe, self._transforms = config.applied_to(corpus)
+        self._applied = config.applied_to(corpus)
+        self.recipe = self._applied.recipe
         self.remote = any(file.remote for file in corpus.files)
         marks = corpus.marks()
         self.schedule = Schedule(
@@ -82,15 +83,8 @@ class IndexedSupply(Supply):
 
     def _window(self, current: Pass, jobs: list[Job]) -> Window:
         seed = seed_of(self.recipe.seed, "transforms", self.recipe.drawn_as(current.number))
-        setup = Setup(
-            corpus=self.corpus,
-            recipe=self.recipe,
-            transforms=self._transforms,
-            seed=seed,
-            provenance=self.config.reading.provenance,
-            neighbours=current.neighbours,
-        )
-        return Window(setup, jobs)
+        setup = self.config.setup(self.corpus, self._applied, seed)
+        return Window(replace(setup, neighbours=current.neighbours), jobs)
 
     def windows(self, position: Position, worker: Worker) -> Iterator[Window]:
         for current, jobs in self.schedule.shares(position, self.config.rank, worker.count, worker.number):
@@ -108,13 +102,12 @@ class IndexedSupply(Supply):
         return layouts(self.recipe, self.corpus.sequences, list(job.rows.length), job)
 
     def _rows_of(self, key: str) -> Rows:
-        example = self.corpus.example_of(str(key))
-        rows = None if example is None else self.schedule.sampler.rows_of(example)
-        if not rows:
-            raise OptionError(
-                f"The dataset has no example {key!r}, or leaves it out. See `streambatch inspect` for its keys."
-            )
-        return rows
+        for example in self.corpus.examples_of(str(key)):
+            if rows := self.schedule.sampler.rows_of(example):
+                return rows
+        raise OptionError(
+            f"The dataset has no example {key!r}, or leaves it out. See `streambatch inspect` for its keys."
+        )
 
     def job_of(self, keys: Sequence[str]) -> Job:
         """A batch of these examples, with all their chunks, whatever the limits say."""
@@ -128,8 +121,8 @@ class IndexedSupply(Supply):
             return Job(rows, line=np.zeros(len(rows), np.int64))
         return Job(rows, line=np.arange(len(rows)))
 
-    def read(self, jobs: Sequence[Job], epoch: int) -> list[Batch]:
+    def read(self, jobs: Sequence[Job], epoch: int, *, skip: bool) -> list[Batch]:
         """These batches, here and now, with the random transforms of that epoch."""
         current = self.schedule.pass_at(self.start(epoch, 0), 0)
-        reader = Reader(self.config.reading, Pool(shared=False), report=lambda _: None)
+        reader = Reader(replace(self.config.reading, skip=skip), Pool(shared=False), report=lambda _: None)
         return list(reader.batches((self._window(current, [job]) for job in jobs), remote=self.remote))

@@ -13,7 +13,6 @@ from streambatch.loading.compat import stop_workers
 from streambatch.loading.cursor import Cursor, Run
 from streambatch.loading.dataset import BatchDataset, Order, epoch_length, under_order
 from streambatch.loading.shared import Shared
-from streambatch.loading.stream.supply import StreamSupply
 from streambatch.read.batch import Batch
 from streambatch.read.slots import forget_finished
 
@@ -69,7 +68,7 @@ class Loader(DataLoader[Batch]):
     ) -> None:
         _check(dataset, batch_size, options)
         self._supply = supply = dataset._supply
-        if options.get("num_workers") and isinstance(supply, StreamSupply) and supply.config.epoch_steps:
+        if options.get("num_workers") and supply.reads_on:
             options.setdefault("persistent_workers", True)  # New workers would have to read up to where the last were.
         options["collate_fn"] = options.get("collate_fn") or _unchanged  # The default would walk every key and text.
         super().__init__(dataset, batch_size=None, **options)  # type: ignore[arg-type]

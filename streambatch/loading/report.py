@@ -58,8 +58,7 @@ class PlannedBatch:
 
     @property
     def starts(self) -> Ints:
-        grid = self._plan._supply.recipe.grid
-        starts: Ints = self._job.rows.start[grid.chunked[0] if grid else 0]
+        starts: Ints = self._job.rows.start[self._plan._supply.recipe.starts_axis]
         return starts
 
     @property
@@ -69,14 +68,11 @@ class PlannedBatch:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         supply = self._plan._supply
-        packing = supply.recipe.packing
-        is_flat = packing is not None and packing.row_frames is None
         shapes = {}
         for name, layout in self._layouts.items():
             frame = self._plan._form(name, int(self._job.rows.example[0])).shape
-            time_axis = 1 if frame and supply.corpus.sequences[name].channels_first else 0
-            shape = batch_shape(layout, frame, time_axis)
-            shapes[name] = shape[1:] if is_flat else shape
+            shape = batch_shape(layout, frame, supply.corpus.sequences[name].time_axis(frame))
+            shapes[name] = shape[1:] if supply.recipe.is_flat else shape
         return shapes
 
     def __len__(self) -> int:

@@ -62,6 +62,11 @@ class Supply(ABC):
     def __init__(self, config: Config) -> None:
         self.config = config
 
+    @property
+    def reads_on(self) -> bool:
+        """Whether an epoch goes on from what a worker has read in the one before."""
+        return False
+
     @abstractmethod
     def start(self, epoch: int, workers: int, known: Position | None = None) -> Position:
         """Where `epoch` starts. With `epoch_steps`, that depends on a `known` earlier position."""

@@ -94,6 +94,16 @@ class Recipe(Sampling):
         return None if self.chunking is None else Grid(self.chunking, self.axes)
 
     @property
+    def is_flat(self) -> bool:
+        """Whether a batch is one packed line, and so has no axis of rows."""
+        return self.packing is not None and self.packing.row_frames is None
+
+    @property
+    def starts_axis(self) -> int:
+        """The axis in whose frames a batch's `starts` count."""
+        return self.grid.chunked[0] if self.grid else 0
+
+    @property
     def lengths_vary(self) -> bool:
         """Whether passes differ in the lengths that they hold."""
         return len(self.speeds) > 1 or self.drop > 0 or self.chunks_vary

@@ -48,8 +48,7 @@ def allocate(
     end = 0
     for name, layout in placed.items():
         form = forms[name]
-        time_axis = 1 if fields[name].channels_first and form.shape else 0
-        shapes[name] = batch_shape(layout, form.shape, time_axis)
+        shapes[name] = batch_shape(layout, form.shape, fields[name].time_axis(form.shape))
         starts[name] = end
         size = layout.rows * layout.width * form.frame_bytes
         end += math.ceil((size + 1) / _CACHE_LINE) * _CACHE_LINE
@@ -128,19 +127,16 @@ def assemble(
     placed: Mapping[str, Layout],
 ) -> Batch:
     """`stored` is the draft as it was before the transforms."""
-    packing = recipe.packing
-    is_flat = packing is not None and packing.row_frames is None
     batch = Batch(keys=draft.keys)
     for name, out in padded.items():
-        batch[name] = torch.from_numpy(out[0] if is_flat else out)
+        batch[name] = torch.from_numpy(out[0] if recipe.is_flat else out)
         batch[f"{name}_lens"] = torch.from_numpy(draft.lens[name].copy())
     if draft.values:
         _add_values(batch, corpus, draft, stored, next(iter(placed.values()), None))
     if takes_parts(recipe):
-        axis = recipe.grid.chunked[0] if recipe.grid else 0
-        batch["starts"] = torch.from_numpy(draft.job.rows.start[axis].copy())
+        batch["starts"] = torch.from_numpy(draft.job.rows.start[recipe.starts_axis].copy())
     repeated = np.ones if draft.job.repeated else np.zeros
     batch["repeated"] = torch.from_numpy(repeated(len(draft), bool))
-    if packing:
-        _add_packing(batch, placed, in_rows=not is_flat)
+    if recipe.packing:
+        _add_packing(batch, placed, in_rows=not recipe.is_flat)
     return batch

@@ -66,13 +66,13 @@ class Batch(dict[str, Any]):
 
 
 class _Claim:
-    """Pickles as a ticket for a slot, and unpickles as that slot's bytes."""
+    """Pickles as a receipt for a slot, and unpickles as that slot's bytes."""
 
-    def __init__(self, ticket: slots.Ticket) -> None:
-        self.ticket = ticket
+    def __init__(self, receipt: slots.Receipt) -> None:
+        self.receipt = receipt
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return slots.receive, (self.ticket,)
+        return slots.receive, (self.receipt,)
 
 
 def _view(

@@ -1,26 +1,27 @@
 """Moves frames that are stored just as a batch holds them, with no decoding."""
 
+import threading
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from streambatch.arrays import AnyArray, Ints, Octets
-from streambatch.corpus.values import Sources
+from streambatch.corpus.values import ShardRanges
 from streambatch.errors import Error, ExampleError
 from streambatch.fields.casting import cast_into, holds_every
 from streambatch.plan.integers import edges_of, spread
-from streambatch.read.decoding import Decoder
+from streambatch.read.decoding import Decoded, Decoder, SharedSpan
 from streambatch.read.failures import Failures, RowError
 from streambatch.read.pad import Layout
 from streambatch.read.spans import Spans
 from streambatch.storage import bounds
+from streambatch.storage.batched import read_batched
 from streambatch.storage.buffer import Buffer, Lazy, Need, merge
 from streambatch.storage.checksums import NO_CHECKSUM, checksum_of, damaged, verify
 
 _SMALL_BYTES = 2048  # Smaller rows are gathered from memory, as a system call for each would cost more.
 _BRIDGED_BYTES = 256  # Between two small rows that are read in one call.
-_THREADED_BYTES = 0  # After shorter reads, threads would mostly wait for each other to give up the GIL.
 _SHARD_STRIDE = 2 * bounds.OFFSET  # Lays the offsets of all shards on one line.
 
 
@@ -49,13 +50,21 @@ class Copier(Decoder):
 
     copies = True
 
-    def __init__(self, spans: Spans, buffer: Buffer, sources: Sources) -> None:
-        super().__init__(spans, buffer, sources)
+    def __init__(self, spans: Spans, buffer: Buffer, ranges: ShardRanges) -> None:
+        super().__init__(spans, buffer, ranges)
         self._form = spans.used[0].stored
         self._dtype = np.dtype(self._form.dtype)
         self._bytes = _Bytes.of(spans)
         self._shard = spans.values.shard[spans.place]
         self._offset = spans.values.offset[spans.place] + self._bytes.first
+
+    @staticmethod
+    def _decoded(spans: Spans) -> Decoded:
+        return Decoded(spans.low, spans.low + spans.count)
+
+    def _shared_spans(self, decoded: Decoded, buffer: Buffer) -> dict[int, SharedSpan]:
+        """Copying a span again costs no more than sharing it."""
+        return {}
 
     @classmethod
     def needs(cls, spans: Spans) -> list[Need]:
@@ -63,23 +72,30 @@ class Copier(Decoder):
 
     @property
     def heavy(self) -> bool:
-        return self.spans.output_bytes >= len(self.spans) * _THREADED_BYTES
+        return True
 
     def fill(self, rows: Ints, out: AnyArray, layout: Layout, pad: float, failures: Failures) -> None:
         if self.spans.has_context or not out.size or out.dtype != self._dtype or not out.flags.c_contiguous:
-            super().fill(rows, out, layout, pad, failures)
+            self._fill_row_by_row(rows, out, layout, pad, failures)
             return
         layout.blank(out, pad)
-        memory = out.data.cast("B")
+        shards = self._shard[rows]
+        offsets = self._offset[rows]
         lows = layout.starts * self._form.frame_bytes
-        highs = lows + self._bytes.size[rows]
-        headers = self._bytes.header[rows]
-        columns = (rows, self._shard[rows], self._offset[rows], lows, highs, headers, self._bytes.checksum[rows])
+        sizes = self._bytes.size[rows]
+        checksums = self._bytes.checksum[rows]
+        has_rivals = threading.current_thread() is not threading.main_thread()  # For the GIL.
+        is_read = has_rivals and read_batched(self._ranges, shards, offsets, out, lows, sizes)
+        if is_read and not checksums.any():
+            return
+        memory = out.data.cast("B")
+        columns = (rows, shards, offsets, lows, lows + sizes, self._bytes.header[rows], checksums)
         for row, shard, offset, low, high, header, checksum in zip(*(own.tolist() for own in columns), strict=True):
-            source = self._sources[shard]
+            source = self._ranges[shard]
             frames = memory[low:high]
             try:
-                source.read_into(offset, frames)
+                if not is_read:
+                    source.read_into(offset, frames)
                 if header:
                     verify(checksum, source.read(offset - header, header), frames)
                 elif checksum != NO_CHECKSUM:
@@ -88,14 +104,14 @@ class Copier(Decoder):
                 failures.add(row, error)
 
 
-def _read_ranges(sources: Sources, low: Ints, high: Ints, places: Ints, size: int) -> Octets:
+def _read_ranges(ranges: ShardRanges, low: Ints, high: Ints, places: Ints, size: int) -> Octets:
     """Ranges on the line of all shards, each to its place in one array."""
     memory = np.empty(size, np.uint8)
     view = memory.data
     for first, last, place in zip(low.tolist(), high.tolist(), places.tolist(), strict=False):
         if last > first:
             shard, offset = divmod(first, _SHARD_STRIDE)
-            sources[shard].read_into(offset, view[place : place + last - first])
+            ranges[shard].read_into(offset, view[place : place + last - first])
     return memory
 
 
@@ -107,14 +123,14 @@ def _runs(memory: Octets, size: int) -> AnyArray:
 class Gatherer(Copier):
     """Reads all of a window's small rows into one array, from which a few NumPy calls make each batch."""
 
-    def __init__(self, spans: Spans, buffer: Buffer, sources: Sources) -> None:
-        super().__init__(spans, buffer, sources)
+    def __init__(self, spans: Spans, buffer: Buffer, ranges: ShardRanges) -> None:
+        super().__init__(spans, buffer, ranges)
         on_line = self._shard * _SHARD_STRIDE + self._offset
         low, high, number = merge(on_line - self._bytes.header, on_line + self._bytes.size, _BRIDGED_BYTES)
         places = edges_of(high - low)
         overshoot = (spans.axis.padded(spans.size.max()) + 1) * self._form.frame_bytes  # Rows are copied at full width.
         self._first = places[number] + on_line - low[number]  # In the array.
-        self._memory = Lazy(partial(_read_ranges, sources, low, high, places, int(places[-1] + overshoot)))
+        self._memory = Lazy(partial(_read_ranges, ranges, low, high, places, int(places[-1] + overshoot)))
         self._has_checksums = bool(self._bytes.checksum.any())
         buffer.hold(self._memory, last=int(spans.turn[-1]), first=0)
 
@@ -139,7 +155,7 @@ class Gatherer(Copier):
         except Error as error:
             raise RowError(int(rows[0]), error) from None
         if self.spans.has_context or not out.size or not self._fits(memory, rows, out, layout):
-            Decoder.fill(self, rows, out, layout, pad, failures)
+            self._fill_row_by_row(rows, out, layout, pad, failures)
             return
         if out.dtype == self._dtype:
             self._gather(memory, rows, out, layout, pad)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streambatch.arrays import AnyArray, Ints, Mask
-from streambatch.corpus.values import Sources, Values
+from streambatch.corpus.values import ShardRanges, Values
 from streambatch.errors import Error, StaleLengthError
 from streambatch.fields.base import SequenceField, read_frames
 from streambatch.formats.refs import RAW, Form, Ref
@@ -24,14 +24,14 @@ _MARGIN = 8192  # Stored frames around a span that resampling and framing may re
 _LARGE_BYTES = 4 << 20  # Of a compressed recording that is not fetched whole for a small part of it.
 
 
-class _Decoded(NamedTuple):
+class Decoded(NamedTuple):
     """For each row, the frames [low, high) of its example that are decoded to give it."""
 
     low: Ints
     high: Ints
 
 
-class _SharedSpan(NamedTuple):
+class SharedSpan(NamedTuple):
     """Decoded once, and kept until the last row that takes from it."""
 
     frames: Lazy[AnyArray]
@@ -46,21 +46,8 @@ def _is_raw(spans: Spans) -> Mask:
     return spans.by_way([way.stored.codec == RAW for way in spans.ways]) & spans.in_place
 
 
-def _decoded(spans: Spans) -> _Decoded:
-    """It depends on the row alone, so the samples do too."""
-    low = spans.low
-    high = low + spans.count
-    tile = max(_TILE // spans.hop, 1)
-    if 0 < spans.reach <= tile // 4:
-        is_short = spans.total <= 2 * tile
-        low = np.where(is_short, 0, low - low % tile)
-        high = np.where(is_short, spans.total, np.minimum(low + tile + spans.reach, spans.total))
-    seeks = _seeks(spans)
-    return _Decoded(np.where(seeks, low, 0), np.where(seeks, high, spans.total))
-
-
-def _ref(values: Values, sources: Sources, place: int, *, verified: bool = True) -> Ref:
-    ref = values.ref(place, sources, verified=verified)
+def _ref(values: Values, ranges: ShardRanges, place: int, *, verified: bool = True) -> Ref:
+    ref = values.ref(place, ranges, verified=verified)
     assert ref is not None  # An example with no value has no frames.
     return ref
 
@@ -74,23 +61,32 @@ class Decoder:
 
     copies = False
 
-    def __init__(self, spans: Spans, buffer: Buffer, sources: Sources) -> None:
-        """The buffer serves what `needs` gave, from `sources`."""
+    def __init__(self, spans: Spans, buffer: Buffer, ranges: ShardRanges) -> None:
+        """The buffer serves what `needs` gave, from `ranges`."""
         self.spans = spans
-        self._sources = sources
-        self._shared: dict[int, _SharedSpan] = {}
-        if self.copies:
-            self._is_whole = spans.count == spans.total  # Only such a read can be verified.
-        else:
-            decoded = _decoded(spans)
-            self._is_whole = decoded.high - decoded.low == spans.total
-            self._shared = self._shared_spans(decoded, buffer)
+        self._ranges = ranges
+        decoded = self._decoded(spans)
+        self._is_whole = decoded.high - decoded.low == spans.total  # Only such a read can be verified.
+        self._shared = self._shared_spans(decoded, buffer)
+
+    @staticmethod
+    def _decoded(spans: Spans) -> Decoded:
+        """It depends on the row alone, so the samples do too."""
+        low = spans.low
+        high = low + spans.count
+        tile = max(_TILE // spans.hop, 1)
+        if 0 < spans.reach <= tile // 4:
+            is_short = spans.total <= 2 * tile
+            low = np.where(is_short, 0, low - low % tile)
+            high = np.where(is_short, spans.total, np.minimum(low + tile + spans.reach, spans.total))
+        seeks = _seeks(spans)
+        return Decoded(np.where(seeks, low, 0), np.where(seeks, high, spans.total))
 
     @classmethod
     def needs(cls, spans: Spans) -> list[Need]:
         """The stored bytes behind each row."""
         values = spans.values
-        decoded = _decoded(spans)
+        decoded = cls._decoded(spans)
         size = values.size[spans.place]
         skip = values.skip[spans.place]
         length = np.maximum(values.length[spans.place], 1)
@@ -111,13 +107,13 @@ class Decoder:
         is_brief = spans.axis.hop == 1 and spans.output_bytes < len(spans) * _BRIEF_BYTES and _is_raw(spans).all()
         return spans.values.has_payload and not is_brief
 
-    def _shared_spans(self, decoded: _Decoded, buffer: Buffer) -> dict[int, _SharedSpan]:
+    def _shared_spans(self, decoded: Decoded, buffer: Buffer) -> dict[int, SharedSpan]:
         """By row, for those that take less than is decoded for them, or the same as another row."""
         spans = self.spans
         takes_less = decoded.high - decoded.low > spans.count
         if not takes_less.any() and len(spans) == len(spans.values.variant):
             return {}
-        shared: dict[int, _SharedSpan] = {}
+        shared: dict[int, SharedSpan] = {}
         order = stable_order(spans.place, decoded.low, decoded.high)
         edges = run_edges(spans.place[order], decoded.low[order], decoded.high[order])
         for start, end in pairwise(edges.tolist()):
@@ -127,17 +123,17 @@ class Decoder:
                 continue
             low = int(decoded.low[row])
             # A method would make a cycle, and the window would be freed only by the collector.
-            ref = partial(_ref, spans.values, self._sources, int(spans.place[row]), verified=self._is_whole[row])
+            ref = partial(_ref, spans.values, self._ranges, int(spans.place[row]), verified=self._is_whole[row])
             frames = Lazy(partial(_decode, self._field(row), ref, low, int(decoded.high[row]) - low))
             buffer.hold(frames, int(spans.turn[rows[-1]]))
-            shared |= dict.fromkeys(rows, _SharedSpan(frames, low))
+            shared |= dict.fromkeys(rows, SharedSpan(frames, low))
         return shared
 
     def _field(self, row: int) -> SequenceField:
         return self.spans.ways[int(self.spans.variant[row])].field
 
     def _ref(self, row: int, *, verified: bool = True) -> Ref:
-        return _ref(self.spans.values, self._sources, self.spans.place.item(row), verified=verified)
+        return _ref(self.spans.values, self._ranges, self.spans.place.item(row), verified=verified)
 
     def _fail(self, row: int, error: Error, failures: Failures) -> None:
         if isinstance(error, StaleLengthError):
@@ -195,6 +191,9 @@ class Decoder:
 
     def fill(self, rows: Ints, out: AnyArray, layout: Layout, pad: float, failures: Failures) -> None:
         """Writes these rows and their padding into `out`, which is (rows, width, ...)."""
+        self._fill_row_by_row(rows, out, layout, pad, failures)
+
+    def _fill_row_by_row(self, rows: Ints, out: AnyArray, layout: Layout, pad: float, failures: Failures) -> None:
         layout.blank(out, pad)
         for row, view in zip(rows.tolist(), layout.views(out), strict=True):
             try:

@@ -28,7 +28,7 @@ _THREAD_NAME = "streambatch"
 
 @dataclass(frozen=True)
 class Reading:
-    """The options that decide how batches are read, but not what they hold."""
+    """The options of reading, on which no plan depends."""
 
     skip: bool = False
     max_error_rate: float = 0.1
@@ -71,6 +71,8 @@ def _abandoned_at_exit(stack: ExitStack, pool: ThreadPoolExecutor) -> ThreadPool
 
 
 class Reader:
+    """One process's loop over its windows."""
+
     def __init__(self, reading: Reading, pool: Pool, report: Callable[[Counter[str]], None]) -> None:
         self._reading = reading
         self._pool = pool

@@ -1,19 +1,18 @@
 """The one padder: where each piece goes in a batch, and the padding around it."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from streambatch.arrays import AnyArray, Ints
 from streambatch.errors import ExampleError, OptionError, one_of
+from streambatch.fields.base import PadSide
 from streambatch.fields.casting import cast, cast_into
 from streambatch.plan.rows import Axis
 
-Side = Literal["right", "left", "both"]  # Where the padding goes.
-
-_SIDES = get_args(Side)
+_SIDES = get_args(PadSide)
 _FILL_BYTES = 4096  # Filling this much costs as much as one more slice does.
 
 

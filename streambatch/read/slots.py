@@ -52,7 +52,7 @@ class _SlotName(NamedTuple):
         return f"/proc/{self.pid}/fd/{self.fd}"
 
 
-class Ticket(NamedTuple):
+class Receipt(NamedTuple):
     """What the consumer needs to map a slot."""
 
     slot: _SlotName
@@ -170,33 +170,33 @@ def find_slot(address: int) -> _Slot | None:
     return _worker_pool.find(address)
 
 
-def send(slot: _Slot) -> Ticket:
+def send(slot: _Slot) -> Receipt:
     slot.memory[_FLAG] = _HELD
     slot.sent = True
-    return Ticket(_SlotName(os.getpid(), slot.fd, slot.inode), slot.capacity, slot.used)
+    return Receipt(_SlotName(os.getpid(), slot.fd, slot.inode), slot.capacity, slot.used)
 
 
 class _Hold:
     """The consumer's claim on a slot."""
 
-    def __init__(self, ticket: Ticket, memory: torch.Tensor) -> None:
-        self._ticket = ticket
+    def __init__(self, receipt: Receipt, memory: torch.Tensor) -> None:
+        self._receipt = receipt
         self._memory = memory
         self._owner = os.getpid()
         self.inherited = False
         _holds.add(self)
-        _held[ticket.slot.pid] += 1
+        _held[receipt.slot.pid] += 1
 
     def covers(self, address: int) -> bool:
-        return 0 <= address - self._memory.data_ptr() < self._ticket.used
+        return 0 <= address - self._memory.data_ptr() < self._receipt.used
 
     def release(self) -> None:
         _holds.discard(self)
         if os.getpid() != self._owner:  # A forked child inherits the array, but not the claim.
             return
-        _held[self._ticket.slot.pid] -= 1
+        _held[self._receipt.slot.pid] -= 1
         if self.inherited:
-            _mapped.pop(self._ticket.slot, None)
+            _mapped.pop(self._receipt.slot, None)
         self._memory.numpy()[_FLAG] = _RETIRED if self.inherited else _CLEAR
 
 
@@ -232,30 +232,30 @@ def forget_finished() -> None:
         _mapped.pop(name, None)
 
 
-def _map(ticket: Ticket) -> torch.Tensor:
+def _map(receipt: Receipt) -> torch.Tensor:
     with (
         contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError),
-        open(ticket.slot.path, "r+b", buffering=0) as file,
+        open(receipt.slot.path, "r+b", buffering=0) as file,
     ):
-        if os.fstat(file.fileno()).st_ino == ticket.slot.inode:
+        if os.fstat(file.fileno()).st_ino == receipt.slot.inode:
             # torch closes its descriptor once it has mapped a file, and Python's mmap does not.
             path = f"/proc/self/fd/{file.fileno()}"
-            return torch.from_file(path, True, ticket.capacity, dtype=torch.uint8, device="cpu")
+            return torch.from_file(path, True, receipt.capacity, dtype=torch.uint8, device="cpu")
     # The type and words of torch's own report, which a moment later would have come instead.
-    pid = ticket.slot.pid
+    pid = receipt.slot.pid
     raise RuntimeError(f"DataLoader worker (pid {pid}) exited unexpectedly. Resume from the last saved state.")
 
 
-def receive(ticket: Ticket) -> Octets:
+def receive(receipt: Receipt) -> Octets:
     """The bytes of a slot that was sent."""
-    memory = _mapped.get(ticket.slot)
+    memory = _mapped.get(receipt.slot)
     if memory is None:
         forget_finished()
-        memory = _map(ticket)
-        _mapped[ticket.slot] = memory
+        memory = _map(receipt)
+        _mapped[receipt.slot] = memory
     lease = memory.numpy()
-    hold = _Hold(ticket, memory)
+    hold = _Hold(receipt, memory)
     weakref.finalize(lease, hold.release).atexit = False
-    if _held[ticket.slot.pid] > _MOST_HELD:
-        return lease[: ticket.used].copy()
+    if _held[receipt.slot.pid] > _MOST_HELD:
+        return lease[: receipt.used].copy()
     return lease

@@ -8,8 +8,8 @@ import numpy as np
 
 from streambatch.arrays import Ints, Mask
 from streambatch.corpus.values import Values
+from streambatch.fields.audio import Audio
 from streambatch.fields.base import SequenceField
-from streambatch.fields.fbank import Fbank
 from streambatch.formats.refs import Form, by_form
 from streambatch.plan.rows import Axis
 
@@ -54,8 +54,8 @@ class Spans:
 
     @cached_property
     def common_output(self) -> Form | None:
-        """None if the rows differ in it, or if no example has a value."""
-        outputs = {way.output for way in self.used or self.ways[:1]}
+        """None if the rows differ in it, or if none has a frame."""
+        outputs = {way.output for way in self.used}
         return outputs.pop() if len(outputs) == 1 else None
 
     @cached_property
@@ -90,7 +90,7 @@ def _ways(values: Values, *, waveform: bool) -> list[Way]:
     ways = []
     for field, form in values.variants:
         assert isinstance(field, SequenceField)
-        reader = field.audio if waveform and isinstance(field, Fbank) else field
+        reader = field.waveform_field() if waveform and isinstance(field, Audio) else field
         ways.append(Way(reader, form, reader.output(form)))
     return ways
 

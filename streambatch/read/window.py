@@ -1,7 +1,7 @@
 """Fetches, decodes and fills one reader's batches from one window of the plan."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from streambatch.corpus.corpus import Corpus
 from streambatch.corpus.originals import originals
 from streambatch.corpus.values import Values
 from streambatch.errors import Error, ExampleError
+from streambatch.fields.audio import Audio
 from streambatch.fields.base import mixed_forms
 from streambatch.fields.supervisions import cropped
 from streambatch.formats.refs import NO_FORM, Form
@@ -45,6 +46,7 @@ class Setup:
     corpus: Corpus
     recipe: Recipe
     transforms: Sequence[Transform]
+    outputs: Mapping[str, Form]  # For a window in which no example has the field.
     seed: int  # For the transforms.
     provenance: bool
     neighbours: Callable[[Job], Iterator[Job]] = _no_neighbours  # Where to find a row for a job that loses its own.
@@ -71,7 +73,11 @@ def _longest_chunk(recipe: Recipe, axis: int) -> int:
 
 
 class Window:
-    """Its rows are numbered through its jobs, and a job's number is its turn."""
+    """One reader's jobs from one window of the plan, ready to be made into batches.
+
+    Its rows are numbered through its jobs, and a job's number is its turn. Each row has the place of its example among
+    the window's distinct examples, by which `Values` go.
+    """
 
     def __init__(self, setup: Setup, jobs: Sequence[Job]) -> None:
         corpus = setup.corpus
@@ -86,20 +92,21 @@ class Window:
         self._tags = corpus.tags(examples)
         self._values = {name: corpus.values(name, examples) for name in corpus.fields}
 
+        # Each field says which bytes it needs at which turn, so that the buffer can fetch neighbours together.
         spans = {axis.name: self._spans(at, turn) for at, axis in enumerate(setup.recipe.axes)}
-        decoders = {name: fastest_decoder(own) for name, own in spans.items()}
+        kinds = {name: fastest_decoder(spans[name]) for name in spans}
         # Reading only text from afar needs no request, and verifying it would take one for each example.
         has_payload = any(values.has_payload for values in self._values.values())
         picks = (pick for values in self._values.values() for pick in values.picks)
         self._originals = originals(picks, len(examples), remote_too=has_payload)
         needs = {values: values.needs(self._place, turn) for values in self._originals}
         for name, values in self._values.items():
-            needs[values] = decoders[name].needs(spans[name]) if name in spans else values.needs(self._place, turn)
+            needs[values] = kinds[name].needs(spans[name]) if name in spans else values.needs(self._place, turn)
 
         self.buffer = Buffer(itertools.chain.from_iterable(needs.values()))
-        self._sources = {values: self.buffer.sources(own) for values, own in needs.items()}
+        self._ranges = {values: self.buffer.ranges(needs[values]) for values in needs}
         self._decoders = {
-            name: decoders[name](own, self.buffer, self._sources[own.values]) for name, own in spans.items()
+            name: kinds[name](spans[name], self.buffer, self._ranges[self._values[name]]) for name in spans
         }
         loads_values = any(values.has_payload for name, values in self._values.items() if name not in spans)
         self.heavy = loads_values or any(decoder.heavy for decoder in self._decoders.values())
@@ -163,7 +170,7 @@ class Window:
 
     def _check_originals(self, values: Values, turn: int, rows: Ints, failures: Failures) -> None:
         try:
-            lost = list(values.damaged(self._place[rows], self._sources[values]))
+            lost = list(values.damaged(self._place[rows], self._ranges[values]))
         except Error as error:
             self._check_files(turn, rows)
             raise RowError(int(rows[0]), error) from None
@@ -190,8 +197,8 @@ class Window:
         places = self._place[rows].tolist()
         column = [None] * len(rows)
         if values := self._values.get(name):
-            sources = self._sources[values]
-            column = _each(lambda place: values.load(place, sources), places, rows, failures)
+            ranges = self._ranges[values]
+            column = _each(lambda place: values.load(place, ranges), places, rows, failures)
         if tags := self._tags.get(name):
             column = [value if tags[at] is None else tags[at] for at, value in zip(places, column, strict=True)]
         entry = corpus.entries.get(name)
@@ -218,7 +225,12 @@ class Window:
             raise mixed_forms(name, field, outputs, self.describe)
         if outputs:
             return next(iter(outputs))
-        return spans.used[0].output if spans.used else field.output(NO_FORM)
+        if spans.used:
+            return spans.used[0].output
+        usual = self.setup.outputs[name]
+        if isinstance(field, Audio) and self._stages.wants_waveform(spans.axis):
+            return field.waveform(usual)
+        return usual if usual.dtype else field.output(NO_FORM)
 
     def _batch(self, draft: Draft, pool: Pool, failures: Failures) -> Batch | None:
         outputs = {name: self._output(name, draft.rows) for name in self._decoders}

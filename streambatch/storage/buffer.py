@@ -181,7 +181,7 @@ class Buffer:
         self._drops: dict[int, list[Lazy[Any]]] = defaultdict(list)
         self._files: dict[int, list[File]] = defaultdict(list)  # By turn.
         self._in_files: list[Need] = []
-        self._sources: dict[Need, Ranges] = {}
+        self._ranges: dict[Need, Ranges] = {}
         by_file = defaultdict(list)
         for need in needs:
             by_file[need.file].append(need)
@@ -197,9 +197,9 @@ class Buffer:
             self._files[turn].append(file)
         source = self._fetched(in_file) if file.remote else file
         for need in needs:
-            self._sources[need] = source
+            self._ranges[need] = source
             if need.extents and need.load:
-                self._sources[need] = self._held(_Loaded(need.extents, need.load, source), need)
+                self._ranges[need] = self._held(_Loaded(need.extents, need.load, source), need)
 
     def _fetched(self, need: Need) -> Ranges:
         """Neighbouring ranges of a remote file come in one request."""
@@ -225,9 +225,9 @@ class Buffer:
                 self.hold(loaded.piece(at), last_turn, first_turn)
         return loaded
 
-    def sources(self, needs: Iterable[Need]) -> list[Ranges]:
+    def ranges(self, needs: Iterable[Need]) -> list[Ranges]:
         """What to read some of its needs from."""
-        return [self._sources[need] for need in needs]
+        return [self._ranges[need] for need in needs]
 
     def hold(self, lazy: Lazy[Any], last: int, first: int | None = None) -> None:
         """Keeps a value until turn `last`. With a `first` turn, it may be loaded ahead."""

@@ -1,6 +1,7 @@
 """A source's options add to the dataset's, and a join never replaces payload unasked."""
 
 import json
+import tarfile
 
 import numpy as np
 import pytest
@@ -195,3 +196,13 @@ def test_a_sources_join_does_not_replace_the_datasets_payload(tmp_path):
     shards, one, other = (write_features(tmp_path / name, [3]) for name in "abc")
     with pytest.raises(sb.OptionError, match="are both joined as 'clean'"):
         batch_of([sb.Source(shards, join={"clean": one})], join={"clean": other})
+
+
+@pytest.mark.parametrize(("suffix", "mode"), [("txz", "w:xz"), ("tbz2", "w:bz2"), ("tgz", "w:gz")])
+def test_a_compressed_tar_can_be_joined_under_any_of_its_suffixes(tmp_path, suffix, mode):
+    sb.write([{"key": "a", "x": np.ones(2)}], tmp_path / "main")
+    (tmp_path / "a.txt").write_text("joined")
+    with tarfile.open(tmp_path / f"side.{suffix}", mode) as tar:
+        tar.add(tmp_path / "a.txt", "a.txt")
+    (batch,) = sb.BatchDataset(tmp_path / "main", join=tmp_path / f"side.{suffix}", max_cuts=1)
+    assert batch["text"] == ["joined"]

@@ -1,5 +1,7 @@
 """Fetching examples by key."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -29,6 +31,22 @@ def test_each_key_gives_its_own_example(tmp_path, monkeypatch, hashes_collide):
 def test_in_a_mix_the_first_source_with_a_key_serves_it(tmp_path):
     sources = [sb.Source(write(tmp_path / "a", "pq")), sb.Source(write(tmp_path / "b", "qr", first=10))]
     assert sb.BatchDataset(sources, max_cuts=2).batch(["r", "q", "p"])["x"][:, 0].tolist() == [11, 1, 0]
+
+
+def test_a_key_that_one_source_leaves_out_comes_from_the_next(tmp_path):
+    first = sb.Source(write(tmp_path / "a", "pq"), where=[True, False])
+    dataset = sb.BatchDataset([first, sb.Source(write(tmp_path / "b", "q", first=10))], max_cuts=2)
+    assert dataset.batch(["q"])["x"].tolist() == [[10, 10]]
+
+
+def test_a_damaged_example_is_never_replaced_by_another(tmp_path):
+    shard = write(tmp_path / "a", "pq", first=123_456) / "00000.tar"
+    dataset = sb.BatchDataset(shard, max_cuts=2, on_error="skip")
+    status = shard.stat()
+    shard.write_bytes(shard.read_bytes().replace(np.int64(123_457).tobytes(), bytes(8)))
+    os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(sb.ExampleError, match="'q'"):
+        dataset.batch(["q"])
 
 
 def test_a_later_fetch_opens_only_the_shard_of_its_key(tmp_path):

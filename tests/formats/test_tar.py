@@ -7,7 +7,7 @@ import pytest
 
 import streambatch as sb
 from streambatch.cli.main import main
-from streambatch.formats.tar.names import NameRule
+from streambatch.formats.member_names import NameRule
 from tests.corpora import encoded, npy, once, pack, seen, signal
 
 

@@ -101,3 +101,74 @@ def test_short_epochs_reach_the_ends_of_shards_even_if_each_is_a_new_job(tmp_pat
         dataset.set_epoch(epoch)
         seen |= {key for batch in dataset for key in batch["keys"]}
     assert len(seen) > 1400
+
+
+def two_shards(folder, first, second):
+    for name, value in (("a", first), ("b", second)):
+        rows = ({"key": f"{name}{n}", "y": np.ones(3), **value} for n in range(300))
+        sb.write(rows, folder / name)
+    return [folder / "a", folder / "b"]
+
+
+def of_each_rank(shards, fields=None, **options):
+    options |= {"max_cuts": 50, "stream": True, "world_size": 2, "tail": "uneven"}
+    return [batch for rank in range(2) for batch in sb.BatchDataset(shards, fields, rank=rank, **options)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [(np.zeros(99), 8000), (np.zeros(99), 16_000)],
+        [(np.zeros(99), 8000), (np.zeros((99, 2)), 8000)],
+        [np.ones(2, "f4"), np.ones(2, "f8")],
+    ],
+    ids=["rates", "channels", "types"],
+)
+@pytest.mark.parametrize("sampled", [True, False])
+def test_readers_never_serve_a_field_in_different_forms(tmp_path, monkeypatch, values, sampled):
+    if not sampled:
+        monkeypatch.setattr("streambatch.loading.stream.shards.SAMPLED_SHARDS", 1)
+    with pytest.raises(sb.OptionError, match=r"'x'|'audio'"):
+        of_each_rank(two_shards(tmp_path, *({"x": value} for value in values)))
+
+
+def test_readers_agree_on_types_and_on_the_lead(tmp_path):
+    shards = two_shards(tmp_path, {"n": 1, "x": np.ones((9, 2), "i2")}, {"n": 0.5})
+    fields = {"y": sb.Array(), "x": sb.Array(optional=True), "n": sb.Value()}
+    indexed = sb.BatchDataset(shards, fields, max_cuts=50, buffer_bytes=20_000)
+    for batches in (of_each_rank(shards, fields), indexed):
+        assert {(str(batch["n"].dtype), str(batch["x"].dtype), batch["x"].shape[2]) for batch in batches} == {
+            ("torch.float64", "torch.int16", 2)
+        }
+    assert {next(name for name in batch if f"{name}_lens" in batch) for batch in of_each_rank(shards)} == {"x"}
+
+
+def test_a_filter_sees_missing_numbers_as_nan_in_every_window(tmp_path):
+    numbers = pa.array([None] * 400 + list(range(300)), pa.int64())
+    pq.write_table(pa.table({"n": numbers, "x": [[1.0]] * 700}), tmp_path / "0.parquet")
+    assert len(same(tmp_path, {"x": sb.Array()}, where=lambda table: np.isnan(table["n"]))) == 400
+    assert len(same(tmp_path, {"x": sb.Array()}, where=lambda table: table["n"] >= 250)) == 50
+
+
+def test_a_filter_is_refused_a_column_that_changes_its_type(tmp_path):
+    pack(tmp_path / "0.tar", {f"{n}.cls": b"007" if n == 0 else b"%d" % n for n in range(700)})
+    with pytest.raises(sb.OptionError, match=r"'cls' is text.*with an index"):
+        examples(tmp_path, {"label": sb.Text("cls")}, where=lambda table: table["cls"] != "600", stream=True)
+
+
+def test_a_filter_may_empty_the_start(tmp_path):
+    turn = {"start": 0, "duration": 0.01}
+    sb.write(({"audio": (np.zeros(99), 8000), "supervisions": [turn], "n": n} for n in range(600)), tmp_path)
+    assert len(same(tmp_path, where=lambda table: table["n"] >= 550)) == 50
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_new_jobs_reach_all_of_an_unshuffled_source(tmp_path, as_list):
+    rows = [{"key": str(n), "x": np.ones(2)} for n in range(600)]
+    sb.write(rows, tmp_path, shard_examples=200)
+    seen = set()
+    for epoch in range(40):
+        dataset = sb.BatchDataset(rows if as_list else tmp_path, max_cuts=40, stream=True, epoch_steps=2, shuffle=False)
+        dataset.set_epoch(epoch)
+        seen |= {key for batch in dataset for key in batch["keys"]}
+    assert len(seen) > 550

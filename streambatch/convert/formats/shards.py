@@ -23,12 +23,12 @@ from streambatch.fields.values import Bytes
 from streambatch.formats.kinds import SMALL_KINDS, output_name
 from streambatch.formats.listing import Column, Listing
 from streambatch.formats.locations import find_shards
+from streambatch.formats.member_names import NameRule
 from streambatch.formats.members import MemberShard
 from streambatch.formats.opening import is_shard_name
 from streambatch.formats.parquet.shard import ParquetShard
 from streambatch.formats.refs import Ref
 from streambatch.formats.shard import Shard
-from streambatch.formats.tar.names import NameRule
 from streambatch.formats.waves import Wave
 from streambatch.formats.writing import column_values
 from streambatch.storage.files import LocalFile
@@ -80,7 +80,7 @@ def _row_group(path: str, version: str, root: Path | None, group: int) -> dict[s
 def _cell(path: str, version: str, root: Path | None, group: int, row: int, name: str) -> Any:
     value = _row_group(path, version, root, group)[name][row]
     if isinstance(value, ExampleError):
-        raise ExampleError(f"{name!r}: {value}")
+        raise ExampleError(str(value))
     return value
 
 

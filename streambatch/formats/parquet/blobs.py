@@ -16,12 +16,12 @@ from streambatch.storage.checksums import NO_CHECKSUM, checksum_of
 from streambatch.storage.files import Blob
 
 
-class _Place(NamedTuple):
+class _InPage(NamedTuple):
     offset: int
     needs_checksum: bool
 
 
-def _paged_values(parquet: ParquetFile, name: str, group: int, extents: ExtentList) -> dict[int, _Place]:
+def _paged_values(parquet: ParquetFile, name: str, group: int, extents: ExtentList) -> dict[int, _InPage]:
     """The values in plain pages, by hash. One is trusted to lie there only if pyarrow decodes the very same bytes."""
     places = {}
     for page in parquet.pages(group, name, "BYTE_ARRAY"):
@@ -32,7 +32,7 @@ def _paged_values(parquet: ParquetFile, name: str, group: int, extents: ExtentLi
             start = extents.end
             extents.add_page(page)
         for at, value in page.byte_values(parquet.file):
-            places[xxhash.xxh3_128_intdigest(value)] = _Place(start + at, page.needs_checksums)
+            places[xxhash.xxh3_128_intdigest(value)] = _InPage(start + at, page.needs_checksums)
     return places
 
 

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from streambatch.errors import ExampleError
 from streambatch.formats.arrow import strings
 from streambatch.formats.kinds import MEDIA_KINDS
 from streambatch.formats.listing import Column, Listing
+from streambatch.formats.member_names import NameRule
 from streambatch.formats.parquet import columns
 from streambatch.formats.parquet.blobs import locate_bytes, locate_files
 from streambatch.formats.parquet.extents import ColumnExtent, ExtentList, PageExtent
@@ -22,13 +23,13 @@ from streambatch.formats.parquet.scan import falls_back, list_parquet
 from streambatch.formats.refs import Measurer, Ref, RefOrFault, Refs
 from streambatch.formats.shard import Origin, Record, Shard
 from streambatch.formats.small import follow, parse_json
-from streambatch.formats.tar.names import NameRule
 from streambatch.plan.integers import run_edges
 from streambatch.storage.buffer import Extent
 from streambatch.storage.files import File, LocalFile, Ranges
 from streambatch.storage.settings import Storage
 
 _STREAM_BATCH_BYTES = 2 << 20
+_JOINED_BYTES = 64 << 10  # Smaller record batches are joined, as each costs some calls.
 _ROW_OVERHEAD = 256  # The memory that a held row takes beside its values.
 
 
@@ -64,14 +65,14 @@ class ParquetShard(Shard):
     @classmethod
     def records(cls, file: File, storage: Storage, rule: NameRule | None) -> Iterator[Record]:
         whole = cls.scan(file, storage)
-        origin = _ParquetOrigin(file.name, whole)
+        origin = _ParquetOrigin.of(whole)
         first = 0
         for decoded in whole.parquet.batches(None, size=_STREAM_BATCH_BYTES):
             batch = _compact([decoded])
             size = batch.nbytes // max(len(batch), 1) + _ROW_OVERHEAD
             keys = whole.listing.keys[first : first + len(batch)].to_pylist()
             for row, key in enumerate(keys):
-                yield Record(key, _Row(batch, row), size, origin, origin.name, first + row)
+                yield Record(key, _Row(batch, row), size, origin, file.name, first + row)
             first += len(batch)
         file.check()
 
@@ -179,15 +180,23 @@ def _slices(records: Sequence[Record]) -> Iterator[list[pa.RecordBatch]]:
         yield [contents[0].batch.slice(rows[low], high - low) for low, high in itertools.pairwise(edges)]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _ParquetOrigin(Origin):
     """The content of its records is a row of a record batch."""
 
-    name: str
-    whole: ParquetShard
+    whole: ParquetShard = field(compare=False)
+    layout: tuple[object, ...]  # All that decides how rows are read.
+
+    @staticmethod
+    def of(whole: ParquetShard) -> "_ParquetOrigin":
+        listing = whole.listing
+        folder = os.path.dirname(whole.file.location)
+        return _ParquetOrigin(whole, (whole.parquet.schema, listing.kinds, listing.rates, listing.ours, folder))
 
     def shard(self, records: Sequence[Record]) -> Shard:
         batches = [runs[0] if len(runs) == 1 else _compact(runs) for runs in _slices(records)]
+        if sum(record.size for record in records) < len(batches) * _JOINED_BYTES:
+            batches = [_compact(batches)]
         return self.whole.held(batches, strings([record.key for record in records]))
 
     def detached(self, records: Sequence[Record]) -> Sequence[Record]:

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from streambatch.errors import ShardError
-from streambatch.formats.tar.headers import BLOCK, Member, members
-from streambatch.formats.tar.names import (
+from streambatch.formats.member_names import (
     NameRule,
     Split,
     is_note,
@@ -14,6 +13,7 @@ from streambatch.formats.tar.names import (
     split_own,
     without_gz,
 )
+from streambatch.formats.tar.headers import BLOCK, Member, members
 from streambatch.storage.files import File
 from streambatch.storage.inflate import DAMAGE, opener
 
@@ -104,7 +104,7 @@ def _split_contents(stream: Any, name: str, rule: NameRule | None) -> Iterator[t
         ours = run[0].member.ours is not None
         if rule is None and not ours:
             rule = NameRule.judged(map(without_gz, names))
-        for at, split in split_members(names, None if ours else rule, name).items():
+        for at, split in split_members(names, rule or NameRule(), name, ours=ours).items():
             yield split, run[at]
 
 

@@ -12,9 +12,9 @@ import xxhash
 from streambatch.arrays import AnyArray
 from streambatch.errors import ExampleError
 from streambatch.formats.kinds import output_name, sniff, suffix_kind
+from streambatch.formats.member_names import escape_key
 from streambatch.formats.own import SHARD_VERSION
 from streambatch.formats.tar import headers
-from streambatch.formats.tar.names import escape_key
 from streambatch.formats.waves import Wave, encode_wave
 from streambatch.formats.writing import Keyed, Notes, Values, json_text
 from streambatch.storage.checksums import checksum_of

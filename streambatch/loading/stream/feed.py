@@ -4,7 +4,7 @@ import io
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,13 +14,13 @@ from streambatch.corpus.source import Source
 from streambatch.errors import OptionError
 from streambatch.formats.dicts import split_key
 from streambatch.formats.locations import find_shards
+from streambatch.formats.member_names import NameRule
 from streambatch.formats.memory import DictOrigin
 from streambatch.formats.shard import Record
-from streambatch.formats.tar.names import NameRule
 from streambatch.formats.tar.shard import piped_records
 from streambatch.loading.launchers import ALONE, Rank
 from streambatch.loading.stream import peers
-from streambatch.loading.stream.kinds import Started, is_pipe, is_shard, is_stream
+from streambatch.loading.stream.kinds import Started, is_pipe, is_stream, names_shards
 from streambatch.loading.stream.shards import ShardStream
 from streambatch.plan.integers import seed_of
 from streambatch.storage.files import public_name
@@ -77,21 +77,26 @@ class Feed:
         self._dots = source.dots
         self.shards = None if is_stream(given) else ShardStream(find_shards(given, storage), storage, source.dots)
         self._source: Any = None if self.shards else peers.undecoded(given)
+        self.seeks = bool(self.shards) or isinstance(given, Sequence)
         self.once = is_pipe(given) or isinstance(given, Iterator | Started)
 
-    def lap(self, seat: Seat, epoch: int, seed: int | None, *, starts_anywhere: bool) -> Lap:
-        """With no `seed`, shards come in their own order."""
+    def lap(self, seat: Seat, epoch: int, seed: int | None, start_draw: int | None) -> Lap:
+        """With no `seed`, shards come in their own order. `start_draw` says where a source that can seek starts."""
         source = self.shards or self._source
         if is_pipe(source):
             own = (record for record in self._piped() if seed_of(record.key) % seat.world_size == seat.rank)
             return Lap(own, self._key)
         if isinstance(source, Sequence):
-            places = range(seat.reader, len(source), seat.readers)
+            own_places = range(seat.reader, len(source), seat.readers)
+            start = (start_draw or 0) % max(len(own_places), 1)
+            places = itertools.chain(own_places[start:], own_places[:start])
             return Lap(self._records(((at, source[at]) for at in places), 0, 1))
-        shards = self.shards or self._iterated(seat, epoch)
-        if isinstance(shards, Lap):
-            return shards
-        return Lap(shards.records(seat.reader, seat.readers, seed, starts_anywhere=starts_anywhere), self._key, shards)
+
+        def of_shards(shards: ShardStream) -> Lap:
+            records = shards.records(seat.reader, seat.readers, seed, start_draw)
+            return Lap(records, self._key, shards)
+
+        return of_shards(self.shards) if self.shards else self._iterated(seat, epoch, of_shards)
 
     def _piped(self) -> Iterator[Record]:
         source = self._source
@@ -106,8 +111,8 @@ class Feed:
         buffered = raw if hasattr(raw, "peek") else io.BufferedReader(raw)
         yield from piped_records(buffered, "the pipe", self._storage, rule)
 
-    def _iterated(self, seat: Seat, epoch: int) -> Lap | ShardStream:
-        """The examples that an iterable gives, or the shards if it turns out to name some."""
+    def _iterated(self, seat: Seat, epoch: int, of_shards: Callable[[ShardStream], Lap]) -> Lap:
+        """The examples that an iterable gives, or those of the shards that it turns out to name."""
         source = self._source
         rank = Rank(seat.rank, seat.world_size)
         if callable(source) and not hasattr(source, "__iter__"):
@@ -121,8 +126,8 @@ class Feed:
         items = peers.iterate_as(source, rank if by_rank else ALONE, sees_worker=by_worker)
         first = list(itertools.islice(items, 1))
         items = itertools.chain(first, items)
-        if first and is_shard(first[0]) and not by_rank and not by_worker:
-            return ShardStream(find_shards(items, self._storage), self._storage, self._dots)
+        if first and names_shards(first[0]) and not by_rank and not by_worker:
+            return of_shards(ShardStream(find_shards(items, self._storage), self._storage, self._dots))
         share = ALONE if by_rank else rank  # Of what the source gives.
         own = share.rank
         parts = share.world_size

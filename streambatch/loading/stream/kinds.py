@@ -24,7 +24,7 @@ def is_pipe(source: Any) -> bool:
     return hasattr(source, "read")
 
 
-def is_shard(item: Any) -> bool:
+def names_shards(item: Any) -> bool:
     return isinstance(item, str | os.PathLike | Source)
 
 
@@ -34,7 +34,7 @@ def is_stream(source: Any) -> bool:
         return is_stream(source.shards)
     if isinstance(source, list | tuple):
         return bool(source) and isinstance(source[0], Mapping)
-    return is_pipe(source) or not is_shard(source)
+    return is_pipe(source) or not names_shards(source)
 
 
 class Started:
@@ -76,7 +76,7 @@ def identified(source: Any) -> Any:
     """An iterator or collection of shards as a list. Other iterables are not started here, and count as streams."""
     if isinstance(source, Source):
         return replace(source, shards=identified(source.shards))
-    if is_shard(source) or is_pipe(source) or isinstance(source, list | tuple | Mapping | bytes):
+    if names_shards(source) or is_pipe(source) or isinstance(source, list | tuple | Mapping | bytes):
         return source
     if _is_plain_iterator(source):
         taken = list(itertools.islice(iterate_as(source, ALONE, sees_worker=False), 1))
@@ -84,7 +84,7 @@ def identified(source: Any) -> Any:
             raise ShardError(
                 "The iterator is empty. Check the glob that made it, and note that it can be read only once."
             )
-        return [*taken, *source] if is_shard(taken[0]) else Started(taken, source)
-    if isinstance(source, Collection) and all(map(is_shard, source)):
+        return [*taken, *source] if names_shards(taken[0]) else Started(taken, source)
+    if isinstance(source, Collection) and all(map(names_shards, source)):
         return [source] if isinstance(source, Set) else list(source)  # A set is put in order where it is read.
     return source

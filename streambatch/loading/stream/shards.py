@@ -13,22 +13,17 @@ from streambatch.fields.binding import column_of
 from streambatch.fields.infer import infer_fields
 from streambatch.formats.listing import Listing
 from streambatch.formats.locations import SAMPLED_SHARDS, spread_over
+from streambatch.formats.member_names import NameRule
+from streambatch.formats.members import MemberShard
 from streambatch.formats.opening import format_of
 from streambatch.formats.shard import Record, Shard
-from streambatch.formats.tar.names import NameRule
-from streambatch.formats.tar.onepass import first_names
-from streambatch.formats.tar.shard import TarShard
-from streambatch.plan.integers import permutation, seed_of
+from streambatch.plan.integers import permutation
 from streambatch.storage.files import File
 from streambatch.storage.settings import Storage
 
-# The start of a shard with no index, from which its names are learnt.
+# The start of a shard, from which types are learnt, and names too if it has no index.
 _HEAD_EXAMPLES = 256
 _HEAD_BYTES = 4 << 20
-
-
-def _first_names(file: File) -> list[str]:
-    return first_names(file) if format_of(file) is TarShard else []
 
 
 def _head(records: Iterator[Record]) -> list[Record]:
@@ -47,6 +42,13 @@ def _parts_read(field: Field, listing: Listing) -> set[tuple[str, str]]:
     return {(name, column.path) for name in column.names} if column else set()
 
 
+def _unread_name(listing: Listing, fields: Mapping[str, Field]) -> str | None:
+    """Something that the listing has and none of the fields reads."""
+    read = set[tuple[str, str]]().union(*(_parts_read(field, listing) for field in fields.values()))
+    stored = infer_fields([listing]).items()
+    return next((name for name, field in stored if read.isdisjoint(_parts_read(field, listing))), None)
+
+
 class ShardStream:
     def __init__(self, files: Sequence[File], storage: Storage, dots: str) -> None:
         self._files = files
@@ -55,18 +57,21 @@ class ShardStream:
         self._sampled = [files[number] for number in spread_over(files, SAMPLED_SHARDS)]  # As an index samples them.
         self._rule = self._judged_rule() if dots == "auto" else NameRule(dots)
 
+    def _first_names(self, file: File) -> list[str]:
+        return format_of(file).member_names(file, self._storage, first_only=True)
+
     def _judged_rule(self) -> NameRule | None:
         """One for all shards, from the starts of a few. A single shard is judged as it is read."""
         if len(self._files) == 1:
             return None
         with ThreadPoolExecutor(len(self._sampled)) as pool:
-            names = list(pool.map(_first_names, self._sampled))
+            names = list(pool.map(self._first_names, self._sampled))
         return NameRule.judged(*names) if any(names) else None
 
     def _records_of(self, file: File) -> Iterator[Record]:
         format = format_of(file)
         rule = self._rule
-        if format is TarShard and self._dots == "auto":
+        if issubclass(format, MemberShard) and self._dots == "auto":
             rule = indexed_rule(file, self._storage) or rule
         return format.records(file, self._storage, rule)
 
@@ -92,16 +97,20 @@ class ShardStream:
         listings = each_shard(self._sampled, lambda at: self._listing(self._sampled[at]))
         return [listing for listing in listings if listing is not None]
 
-    def refuse_new_fields(self, shard: Shard, inferred: Mapping[str, Field]) -> None:
-        """For some examples of a shard. An index would have seen all that a sampled one holds."""
-        if all(file.name != shard.file.name for file in self._sampled):
+    def sample(self) -> list[Record]:
+        """The first examples of the sampled shards."""
+        heads = each_shard(self._sampled, lambda at: _head(self._records_of(self._sampled[at])))
+        return list(itertools.chain.from_iterable(heads))
+
+    def refuse_new_fields(self, records: Sequence[Record], held: Sequence[Shard], fields: Mapping[str, Field]) -> None:
+        """`held` are these records as shards. An index would have inferred a field for all that a sampled one has."""
+        if not any(_unread_name(shard.listing, fields) for shard in held):
             return
-        listing = shard.listing
-        read = set[tuple[str, str]]().union(*(_parts_read(field, listing) for field in inferred.values()))
-        for name, field in infer_fields([listing]).items():
-            if read.isdisjoint(_parts_read(field, listing)):
+        for file in self._sampled:
+            own = [record for record in records if record.shard_name == file.name]
+            if own and (name := _unread_name(own[0].origin.shard(own).listing, fields)):
                 raise OptionError(
-                    f"{shard.file.name} has {name!r} only after its start, from which a stream learns its fields. "
+                    f"{file.name} has {name!r}, for which the start of the stream gave no field. "
                     "Name the fields, or give the shards an index with `streambatch index`."
                 )
 
@@ -130,31 +139,29 @@ class ShardStream:
     def _numbers(self) -> dict[str, int]:
         return {file.name: number for number, file in enumerate(self._files)}
 
-    def _from_drawn_start(self, files: Sequence[File], seed: int) -> Iterator[Record]:
-        """All examples, from a drawn one of the first shard round to the one before it."""
-        first, *others = files
+    def _from_drawn_start(self, files: Sequence[File], draw: int) -> Iterator[Record]:
+        """All examples, from a drawn one round to the one before it."""
+        draw, at = divmod(draw, len(files))
+        first, *others = (*files[at:], *files[:at])
         count = self._known_count(first)
         if count is None:
             count = sum(1 for _ in self._records_of(first))
-        start = seed_of(seed, "start") % max(count, 1)
+        start = draw % max(count, 1)
         yield from itertools.islice(self._records_of(first), start, None)
         for file in others:
             yield from self._records_of(file)
         yield from itertools.islice(self._records_of(first), start)
 
-    def records(self, reader: int, readers: int, seed: int | None, *, starts_anywhere: bool) -> Iterator[Record]:
-        """One reader's examples. With more readers than shards, those that share a shard take its examples in turn.
-
-        A reader that cannot know where the last one stopped `starts_anywhere`, or it might never reach a shard's end.
-        """
+    def records(self, reader: int, readers: int, seed: int | None, start_draw: int | None) -> Iterator[Record]:
+        """One reader's examples. With more readers than shards, those that share a shard take its examples in turn."""
         files = list(self._files)
         if seed is not None:
             files = [files[at] for at in permutation(seed, len(files))]
-        turn, shard = divmod(reader, len(files))
+        sharer, shard = divmod(reader, len(files))
         own = files[shard::readers] if readers <= len(files) else [files[shard]]
         sharers = len(range(shard, readers, len(files))) if readers > len(files) else 1
-        if starts_anywhere and seed is not None:
-            records = self._from_drawn_start(own, seed)
+        if start_draw is not None:
+            records = self._from_drawn_start(own, start_draw)
         else:
             records = itertools.chain.from_iterable(map(self._records_of, own))
-        return itertools.islice(records, turn, None, sharers)
+        return itertools.islice(records, sharer, None, sharers)

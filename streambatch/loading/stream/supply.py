@@ -16,6 +16,7 @@ from streambatch.loading.launchers import Rank
 from streambatch.loading.shared import Shared
 from streambatch.loading.stream.feed import Feed, Seat
 from streambatch.loading.stream.rolling import RollingBuffer
+from streambatch.loading.stream.settling import settled_by_sample
 from streambatch.loading.supply import Report, Supply, Worker, other_settings
 from streambatch.plan.integers import seed_of
 from streambatch.plan.position import STATE_VERSION, Position, state_version
@@ -64,7 +65,7 @@ class _Tape:
         config = supply.config
         reader = supply._reader((config.fields or {}).values(), worker, self.counts.update)
         while True:
-            for batch in reader.batches(self._windows(config, supply.feed), remote=False):
+            for batch in reader.batches(self._windows(supply), remote=False):
                 self.mark = replace(self.mark, batches=self.mark.batches + 1)
                 yield batch
             is_only_reader = self.seat.readers == 1
@@ -72,7 +73,7 @@ class _Tape:
                 raise OptionError(
                     "The stream gave this reader no batch. A generator or pipe can be read only once: pass a function "
                     "that makes it, or something that can be iterated again. Else check the filters, "
-                    "or use fewer workers."
+                    "use fewer workers, or read shards with an index, which shares them evenly."
                 )
             if not config.epoch_steps:
                 return
@@ -82,15 +83,19 @@ class _Tape:
                 )
             self.mark = _Mark(self.mark.epoch, self.mark.lap + 1)
 
-    def _windows(self, config: Config, feed: Feed) -> Iterator[Window]:
+    def _windows(self, supply: "StreamSupply") -> Iterator[Window]:
         """Those of the mark's lap, without the batches before the mark."""
+        config = supply.config
         sampling = config.sampling
         mark = self.mark
         seed = seed_of(sampling.seed, sampling.drawn_as(mark.epoch), mark.lap)
-        follows_unknown_epochs = bool(config.epoch_steps) and mark.epoch > 0 and mark.lap == 0
+        start_draw = None
+        if config.epoch_steps and mark.epoch > 0 and mark.lap == 0:  # Where the epochs before it ended is not known.
+            start_draw = seed_of(seed, "start", mark.epoch)
         order_seed = seed if sampling.shuffles_blocks else None
-        lap = feed.lap(self.seat, mark.epoch + mark.lap, order_seed, starts_anywhere=follows_unknown_epochs)
-        buffer = RollingBuffer(lap, config, seed_of(seed, self.seat.rank, self.seat.worker), self.counts.update)
+        lap = supply.feed.lap(self.seat, mark.epoch + mark.lap, order_seed, start_draw)
+        own_seed = seed_of(seed, self.seat.rank, self.seat.worker)
+        buffer = RollingBuffer(lap, config, supply.settled, own_seed, self.counts.update)
         skipped = mark.batches
         for setup, jobs in buffer.windows():
             if skipped:
@@ -107,13 +112,16 @@ class StreamSupply(Supply):
         super().__init__(replace(config, reading=replace(config.reading, keeps_steps=False, looks_ahead=False)))
         rank = Rank(config.rank, config.budget.world_size)
         self.feed = Feed(source, config.storage, rank)
-        if self.feed.shards and config.fields is None:
-            _ = self.feed.shards.listings  # Once, and not in every worker.
+        self.settled = settled_by_sample(self.feed.shards, source.key, config) if self.feed.shards else None
         self._starts = Shared(dict[Seat, dict[int, _Mark]]())  # Where each reader's latest epochs start.
         self._idle: _Tape | None = None  # Where the latest pass in this process stopped.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_idle": None}
+
+    @property
+    def reads_on(self) -> bool:
+        return self.config.epoch_steps is not None
 
     def start(self, epoch: int, workers: int, known: Position | None = None) -> Position:
         return Position(epoch, step=0, number=epoch)
@@ -141,7 +149,6 @@ class StreamSupply(Supply):
 
     def resume(self, state: Mapping[str, Any]) -> Position:
         position = self.load(state)
-        self._warn_of_restart(position)
         if position.step:
             log.warning(
                 "A stream cannot seek, so epoch %d starts over and repeats %d step(s).", position.epoch, position.step
@@ -155,12 +162,7 @@ class StreamSupply(Supply):
         position = self.load(state)
         if state.get("world_size") != world_size:
             raise other_settings()
-        self._warn_of_restart(position)
         return position
-
-    def _warn_of_restart(self, position: Position) -> None:
-        if self.config.epoch_steps and position.epoch:
-            log.warning("A stream cannot seek, so epoch %d reads its source from the start.", position.epoch)
 
     def prepare(self, position: Position, workers: int) -> None:
         """Nothing is known ahead."""
@@ -175,9 +177,9 @@ class StreamSupply(Supply):
         config = self.config
         seat = Seat(config.rank, config.budget.world_size, worker.number, 1 if once else worker.lanes)
         served = len(range(worker.number, position.step, worker.lanes))
-        turns = range(worker.number, config.epoch_steps, seat.workers) if config.epoch_steps else itertools.count()
+        steps = range(worker.number, config.epoch_steps, seat.workers) if config.epoch_steps else itertools.count()
         tape = self._tape(position.epoch, worker, seat)
-        for turn, _ in enumerate(turns):
+        for taken, _ in enumerate(steps):
             batch = tape.take()
             report(tape.counts)
             tape.counts.clear()
@@ -185,12 +187,12 @@ class StreamSupply(Supply):
                 self._idle = None
                 return
             self._note_start(seat, position.epoch + 1, tape.mark)
-            if turn < served:
+            if taken < served:
                 continue
             try:
                 yield batch
             except GeneratorExit:
-                if turn == 0 and not worker.count and config.epoch_steps != 1:  # A look takes nothing away.
+                if taken == 0 and not worker.count and config.epoch_steps != 1:  # A look takes nothing away.
                     tape.put_back(batch)
                 self._keep(tape)
                 raise
@@ -209,6 +211,9 @@ class StreamSupply(Supply):
         self._idle = None
         if idle and idle.seat == seat and idle.mark == mark:
             return idle
+        if self.config.epoch_steps and epoch and mark == _Mark(epoch) and worker.number == 0:
+            where = "at a drawn example" if self.feed.seeks else "from the start"
+            log.warning("A stream cannot know where epoch %d ended, so it reads its source %s.", epoch - 1, where)
         if mark.batches > _LONG_REPLAY and worker.number == 0:
             log.warning(
                 "Epoch %d reads %d batches of the stream again, to go on where the last one ended. "

@@ -1,4 +1,4 @@
-"""Which members of a tar belong to examples, and how their names split into key and field.
+"""Which members of an archive belong to examples, and how their names split into key and field.
 
 A name is KEY.SUFFIX or KEY.LABEL.SUFFIX, where both key and label may hold dots: `sp0.9-utt.wav`, `utt.src.en.txt`.
 """
@@ -9,11 +9,12 @@ import urllib.parse
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from streambatch.errors import OptionError
 
-DOTS = ("auto", "field", "key")
+Dots = Literal["auto", "field", "key"]
+DOTS = get_args(Dots)
 
 _UNSAFE = re.compile(r"[.%\\\x00-\x1f]|^[/_]|/$|(?<=/)/")
 _NOTE = re.compile(r"(readme|licen[cs]e|notice|copying|changelog)\.(txt|md|rst)", re.IGNORECASE)
@@ -226,10 +227,10 @@ class NameRule:
         return splits
 
 
-def split_members(stored: Sequence[str], rule: NameRule | None, shard: str) -> dict[int, Split]:
-    """Key and field of the members that belong to examples, by their number. Our own shards need no `rule`."""
+def split_members(stored: Sequence[str], rule: NameRule, shard: str, *, ours: bool) -> dict[int, Split]:
+    """Key and field of the members that belong to examples, by their number."""
     names = list(map(without_gz, stored))
-    if rule is None:
+    if ours:
         return dict(enumerate(map(split_own, names)))
     splits = rule.split(names, shard)
     return {at: splits[at] for at in without_notes(names, splits)}
