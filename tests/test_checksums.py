@@ -159,3 +159,28 @@ def test_an_index_with_a_checksum_for_no_bytes_is_damaged(tmp_path):
     write_sections(index, Sections(parts, meta))
     with pytest.raises(sb.ShardError, match=r"is damaged: its column 'txt:checksum'"):
         sb.BatchDataset(tmp_path, max_cuts=9)
+
+
+def edited(folder, old, new):
+    """The shard, changed in place beyond the ends by which its index knows it."""
+    shard = folder / "00000.tar"
+    data = shard.read_bytes()
+    assert data.count(old) == 1
+    shard.write_bytes(data.replace(old, new))
+    return shard
+
+
+def test_a_small_whole_value_is_verified_among_chunks_that_cannot_be(tmp_path):
+    rows = [{"key": f"u{n}", "x": np.full(3 if n == 50 else 9, 1000 + n)} for n in range(100)]
+    sb.write(rows, tmp_path)
+    shard = edited(tmp_path, rows[50]["x"].tobytes(), bytes(24))
+    with pytest.raises(sb.ExampleError, match=r"'u50'.*checksum"):
+        list(sb.BatchDataset(shard, max_cuts=50, chunking=4))
+
+
+def test_the_first_text_of_a_shard_is_verified_too(tmp_path):
+    filler = np.zeros(20_000)
+    sb.write([{"key": "a", "x": filler, "text": "one word"}, {"key": "b", "x": filler, "text": "other"}], tmp_path)
+    shard = edited(tmp_path, b"one word", b"one ward")
+    with pytest.raises(sb.ExampleError, match=r"'a'.*checksum"):
+        list(sb.BatchDataset(shard, max_cuts=2))

@@ -39,9 +39,9 @@ class HeldShards(Shards):
     identity = None
 
     def __init__(
-        self, records: Sequence[Record], storage: Storage, sample: Sample | None, *, infers: bool, settled: bool
+        self, records: Sequence[Record], storage: Storage, sample: Sample | None, *, infers: bool, is_settled: bool
     ) -> None:
-        """If it `infers` the fields, a sample decides them. Once they are `settled`, the records may lack some."""
+        """If it `infers` the fields, a sample decides them. Once they are settled, the records may lack some."""
         self._records = by_origin(records)
         self.shards = [run[0].origin.shard(run) for run in self._records]
         self.files = [shard.file for shard in self.shards]
@@ -49,7 +49,7 @@ class HeldShards(Shards):
         self.name = "the start of the stream" + (" (an index sees all: leave out stream=True)" if sample else "")
         self._sample = sample
         self._infers = infers
-        self._settled = settled
+        self._settled = is_settled
         self._refs: dict[tuple[int, Field], Refs] = {}
 
     @property
@@ -74,6 +74,7 @@ class HeldShards(Shards):
         return bound
 
     def must_hold(self, field: Field) -> bool:
+        """Not if earlier examples or a sampled shard have shown that it exists."""
         if self._settled:
             return False
         for listing in self._sample.listings if self._sample else ():

@@ -1,5 +1,6 @@
 """Shards give the same with and without stream=True, or the stream refuses and names the index."""
 
+import gc
 import gzip
 import io
 import json
@@ -172,3 +173,40 @@ def test_new_jobs_reach_all_of_an_unshuffled_source(tmp_path, as_list):
         dataset.set_epoch(epoch)
         seen |= {key for batch in dataset for key in batch["keys"]}
     assert len(seen) > 550
+
+
+def test_shards_that_each_reader_is_given_in_its_own_order_come_once(tmp_path):
+    sb.write(({"key": str(n), "x": np.ones(2)} for n in range(80)), tmp_path, shard_examples=20)
+    shards = sorted(tmp_path.glob("*.tar"))
+    orders = iter([shards, shards[::-1]])
+    keys = [key for batch in of_each_rank(lambda: next(orders)) for key in batch["keys"]]
+    assert sorted(map(int, keys)) == list(range(80))
+    assert len(examples(lambda: str(shards[0]))) == 20
+
+
+def test_optional_audio_may_first_show_late(tmp_path):
+    def rows():
+        for n in range(600):
+            yield {"key": str(n), "x": np.ones(200), "late": (np.zeros(99), 8000) if n >= 400 else None}
+
+    sb.write(rows(), tmp_path, format="parquet")
+    fields = {"x": sb.Array(), "late": sb.Audio(optional=True)}
+    for found in (same(tmp_path, fields), examples(rows, fields)):
+        assert [found[key]["late_lens"] for key in ("0", "399", "400")] == [[0], [0], [99]]
+
+
+def test_a_tar_in_the_callers_file_is_left_open(tmp_path):
+    pack(tmp_path / "0.tar", {"a.txt": b"one"})
+    given = io.BytesIO((tmp_path / "0.tar").read_bytes())
+    assert examples(given)["a"]["text"] == ["one"]
+    gc.collect()
+    assert not given.closed
+
+
+@pytest.mark.parametrize("epoch", [1, 2, 3])
+def test_a_lap_from_a_drawn_start_has_each_example_once(tmp_path, epoch):
+    sb.write(({"key": str(n), "x": np.ones(2)} for n in range(60)), tmp_path, shard_examples=20)
+    dataset = sb.BatchDataset(tmp_path, max_cuts=1, stream=True, epoch_steps=60, ordering="stored")
+    dataset.set_epoch(epoch)
+    keys = [int(batch["keys"][0]) for batch in dataset]
+    assert keys == [(keys[0] + n) % 60 for n in range(60)]

@@ -108,8 +108,15 @@ class Feed:
         if source == _STANDARD_INPUT and get_worker_info():
             raise OptionError("Workers have no standard input. Use num_workers=0, or a named pipe.")
         raw: Any = sys.stdin.buffer if source == _STANDARD_INPUT else getattr(source, "buffer", source)
-        buffered = raw if hasattr(raw, "peek") else io.BufferedReader(raw)
-        yield from piped_records(buffered, "the pipe", self._storage, rule)
+        if hasattr(raw, "peek"):
+            yield from piped_records(raw, "the pipe", self._storage, rule)
+            return
+        buffered = io.BufferedReader(raw)
+        try:
+            yield from piped_records(buffered, "the pipe", self._storage, rule)
+        finally:
+            if not raw.closed:
+                buffered.detach()  # Or it would close the caller's file.
 
     def _iterated(self, seat: Seat, epoch: int, of_shards: Callable[[ShardStream], Lap]) -> Lap:
         """The examples that an iterable gives, or those of the shards that it turns out to name."""
@@ -117,8 +124,11 @@ class Feed:
         rank = Rank(seat.rank, seat.world_size)
         if callable(source) and not hasattr(source, "__iter__"):
             made = peers.call_as(source, ALONE, sees_worker=False)
+            if is_pipe(made):
+                raise OptionError("A function cannot give a pipe, which has only one reader. Pass the pipe itself.")
+            _check(made)
             peers.refuse_other_split(made, rank)
-            source = peers.undecoded(made)
+            source = [made] if isinstance(made, str | os.PathLike) else peers.undecoded(made)
         if hasattr(source, "set_epoch"):
             source.set_epoch(epoch)
         by_rank = peers.splits_by_rank(source)
@@ -127,7 +137,10 @@ class Feed:
         first = list(itertools.islice(items, 1))
         items = itertools.chain(first, items)
         if first and names_shards(first[0]) and not by_rank and not by_worker:
-            return of_shards(ShardStream(find_shards(items, self._storage), self._storage, self._dots))
+            files = find_shards(items, self._storage)
+            if seat.readers > 1:  # Each has been given the shards anew, perhaps in an order of its own.
+                files.sort(key=lambda file: file.location)
+            return of_shards(ShardStream(files, self._storage, self._dots))
         share = ALONE if by_rank else rank  # Of what the source gives.
         own = share.rank
         parts = share.world_size

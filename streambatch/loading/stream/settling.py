@@ -42,7 +42,7 @@ def _recast(fields: Mapping[str, Field], listing: Listing, casts: Mapping[str, A
 
 def _joined(records: Sequence[Record], lap: Lap, config: Config, settled: Settled | None) -> Joined:
     infers = config.fields is None
-    shards = HeldShards(records, config.storage, lap.shards, infers=infers, settled=settled is not None)
+    shards = HeldShards(records, config.storage, lap.shards, infers=infers, is_settled=settled is not None)
     source = Source((), key=lap.key)
     joined = Joined(source, shards, settled.fields if settled else config.fields, _ONE_BLOCK)
     if lap.shards and infers:
@@ -58,10 +58,14 @@ def _refuse_other_outputs(corpus: Corpus, applied: Applied, config: Config) -> N
         field = corpus.sequences[axis.name]
         first = applied.outputs[axis.name]
         for form, example in corpus.outputs(axis.name).items():
-            if config.selection.group_by is None and field.axis(axis.name, form).rate != axis.rate:
+            own_axis = field.axis(axis.name, form)
+            if not first.dtype and own_axis.hop == axis.hop and not applied.recipe.grid:
+                continue  # An optional field that shows only now, on whose rate nothing was planned.
+            if config.selection.group_by is None and own_axis.rate != axis.rate:
                 raise OptionError(
                     f"{corpus.describe(example)} has {axis.name!r} at another rate ({form.rate:g}) than the start of "
-                    f"the stream. Give the field a rate, as in sb.{type(field).__name__}(..., rate=16000)."
+                    f"the stream. Give the field a rate, as in sb.{type(field).__name__}(..., rate=16000), "
+                    "or read shards with an index."
                 )
             if first.dtype and form != first and not config.keeps_forms_apart:
                 raise OptionError(
@@ -85,7 +89,9 @@ def _applied(corpus: Corpus, config: Config, earlier: Applied | None) -> Applied
 
 def opened(records: Sequence[Record], lap: Lap, config: Config, settled: Settled | None) -> tuple[Corpus, Settled]:
     """Some records as a corpus, and what is settled after them."""
-    selection = replace(config.selection, max_error_rate=1)  # That rate holds for the stream, not for each window.
+    selection = replace(
+        config.selection, max_error_rate=1
+    )  # That rate holds for all that was read so far, not for each window.
     corpus = Corpus([_joined(records, lap, config, settled)], selection, settled.precedent if settled else None)
     applied = _applied(corpus, config, settled.applied if settled else None)
     return corpus, Settled(corpus.fields, corpus.precedent, applied)
@@ -93,5 +99,5 @@ def opened(records: Sequence[Record], lap: Lap, config: Config, settled: Settled
 
 def settled_by_sample(shards: ShardStream, key: str | None, config: Config) -> Settled | None:
     """The starts of a few shards settle it for all readers alike. None if they are empty."""
-    records = shards.sample()
+    records = shards.heads()
     return opened(records, Lap(iter(()), key, shards), config, None)[1] if records else None

@@ -97,7 +97,7 @@ class ShardStream:
         listings = each_shard(self._sampled, lambda at: self._listing(self._sampled[at]))
         return [listing for listing in listings if listing is not None]
 
-    def sample(self) -> list[Record]:
+    def heads(self) -> list[Record]:
         """The first examples of the sampled shards."""
         heads = each_shard(self._sampled, lambda at: _head(self._records_of(self._sampled[at])))
         return list(itertools.chain.from_iterable(heads))
@@ -157,9 +157,14 @@ class ShardStream:
         files = list(self._files)
         if seed is not None:
             files = [files[at] for at in permutation(seed, len(files))]
-        sharer, shard = divmod(reader, len(files))
-        own = files[shard::readers] if readers <= len(files) else [files[shard]]
-        sharers = len(range(shard, readers, len(files))) if readers > len(files) else 1
+        if readers <= len(files):
+            own = files[reader::readers]
+            sharer = 0
+            sharers = 1
+        else:
+            sharer, shard = divmod(reader, len(files))
+            own = [files[shard]]
+            sharers = len(range(shard, readers, len(files)))
         if start_draw is not None:
             records = self._from_drawn_start(own, start_draw)
         else:
