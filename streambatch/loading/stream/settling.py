@@ -89,9 +89,8 @@ def _applied(corpus: Corpus, config: Config, earlier: Applied | None) -> Applied
 
 def opened(records: Sequence[Record], lap: Lap, config: Config, settled: Settled | None) -> tuple[Corpus, Settled]:
     """Some records as a corpus, and what is settled after them."""
-    selection = replace(
-        config.selection, max_error_rate=1
-    )  # That rate holds for all that was read so far, not for each window.
+    # That rate holds for all that was read so far, not for each window.
+    selection = replace(config.selection, max_error_rate=1)
     corpus = Corpus([_joined(records, lap, config, settled)], selection, settled.precedent if settled else None)
     applied = _applied(corpus, config, settled.applied if settled else None)
     return corpus, Settled(corpus.fields, corpus.precedent, applied)
