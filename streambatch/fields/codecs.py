@@ -70,16 +70,17 @@ def _other_channels() -> ExampleError:
 @contextlib.contextmanager
 def _flac_decoder(blob: Blob, channels: int) -> Iterator[Any]:
     """dr_flac, which is far faster than libFLAC. It skips damaged frames, so its samples must be counted."""
-    data = ffi.from_buffer(blob.view())
-    decoder = lib.ma_dr_flac_open_memory(data, len(data), ffi.NULL)
-    if not decoder:
-        raise ExampleError("its FLAC header is damaged. Encode it again, or set on_error='skip'.")
-    try:
-        if decoder.channels != channels:
-            raise _other_channels()
-        yield decoder
-    finally:
-        lib.ma_dr_flac_close(decoder)
+    # An error's traceback would keep the buffer, and CPython crashes if it collects a memoryview that is still in use.
+    with ffi.from_buffer(blob.view()) as data:
+        decoder = lib.ma_dr_flac_open_memory(data, len(data), ffi.NULL)
+        if not decoder:
+            raise ExampleError("its FLAC header is damaged. Encode it again, or set on_error='skip'.")
+        try:
+            if decoder.channels != channels:
+                raise _other_channels()
+            yield decoder
+        finally:
+            lib.ma_dr_flac_close(decoder)
 
 
 def _read_flac(decoder: Any, out: Floats) -> int:

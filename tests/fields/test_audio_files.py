@@ -1,6 +1,7 @@
 """Holds lengths and samples to libsndfile and FFmpeg, for audio as others write it."""
 
 import struct
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import streambatch as sb
-from streambatch.formats.refs import Form
+from streambatch.fields import codecs
+from streambatch.formats.refs import Form, Ref
 from streambatch.storage.files import Blob
 from tests.corpora import pack
 from tests.fields.sounds import (
@@ -295,3 +297,13 @@ def test_an_index_that_knows_only_the_first_of_joined_flac_files_serves_nothing(
     stale = indexed(first)._replace(data=Blob.of(first + second))
     with pytest.raises(sb.ExampleError, match="joined"):
         read(stale, 0, count)
+
+
+def test_an_error_keeps_no_hold_on_the_bytes_of_damaged_flac():
+    """Collecting such a hold, with the error, crashed the interpreter."""
+    view = memoryview(bytes(100))
+    blob = Blob(SimpleNamespace(read=lambda offset, size: view), 0, len(view))
+    with pytest.raises(sb.ExampleError) as caught:
+        codecs.decode(Ref(blob, 9, Form(codecs.FLAC, "<f4", (1,), 8000)), 0, np.empty(9, np.float32))
+    view.release()
+    assert "header is damaged" in str(caught.value)
