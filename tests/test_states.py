@@ -101,3 +101,12 @@ def test_a_history_that_would_take_hours_to_replay_is_refused(shards, history, m
     next(iter(loader))
     with pytest.raises(sb.OptionError, match=message):
         loader.load_state_dict({**loader.state_dict(), "history": history})
+
+
+def test_settings_with_no_limit_are_refused(shards):
+    loader = loader_of(shards)
+    next(iter(loader))
+    state = loader.state_dict()
+    state["settings"][0][0] = []
+    with pytest.raises(sb.OptionError, match="damaged"):
+        loader.load_state_dict(state)

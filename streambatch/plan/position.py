@@ -100,6 +100,8 @@ def load_position(state: Mapping[str, Any], own_limits: Sequence[tuple[object, L
         for at, world_size, workers, steps in state["history"]:
             saved_limits, oversize, tail, step_multiple, buffer_bytes = state["settings"][at]
             limits = tuple(_limit(saved, own_limits) for saved in saved_limits)
+            if not limits:
+                raise damaged_state("settings with no limit")
             budget = Budget(limits, oversize, world_size, tail, step_multiple, buffer_bytes)
             stops.append(Stop(budget, whole("workers", workers), whole("steps", steps)))
         epoch, step, number = (whole(name, state[name], 0) for name in ("epoch", "step", "pass"))
