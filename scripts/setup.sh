@@ -5,3 +5,4 @@ cd "$(dirname "$0")/.."
 [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
 .venv/bin/pip install --quiet --disable-pip-version-check torch==2.13.0
 .venv/bin/pip install --quiet --disable-pip-version-check --editable ".${1:-}"
+.venv/bin/python -m compileall -q streambatch # As pip does for any install that is not editable.

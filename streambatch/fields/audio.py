@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, Unpack
+from typing import Any, ClassVar, Literal, Unpack
 
 import numpy as np
 import soxr
@@ -65,6 +65,7 @@ class Audio(SequenceField):
 
     inputs = Inputs(family="audio", kinds=("audio", "lists", "bytes", "video", "array"), samples=True)
     channels_first = True
+    whole_rows: ClassVar[bool] = False  # Whether a row depends on all of its waveform, and on its padding.
 
     def __init__(
         self,
@@ -102,6 +103,10 @@ class Audio(SequenceField):
     def waveform_field(self) -> "Audio":
         """The field that reads what waveform transforms see."""
         return self
+
+    def features(self, waveform: Floats, rate: int, width: int) -> Floats:
+        """The rest of the way from what `waveform_field` gives. `width` is that of the batch's rows."""
+        return waveform
 
     def output(self, form: Form) -> Form:
         return self.waveform(form)

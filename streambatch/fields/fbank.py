@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import numpy as np
 import torch
@@ -38,7 +38,6 @@ class Fbank(Audio):
 
     channels_first = False
     default_pad = mel.LOG_EPSILON
-    whole_rows: ClassVar[bool] = False  # Whether a row depends on all of its waveform, and on its padding.
 
     def __init__(
         self,
@@ -93,8 +92,6 @@ class Fbank(Audio):
         self._extract(lambda first, into: self.read_samples(ref, first, into), samples, rate, start, out)
 
     def features(self, waveform: Floats, rate: int, width: int) -> Floats:
-        """The rest of the way from what `waveform_field` gives. `width` is that of the batch's rows."""
-
         def fill(first: int, into: Floats) -> None:
             into[:] = waveform[first : first + len(into)]
 

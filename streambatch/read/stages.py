@@ -10,8 +10,8 @@ import torch
 from streambatch.arrays import AnyArray, Ints
 from streambatch.augment.transform import STAGES, Example, Transform
 from streambatch.errors import Error, ExampleError, OptionError
+from streambatch.fields.audio import Audio
 from streambatch.fields.base import Field, SequenceField
-from streambatch.fields.fbank import Fbank
 from streambatch.fields.infer import is_batch_entry
 from streambatch.formats.refs import Form
 from streambatch.plan.batches import Job
@@ -27,7 +27,7 @@ def _generator(seed: int, tag: int, start: int) -> np.random.Generator:
 
 
 def _takes_whole_rows(field: Field) -> bool:
-    return isinstance(field, Fbank) and field.whole_rows
+    return isinstance(field, Audio) and field.whole_rows
 
 
 def _plain(value: Any) -> Any:
@@ -154,7 +154,7 @@ class Stages:
     def _extract(self, example: Example, axis: Axis, longest: int) -> None:
         name = axis.name
         field = self._fields[name]
-        assert isinstance(field, Fbank)
+        assert isinstance(field, Audio)
         waveform = np.asarray(_plain(example[name]), np.float32)
         if waveform.ndim != 1:
             raise OptionError(
