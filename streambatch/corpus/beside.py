@@ -11,11 +11,12 @@ import numpy as np
 from streambatch.corpus import index1
 from streambatch.corpus.indexfile import IndexFile
 from streambatch.corpus.sections import CHECKSUM_BYTES, Sections, contents, unpack, write_sections
-from streambatch.corpus.soundness import check_index, is_count, is_text, require
+from streambatch.corpus.soundness import check_index, is_text, require
 from streambatch.errors import ShardError
 from streambatch.formats.arrow import pick
 from streambatch.formats.locations import find_companion, index_location
 from streambatch.formats.member_names import NameRule, labels_of
+from streambatch.storage.bounds import is_count
 from streambatch.storage.files import File
 from streambatch.storage.identity import SMALL_BYTES, ends_hash, is_sealed, sampled_hash, whole_hash
 from streambatch.storage.settings import Storage

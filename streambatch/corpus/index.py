@@ -103,11 +103,8 @@ def _refs_of(column: Column, shard: Shard, field: Field) -> Refs:
 def find_refs(shard: Shard, field: Field) -> Refs:
     """Finds and measures a field's values. What a user's code makes of them is left to `measuring.py`."""
     column = column_of(field, shard.listing)
-    absent = Refs.unplaced([], np.full(len(shard.listing), MISSING))
-    if column is None:
-        return replace(absent, found=False)
-    if shard.listing.counts.get(column.names[0]) == 0:  # None in every dict, so of no known kind.
-        return absent
+    if column is None or shard.listing.counts.get(column.names[0]) == 0:  # None in every dict, so of no known kind.
+        return replace(Refs.unplaced([], np.full(len(shard.listing), MISSING)), found=column is not None)
     try:
         refs = _refs_of(column, shard, field)
     except OptionError as error:

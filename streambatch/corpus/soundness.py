@@ -15,6 +15,7 @@ from streambatch.corpus.indexfile import IndexFile
 from streambatch.formats.listing import OUTSIDE, Listing
 from streambatch.formats.refs import BROKEN, RAW, Copies, Form, Refs, by_form
 from streambatch.storage import bounds
+from streambatch.storage.bounds import is_count
 from streambatch.storage.checksums import NO_CHECKSUM
 
 _MISLAID = (LookupError, TypeError, AttributeError, SyntaxError, OverflowError, pa.ArrowException)
@@ -23,10 +24,6 @@ _MISLAID = (LookupError, TypeError, AttributeError, SyntaxError, OverflowError, 
 def require(holds: object, what: str) -> None:
     if not holds:
         raise ValueError(f"its {what} is missing or wrong")
-
-
-def is_count(value: Any) -> bool:
-    return type(value) is int and 0 <= value < bounds.OFFSET
 
 
 def is_text(value: Any) -> bool:

@@ -150,7 +150,7 @@ def _block_starts(size: Ints, target: int, groups: Sequence[int], extent_bytes: 
         allowed = allowed[may_start]
         if not may_start.all():
             unit //= _EXTENTS_IN_A_BLOCK
-    # A block starts at each multiple of the unit. One example that spans several is a block of its field.
+    # A block starts at each multiple of the unit. One example that spans several is a block of its own.
     passes_a_multiple = np.diff(ends[allowed] // unit, prepend=-1) > 0
     return allowed[passes_a_multiple | (size[allowed] > 2 * unit)]
 

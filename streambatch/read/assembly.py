@@ -26,7 +26,7 @@ _CACHE_LINE = 64
 
 def takes_parts(recipe: Recipe) -> bool:
     """Whether a row may be less than its whole example."""
-    return bool(recipe.grid or (recipe.packing and recipe.packing.split))
+    return recipe.grid is not None or recipe.splits_rows
 
 
 def layouts(recipe: Recipe, fields: Mapping[str, SequenceField], lens: Sequence[Ints], job: Job) -> dict[str, Layout]:

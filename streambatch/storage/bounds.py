@@ -10,3 +10,8 @@ MEMBER_NAMES = 1000  # Different fields in one tar.
 JSON_DEPTH = 100
 SHARDS = 1_000_000  # From one brace pattern.
 OFFSET = 1 << 47  # Any offset or count in an index.
+
+
+def is_count(value: object) -> bool:
+    """Whether something read from an index can be an offset or a count."""
+    return type(value) is int and 0 <= value < OFFSET

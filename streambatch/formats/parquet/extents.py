@@ -57,7 +57,7 @@ class PageExtent(Extent):
     def is_sound(self, file_size: int) -> bool:
         places = [self.start, self.size, self.offset, self.stored_bytes, self.raw_bytes, self.skip, self.level_bytes]
         return (
-            all(map(_is_count, [*places, self.crc or 0]))
+            all(map(bounds.is_count, [*places, self.crc or 0]))
             and self.codec in CODECS.values()
             and self.level_bytes <= self.offset <= file_size - self.stored_bytes
             and self.skip + self.size == self.raw_bytes < _MOST_PAGE_BYTES
@@ -101,11 +101,7 @@ class ColumnExtent(Extent):
 
     def is_sound(self, file_size: int) -> bool:
         named = self.laying in get_args(Laying) and isinstance(self.name, str)
-        return named and all(map(_is_count, [self.start, self.size, self.group]))
-
-
-def _is_count(value: object) -> bool:
-    return type(value) is int and 0 <= value < bounds.OFFSET
+        return named and all(map(bounds.is_count, [self.start, self.size, self.group]))
 
 
 def extent_from(saved: Sequence[Any]) -> Extent:

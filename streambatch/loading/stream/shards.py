@@ -142,7 +142,8 @@ class ShardStream:
     def _from_drawn_start(self, files: Sequence[File], draw: int) -> Iterator[Record]:
         """All examples, from a drawn one round to the one before it."""
         draw, at = divmod(draw, len(files))
-        first, *others = (*files[at:], *files[:at])
+        first = files[at]
+        others = [*files[at + 1 :], *files[:at]]
         count = self._known_count(first)
         if count is None:
             count = sum(1 for _ in self._records_of(first))
