@@ -1,6 +1,7 @@
 """What the training examples share: spoken digits as shards, a small classifier, and its evaluation."""
 
 import argparse
+import gc
 import os
 from pathlib import Path
 
@@ -107,8 +108,13 @@ def evaluate(model, batches):
 
 
 def leave_group():
-    """A Gloo thread that still lets go of a tensor while Python exits aborts the process."""
+    """A Gloo thread that still lets go of a tensor while Python exits aborts the process.
+
+    Call it once the model is gone. A DDP model that outlives the group waits for that thread with the GIL held, while
+    the thread waits for the GIL.
+    """
     if dist.is_initialized():
+        gc.collect()
         dist.barrier()
         dist.destroy_process_group()
 

@@ -32,8 +32,8 @@ def main():
                 torch.save({name: part.state_dict() for name, part in parts.items()}, path.with_suffix(".new"))
                 path.with_suffix(".new").replace(path)
     digits.evaluate(model, digits.loader(arguments, "test"))
-    digits.leave_group()
 
 
 if __name__ == "__main__":
     main()
+    digits.leave_group()

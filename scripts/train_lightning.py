@@ -52,8 +52,8 @@ def main():
     path = arguments.work / "last.ckpt"
     trainer.fit(module, ckpt_path=path if path.exists() else None)
     trainer.test(module, verbose=False)
-    digits.leave_group()
 
 
 if __name__ == "__main__":
     main()
+    digits.leave_group()

@@ -62,8 +62,8 @@ def main():
     )
     trainer.train(resume_from_checkpoint=last)
     digits.evaluate(model, digits.loader(arguments, "test"))
-    digits.leave_group()
 
 
 if __name__ == "__main__":
     main()
+    digits.leave_group()

@@ -36,7 +36,10 @@ def start(script, *arguments, processes=0, **variables):
 
 def run(*arguments, **options):
     with start(*arguments, **options) as process:
-        output = process.communicate(timeout=280)[0]
+        try:
+            output = process.communicate(timeout=280)[0]
+        finally:
+            process.terminate()  # Or a script that hangs would hang the suite.
     assert process.returncode == 0
     return output
 
