@@ -132,7 +132,7 @@ class Beside:
         listing = self.index.listing
         if listing.dots is None:
             return None
-        return NameRule("kept" if listing.dots == "auto" else listing.dots, labels_of(listing.kinds))
+        return NameRule(listing.dots, labels_of(listing.kinds))
 
     def rule_under(self, wanted: NameRule) -> NameRule:
         """An index keeps its split, unless the user forces another."""
@@ -215,7 +215,8 @@ def indexed_rule(file: File, storage: Storage) -> NameRule | None:
     beside = readable_beside(file, storage)
     if beside is None or beside.rule is None:
         return None
-    return beside.rule if beside.rule.dots != "kept" or beside.has_same_ends else None
+    was_chosen = beside.rule.dots in ("field", "key")
+    return beside.rule if was_chosen or beside.has_same_ends else None
 
 
 _warned: set[tuple[str, str]] = set()

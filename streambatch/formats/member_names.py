@@ -194,7 +194,7 @@ def _refuse_chance_pairs(splits: Sequence[Split], shard: str) -> None:
 
 @dataclass(frozen=True)
 class NameRule:
-    """How the names of one corpus split. `dots` is the user's choice, or "kept" for the split of an earlier index."""
+    """How the names of one corpus split. `dots` is the user's choice, or "kept" for the split of a version 1 index."""
 
     dots: str = "auto"
     labels: frozenset[str] = frozenset()

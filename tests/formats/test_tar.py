@@ -190,6 +190,16 @@ def test_a_new_shard_must_agree_with_indexed_ones(tmp_path):
         rows_of(tmp_path, TEXT)
 
 
+def test_forcing_an_index_does_not_hide_that_shards_were_split_in_two_ways(tmp_path):
+    shards = [pack(tmp_path / "0.tar", texts(["a", "a.tgt"])), pack(tmp_path / "1.tar", texts(["b.1", "c.2", "d.tgt"]))]
+    for shard in shards:
+        assert main(["index", str(shard)]) == 0
+    for _ in range(2):
+        with pytest.raises(sb.OptionError, match=r"'tgt' belongs to the field in \S+0\.tar"):
+            rows_of(tmp_path, TEXT)
+        assert main(["index", "--force", str(tmp_path)]) == 0
+
+
 def test_ids_stay_text_when_filtered_or_converted(tmp_path):
     pack(tmp_path / "0.tar", {"a.txt": b"a", "a.id": b"12"})
     pack(tmp_path / "1.tar", {"b.txt": b"b", "b.id": b"007"})
