@@ -11,7 +11,7 @@ from streambatch.arrays import Floats, Ints, Mask
 from streambatch.errors import OptionError
 from streambatch.plan.cut import Limits, split
 from streambatch.plan.integers import edges_of, ranks, run_edges, seed_of, spread, stable_order
-from streambatch.plan.limits import Cuts, Limit, save_limit
+from streambatch.plan.limits import Cuts, Limit, most_cuts, save_limit
 from streambatch.plan.lines import check_limits, fit_a_line, pack
 from streambatch.plan.order import Profile, cost_ranks, even_mix, order_rows, random_order
 from streambatch.plan.packing import Packing
@@ -124,8 +124,8 @@ class Batcher:
     @property
     def fixed_rows(self) -> int | None:
         """The rows of a full batch, if no limit looks at lengths."""
-        counts = [limit.max_cuts for limit in self._budget.limits if isinstance(limit, Cuts)]
-        return min(counts) if len(counts) == len(self._budget.limits) else None
+        limits = self._budget.limits
+        return most_cuts(limits) if all(isinstance(limit, Cuts) for limit in limits) else None
 
     @cached_property
     def saved_limits(self) -> list[object]:

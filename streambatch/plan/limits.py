@@ -233,6 +233,10 @@ class Function(Limit):
         return np.asarray(count <= rows)
 
 
+def most_cuts(limits: Sequence[Limit]) -> int:
+    return min((limit.max_cuts for limit in limits if isinstance(limit, Cuts)), default=UNLIMITED)
+
+
 def gather_limits(
     max_frames: PerField | None, max_duration: float | None, max_cuts: int | None, others: object
 ) -> tuple[Limit, ...]:

@@ -8,7 +8,7 @@ from streambatch.arrays import Floats, Ints, Mask
 from streambatch.errors import OptionError, whole
 from streambatch.plan.cut import Limits, greedy
 from streambatch.plan.integers import edges_of, run_edges, spread, stable_order
-from streambatch.plan.limits import UNLIMITED, Cuts, Duration, Frames
+from streambatch.plan.limits import UNLIMITED, Cuts, Duration, Frames, most_cuts
 from streambatch.plan.packing import Packing
 from streambatch.plan.rows import Rows, by_axis
 
@@ -25,7 +25,7 @@ def check_limits(packing: Packing, limits: Limits) -> None:
 def _most_pieces(packing: Packing, limits: Limits) -> int:
     if packing.row_frames is not None:
         return UNLIMITED
-    return min([UNLIMITED, *(limit.max_cuts for limit in limits.each if isinstance(limit, Cuts))])
+    return most_cuts(limits.each)
 
 
 def _room(packing: Packing, limits: Limits, rate: Floats) -> Ints:

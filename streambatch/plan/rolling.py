@@ -19,7 +19,7 @@ _FIRST_BYTES = 8 << 20
 _FIRST_EXAMPLES = 256
 _MOST_DOUBLINGS = 32
 _SAMPLE_ROWS = 2048
-_ONE_BLOCK = 2**62  # A block size that no window reaches.
+ONE_BLOCK = 2**62  # A block size that no window reaches.
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Roller:
             keep &= table.keep
         seed = seed_of(self._seed, self.rows_seen)
         table = replace(table, keep=keep)
-        numbering = Numbering(table, recipe, first_example=0, seed=seed, target=_ONE_BLOCK, name=name)
+        numbering = Numbering(table, recipe, first_example=0, seed=seed, target=ONE_BLOCK, name=name)
         ids = np.arange(len(numbering))
         rows = numbering.drawn(ids, ids + self.rows_seen, np.zeros_like(ids), seed=self._seed, crop_seed=self._seed)
         self.rows_seen += len(ids)

@@ -19,8 +19,9 @@ from streambatch.loading.config import Applied, Config
 from streambatch.loading.stream.feed import Lap
 from streambatch.loading.stream.peers import AudioCast
 from streambatch.loading.stream.shards import ShardStream
+from streambatch.plan.rolling import ONE_BLOCK
 
-_ONE_BLOCK = BlockSize(2**62)
+_ONE_BLOCK = BlockSize(ONE_BLOCK)
 
 
 @dataclass(frozen=True)

@@ -121,19 +121,28 @@ class ShardStream:
         return count
 
     @cached_property
-    def _counts(self) -> list[int | None]:
-        return list(each_shard(self._files, lambda number: self._known_count(self._files[number])))
+    def _first_numbers(self) -> list[int]:
+        """Of the shards up to the first one whose examples cannot be counted."""
+        counts = list(each_shard(self._files, lambda number: self._known_count(self._files[number])))
+        firsts = [0]
+        for count in counts:
+            if count is None:
+                break
+            firsts.append(firsts[-1] + count)
+        return firsts
 
     def first_number(self, name: str) -> int:
         """The number in the corpus of a shard's first example. Those that have no key go by their numbers."""
-        earlier = self._numbers[name]
-        counts = self._counts[:earlier] if earlier else []
-        if None in counts:
+        number = self._numbers[name]
+        if number == 0:
+            return 0
+        if number >= len(self._first_numbers):
+            uncounted = self._files[len(self._first_numbers) - 1]
             raise OptionError(
                 f"An example of {name} has no key, so it goes by its number, and one pass cannot count the examples "
-                f"of {self._files[counts.index(None)].name}. Give the shards an index with `streambatch index`."
+                f"of {uncounted.name}. Give the shards an index with `streambatch index`."
             )
-        return sum(filter(None, counts))
+        return self._first_numbers[number]
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
