@@ -22,7 +22,7 @@ from streambatch.fields.audio import Audio
 from streambatch.fields.base import SequenceField
 from streambatch.fields.fbank import Fbank
 from streambatch.fields.infer import infer_fields
-from streambatch.formats.locations import find_shards
+from streambatch.corpus.opening import open_shards
 from streambatch.formats.refs import Form
 from streambatch.plan.rows import Axis
 from streambatch.storage.files import Locations
@@ -120,7 +120,7 @@ class Noise(Transform):
 
     def prepared(self, axes: Sequence[Axis], forms: Mapping[str, Form], storage: Storage) -> Self:
         axis = chosen_axis(self.field, axes, self)
-        shards = StoredShards(find_shards(self.shards, storage), storage)
+        shards = open_shards(Source(self.shards), storage)
         form = forms[axis.name]
         if axis.audio and not axis.rate:
             raise OptionError(f"Noise needs one sample rate in {axis.name!r}. Give the field rate=.")

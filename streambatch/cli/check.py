@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streambatch.arrays import Ints
-from streambatch.cli.common import storage_of
+from streambatch.cli.common import found_of, storage_of
 from streambatch.convert.jobs import run_jobs
 from streambatch.corpus.beside import Beside
 from streambatch.corpus.index import ShardIndex
 from streambatch.corpus.indexing import open_index
 from streambatch.corpus.naming import naming_of
+from streambatch.corpus.parts import PART_RULE
 from streambatch.corpus.values import Pick
 from streambatch.corpus.whole import whole_values
 from streambatch.errors import ExampleError, ShardError
 from streambatch.fields.base import Field
 from streambatch.fields.infer import infer_fields
-from streambatch.formats.locations import find_shards
 from streambatch.formats.member_names import NameRule
 from streambatch.storage.cores import usable_cores
 from streambatch.storage.files import File
@@ -94,18 +94,20 @@ def _rule(files: list[File], storage: Storage, dots: str) -> NameRule:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     storage = storage_of(arguments)
-    files = find_shards(arguments.shards, storage, one_split=False)
+    found = found_of(arguments)
+    files = list(found.open().files) if found.paths else found.shard_files(one_split=False)
     share = math.ceil((arguments.jobs or usable_cores()) / len(files))  # Few large shards still keep every core busy.
     work = []
     for file in files:
-        count = min(share, file.size // _PORTION_BYTES + 1)
+        count = share if found.paths else min(share, file.size // _PORTION_BYTES + 1)
         work += [Portion(file, number, count) for number in range(count)]
-    job = partial(check_portion, storage, _rule(files, storage, arguments.dots))
+    rule = PART_RULE if found.paths else _rule(files, storage, arguments.dots)
+    job = partial(check_portion, storage, rule)
     results = list(Progress(run_jobs(job, work, jobs=arguments.jobs), "Checking", len(work), delay=1, leave=False))
     return {
         "shards": len(files),
         "examples": sum(count for count, _ in results),
-        "problems": [one for _, found in results for one in found],
+        "problems": [one for _, own in results for one in own],
     }
 
 

@@ -2,15 +2,17 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from streambatch.corpus.shards import StoredShards
+from streambatch.convert.keeping import Keeping
+from streambatch.corpus.opening import Found, find_source, open_shards
 from streambatch.corpus.source import Source
 from streambatch.errors import OptionError, choices
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import Field
 from streambatch.fields.infer import infer_fields
-from streambatch.formats.locations import find_shards
+from streambatch.manifests.options import Intake
 from streambatch.storage.settings import Storage
 
 if TYPE_CHECKING:
@@ -21,18 +23,42 @@ def storage_of(arguments: argparse.Namespace) -> Storage:
     return Storage(arguments.storage_options, root=arguments.root)
 
 
+def intake_of(arguments: argparse.Namespace) -> Intake:
+    intake = Intake.of(arguments.source_format, arguments.root, arguments.split, arguments.columns)
+    return replace(intake, renames={name: column or None for name, column in arguments.renames})
+
+
+def keeping_of(arguments: argparse.Namespace) -> Keeping:
+    pairs = (text.rpartition("=") for text in arguments.dtype)
+    dtypes = {name: dtype for name, _, dtype in pairs}
+    return Keeping(only=arguments.only, rates=dict(arguments.field_rate), dtypes=dtypes)
+
+
+def source_of(arguments: argparse.Namespace, shards: str | list[str]) -> Source:
+    intake = intake_of(arguments)
+    if intake.columns and intake.renames:
+        raise OptionError("--columns names every column, so it needs no --field. Give one of the two.")
+    columns = list(intake.columns) or intake.renames or None
+    return Source(shards, dots=arguments.dots, columns=columns, split=intake.split, format=arguments.source_format)
+
+
+def found_of(arguments: argparse.Namespace) -> Found:
+    return find_source(source_of(arguments, arguments.shards), storage_of(arguments))
+
+
 def fields_of(arguments: argparse.Namespace) -> dict[str, Field] | None:
     """The fields that the options ask for, or None if they ask for nothing but what is stored."""
     if not (arguments.fields or arguments.rate or arguments.mono or arguments.fbank):
         return None
-    storage = storage_of(arguments)
-    found = infer_fields(StoredShards(find_shards(arguments.shards, storage), storage, arguments.dots).listings)
+    each = arguments.shards if vars(arguments).get("weights") else [arguments.shards]
+    opened = [open_shards(source_of(arguments, shards), storage_of(arguments)) for shards in each]
+    found = infer_fields([listing for shards in opened for listing in shards.listings])
     audio_first = sorted(found, key=lambda name: not isinstance(found[name], Audio))
     names = arguments.fields.split(",") if arguments.fields else audio_first
     fields = {}
     for name in names:
         if name not in found:
-            raise OptionError(f"--fields names {name!r}, which these shards lack. {choices(name, found)}")
+            raise OptionError(f"--fields names {name!r}, which this corpus lacks. {choices(name, found)}")
         fields[name] = found[name]
         if isinstance(found[name], Audio) and arguments.fbank:
             from streambatch.fields.fbank import Fbank
@@ -51,12 +77,12 @@ def dataset_of(arguments: argparse.Namespace, **options: Any) -> "BatchDataset":
     if weights := given.get("weights"):
         if len(weights) != len(shards):
             raise OptionError(
-                f"--weights has {len(weights)} numbers for {len(shards)} SHARDS arguments. Give one for each."
+                f"--weights has {len(weights)} numbers for {len(shards)} SOURCE arguments. Give one for each."
             )
         pairs = zip(shards, weights, strict=True)
-        shards = [Source(own, weight, name=own, dots=arguments.dots) for own, weight in pairs]
+        shards = [replace(source_of(arguments, own), weight=weight, name=own) for own, weight in pairs]
     else:
-        shards = Source(shards, dots=arguments.dots)
+        shards = source_of(arguments, shards)
     names = ("max_frames", "max_duration", "max_cuts", "chunking", "ordering", "oversize", "seed", "tail")
     settings = {"rank": 0, "world_size": given.get("world_size", 1), "buffer_bytes": given.get("buffer"), **options}
     settings |= {name: given[name] for name in names if given.get(name) is not None}

@@ -3,9 +3,10 @@
 import argparse
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from streambatch.cli.common import size_text
+from streambatch.cli.common import intake_of, keeping_of, size_text
 from streambatch.convert.corpus import convert
 from streambatch.convert.recode import Recoding
 from streambatch.convert.writer import REPORT
@@ -25,15 +26,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     summary = convert(
         arguments.sources,
         arguments.out,
-        source_format=arguments.source_format,
+        intake=replace(intake_of(arguments), allow_commands=arguments.allow_commands),
         format=arguments.format,
-        root=arguments.root,
         dots=arguments.dots,
         shard_bytes=arguments.shard_size,
         seed=None if arguments.no_shuffle else arguments.seed,
         recoding=recoding,
         skip_bad=arguments.skip_bad,
-        allow_commands=arguments.allow_commands,
+        keeping=keeping_of(arguments),
         jobs=arguments.jobs,
         ray=arguments.ray,
         storage_options=arguments.storage_options,

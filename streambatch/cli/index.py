@@ -2,21 +2,23 @@
 
 import argparse
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from streambatch.cli.common import storage_of
+from streambatch.cli.common import found_of, storage_of
 from streambatch.convert.destination import upload
 from streambatch.convert.jobs import run_jobs
 from streambatch.corpus.beside import Beside, indexed_rule, write_beside
 from streambatch.corpus.cache import forget
 from streambatch.corpus.indexfile import IndexFile
-from streambatch.corpus.indexing import write_index
+from streambatch.corpus.indexing import open_index, write_index
 from streambatch.corpus.naming import naming_of
+from streambatch.corpus.parts import PART_RULE
+from streambatch.fields.infer import infer_fields
 from streambatch.corpus.sections import INDEX_VERSION
-from streambatch.formats.locations import find_shards, index_location
+from streambatch.formats.locations import index_location
 from streambatch.formats.member_names import NameRule
 from streambatch.storage.files import File
 from streambatch.storage.progress import Progress
@@ -62,13 +64,29 @@ def index_shard(storage: Storage, rule: NameRule, force: bool, file: File) -> Wr
     return _counted(index, written=True)
 
 
-def run(arguments: argparse.Namespace) -> dict[str, Any]:
+def index_part(storage: Storage, file: File) -> Written:
+    """A manifest's indexes lie in the cache."""
+    fields = list(infer_fields([open_index(file, storage, PART_RULE).shard.listing]).values())
+    index = open_index(file, storage, PART_RULE, fields)
+    return Written(False, len(index), len({row for refs in index.refs.values() for row in refs.errors}))
+
+
+def _jobs(arguments: argparse.Namespace) -> tuple[Callable[[File], Written], Sequence[File]]:
     storage = storage_of(arguments)
-    files = find_shards(arguments.shards, storage, one_split=False)
+    found = found_of(arguments)
+    if found.paths:
+        if arguments.force:
+            found.forget()
+        return partial(index_part, storage), found.open().files
+    files = found.shard_files(one_split=False)
     if arguments.force:
         forget(files, storage)
     rule = naming_of(files, storage, arguments.dots, keep_splits=not arguments.force).rule
-    job = partial(index_shard, storage, rule, arguments.force)
+    return partial(index_shard, storage, rule, arguments.force), files
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    job, files = _jobs(arguments)
     results = run_jobs(job, files, jobs=arguments.jobs, ray=arguments.ray)
     counts = list(Progress(results, "Indexing", len(files), unit="shard", delay=1, leave=False))
     return {

@@ -8,9 +8,14 @@ from typing import Any
 import numpy as np
 
 from streambatch.arrays import AnyArray
-from streambatch.cli.common import fields_of, hours_text, size_text, storage_of, table
+from streambatch.cli.common import fields_of, hours_text, keeping_of, size_text, source_of, storage_of, table
 from streambatch.corpus.corpus import Corpus, open_sources
-from streambatch.corpus.source import Source
+from streambatch.convert.keeping import Keeping
+from streambatch.corpus.shards import StoredShards
+from streambatch.fields.array import Array
+from streambatch.fields.base import Field
+from streambatch.fields.infer import infer_fields
+from streambatch.corpus.opening import open_shards
 from streambatch.corpus.summary import BlockSize
 from streambatch.corpus.table import IndexTable
 from streambatch.corpus.whole import whole_values
@@ -44,12 +49,16 @@ def _first_keys(corpus: Corpus) -> list[str]:
     return corpus.keys(np.arange(min(len(corpus), _SHOWN_KEYS)))
 
 
+def _example(corpus: Corpus, example: int) -> dict[str, Any]:
+    values = {name: _value(corpus, name, example) for name in corpus.fields}
+    return {"example": corpus.describe(example), "values": values}
+
+
 def _one_example(corpus: Corpus, key: str) -> dict[str, Any]:
     example = next(corpus.examples_of(key), None)
     if example is None:
         raise OptionError(f"No example has the key {key!r}. The first keys are {_first_keys(corpus)}.")
-    values = {name: _value(corpus, name, example) for name in corpus.fields}
-    return {"example": corpus.describe(example), "values": values}
+    return _example(corpus, example)
 
 
 def _histogram(values: AnyArray) -> list[dict[str, float]]:
@@ -117,6 +126,10 @@ def _field_code(corpus: Corpus, name: str, arguments: argparse.Namespace) -> str
             options.append("channels=1")
         if arguments.fbank:
             options.append(f"bins={arguments.fbank}")
+    if isinstance(field, Array) and field.rate:
+        options.append(f"rate={field.rate:g}")
+    if isinstance(field, Array) and field.dtype:
+        options.append(f"dtype={field.dtype.name!r}")
     if name in corpus.sequences and field.optional and not corpus.sources[0].lengths(name).all():
         options.append("optional=True")
     return f"sb.{type(field).__name__}({', '.join(options)})"
@@ -125,8 +138,10 @@ def _field_code(corpus: Corpus, name: str, arguments: argparse.Namespace) -> str
 def _code(corpus: Corpus, arguments: argparse.Namespace, limit: str) -> str:
     shards = [public_name(pattern) for pattern in arguments.shards]
     given = repr(shards[0] if len(shards) == 1 else shards)
-    if arguments.dots != "auto":
-        given = f"sb.Source({given}, dots={arguments.dots!r})"
+    source = source_of(arguments, arguments.shards)
+    chosen = {name: getattr(source, name) for name in ("dots", "columns", "split", "format")}
+    if options := [f"{name}={value!r}" for name, value in chosen.items() if value not in (None, "auto")]:
+        given = f"sb.Source({given}, {', '.join(options)})"
     lines = ["import streambatch as sb", "", "dataset = sb.BatchDataset(", f"    {given},", "    fields={"]
     lines += [f"        {name!r}: {_field_code(corpus, name, arguments)}," for name in corpus.fields]
     lines += ["    },", f"    {limit},"]
@@ -138,14 +153,46 @@ def _code(corpus: Corpus, arguments: argparse.Namespace, limit: str) -> str:
     return "\n".join(lines)
 
 
+def _opened(arguments: argparse.Namespace, fields: dict[str, Field] | None) -> Corpus:
+    source = source_of(arguments, arguments.shards)
+    return Corpus(open_sources([source], fields, storage_of(arguments), BlockSize()), None)
+
+
+def _as_kept(corpus: Corpus, keeping: Keeping) -> dict[str, Field]:
+    """The fields as a conversion with these options would give them."""
+    keeping.check(corpus.fields)
+    fields = {name: field for name, field in corpus.fields.items() if name in (keeping.only or corpus.fields)}
+    for name, field in fields.items():
+        if isinstance(field, Array):
+            stored = np.dtype(next(iter(corpus.outputs(name)), NO_FORM).dtype or "f4")
+            dtype = keeping.dtype_of(name, stored)
+            fields[name] = Array(field.stored, dtype=dtype, rate=keeping.rates.get(name), optional=field.optional)
+    return fields
+
+
+def _examples(corpus: Corpus) -> list[dict[str, Any]]:
+    """The first, the last and one between."""
+    examples = np.unique(np.linspace(0, len(corpus) - 1, min(len(corpus), _SHOWN_KEYS)).astype(np.int64))
+    return [_example(corpus, example) for example in examples.tolist()]
+
+
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    source = Source(arguments.shards, dots=arguments.dots)
-    corpus = Corpus(open_sources([source], fields_of(arguments), storage_of(arguments), BlockSize()), None)
+    corpus = _opened(arguments, fields_of(arguments))
+    keeping = keeping_of(arguments)
+    left_out = [name for name in corpus.fields if keeping.only and name not in keeping.only]
+    if keeping != Keeping():
+        corpus = _opened(arguments, _as_kept(corpus, keeping))
+    shards = corpus.sources[0].main.shards
+    assert isinstance(shards, StoredShards)
     if arguments.key is not None:
         return _one_example(corpus, arguments.key)
     (columns,) = corpus.index_tables()
     fields = {name: _about_field(corpus, columns, name) for name in corpus.fields}
     result: dict[str, Any] = {
+        "format": shards.format,
+        "fates": {**shards.report.fates, **{f"field {name!r}": "left out by --only" for name in left_out}},
+        "notices": [*shards.report.notices, *shards.report.lacks],
+        "shown": _examples(corpus),
         "shards": len(corpus.files),
         "bytes": sum(file.size for file in corpus.files),
         "examples": len(corpus),
@@ -187,12 +234,19 @@ def show(result: dict[str, Any]) -> Iterator[str]:
         yield from table(list(result["values"].items()))
         return
     hours = f", {hours_text(result['hours'])}" if result.get("hours") else ""
-    yield (
-        f"{result['examples']:,} examples{hours}, in {result['shards']:,} shard(s) of {size_text(result['bytes'])}. "
-        f"First keys: {result['keys']}"
-    )
+    stored = f"in {result['shards']:,} shard(s) of {size_text(result['bytes'])}"
+    how = stored if result["format"] == "shards" else f"read as {result['format']}"
+    yield f"{result['examples']:,} examples{hours}, {how}. First keys: {result['keys']}"
+    for notice in result["notices"]:
+        yield f"Note: {notice}"
     if result["unreadable"]:
         yield f"{result['unreadable']:,} example(s) are unreadable. `streambatch check` lists them."
+    if result["fates"]:
+        yield "\nWhat becomes of each column and file"
+        yield from table(list(result["fates"].items()))
+    for example in result["shown"]:
+        yield f"\n{example['example']}"
+        yield from table([(name, f"{value!r:.200}") for name, value in example["values"].items()])
     yield "\nFields"
     fields = result["fields"].items()
     yield from table([(name, about["type"], repr(about["stored"]), _summary(about)) for name, about in fields])

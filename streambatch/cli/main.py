@@ -42,6 +42,22 @@ def _frames(text: str) -> float | dict[str, float]:
         ) from None
 
 
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(","))
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, sign, value = text.partition("=")
+    if not sign or not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE.")
+    return name, value
+
+
+def _named_rate(text: str) -> tuple[str, float]:
+    name, rate = _pair(text)
+    return name, float(rate)
+
+
 def _options(text: str) -> dict[str, Any]:
     try:
         return dict(json.loads(text))
@@ -70,10 +86,50 @@ def _dots(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _reading(parser: argparse.ArgumentParser, *, fields: bool = True) -> None:
-    parser.add_argument("shards", nargs="+", metavar="SHARDS", help="files, folders, globs, brace patterns or URLs")
-    parser.add_argument("--root", metavar="DIR", help="where the audio paths in a Parquet column start")
+def _intake(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--root", metavar="DIR", help="where the corpus's relative paths start")
+    parser.add_argument(
+        "--from",
+        dest="source_format",
+        metavar="FORMAT",
+        help="fairseq, folder, kaldi, lhotse, parallel, returnn, shards or table (default: detected)",
+    )
+    parser.add_argument("--split", metavar="NAME", help="read only the folders or files that are named for it")
+    parser.add_argument("--columns", type=_names, metavar="A,B,C", help="the names of a table's columns, in order")
+    parser.add_argument(
+        "--field",
+        dest="renames",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="NAME=COLUMN",
+        help="give a column this name, and with it its role. With no COLUMN, none has that role",
+    )
     _dots(parser)
+
+
+def _keeping(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--only", type=_names, default=(), metavar="A,B", help="keep only these fields")
+    parser.add_argument(
+        "--field-rate",
+        type=_named_rate,
+        action="append",
+        default=[],
+        metavar="NAME=HZ",
+        help="the frames a second of an array field",
+    )
+    parser.add_argument(
+        "--dtype",
+        action="append",
+        default=[],
+        metavar="[NAME=]TYPE",
+        help="store a field in this type; with no NAME, all arrays of floats or all of whole numbers",
+    )
+
+
+def _reading(parser: argparse.ArgumentParser, *, fields: bool = True) -> None:
+    parser.add_argument("shards", nargs="+", metavar="SOURCE", help="shards, a manifest or a folder; also globs or URLs")
+    _intake(parser)
     if fields:
         parser.add_argument("--fields", metavar="A,B", help="read only these fields, the lead first")
         parser.add_argument("--rate", type=int, metavar="HZ", help="resample audio")
@@ -96,7 +152,7 @@ def _batching(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--buffer", type=_size, metavar="SIZE", help="size of the rolling buffer")
     parser.add_argument(
-        "--weights", type=float, nargs="+", metavar="W", help="mix the SHARDS arguments by these weights"
+        "--weights", type=float, nargs="+", metavar="W", help="mix the SOURCE arguments by these weights"
     )
     parser.add_argument("--seed", type=int, default=0)
 
@@ -106,15 +162,9 @@ def _convert(parser: argparse.ArgumentParser) -> None:
         "sources", nargs="+", metavar="SOURCE", help="a corpus: a folder, table, manifest, archive or shards"
     )
     parser.add_argument("out", metavar="OUT", help="the folder or URL for the shards")
-    parser.add_argument("--root", metavar="DIR", help="where the corpus's relative paths start")
     parser.add_argument("--format", default="tar", choices=("tar", "parquet"))
-    parser.add_argument(
-        "--from",
-        dest="source_format",
-        metavar="FORMAT",
-        help="fairseq, folder, kaldi, lhotse, parallel, returnn, shards or table (default: detected)",
-    )
-    _dots(parser)
+    _intake(parser)
+    _keeping(parser)
     parser.add_argument("--shard-size", type=_size, default="200MB", metavar="SIZE", help="default: 200MB")
     parser.add_argument("--seed", type=int, default=0, help="of the shuffle")
     parser.add_argument("--no-shuffle", action="store_true", help="keep the corpus's order")
@@ -143,6 +193,7 @@ def _index(parser: argparse.ArgumentParser) -> None:
 
 def _inspect(parser: argparse.ArgumentParser) -> None:
     _reading(parser)
+    _keeping(parser)
     parser.add_argument("--key", help="show this one example")
 
 
@@ -194,8 +245,8 @@ def build_parser() -> argparse.ArgumentParser:
         return own
 
     _convert(command("convert", "turn a corpus into indexed shards"))
-    _index(command("index", "write an index beside each shard"))
-    _inspect(command("inspect", "show the fields and lengths of shards, and the code that loads them"))
+    _index(command("index", "write an index beside each shard, or index a manifest in the cache"))
+    _inspect(command("inspect", "show how a corpus is read, some of its examples, and the code that loads it"))
     _check(command("check", "decode everything, and list each bad example"))
     _plan(command("plan", "show the batches of an epoch without reading them"))
     _bench(command("bench", "time shards, and say whether reading, decoding or collating is the limit"))

@@ -1,30 +1,36 @@
 """Converts a corpus: lists its entries, deals them to shards, and writes each shard in a job of its own."""
 
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from streambatch.convert.context import Context
-from streambatch.convert.cuts import forget_recordings
+from streambatch.convert.dealing import Dealer
 from streambatch.convert.destination import Destination
-from streambatch.convert.entry import Entry
-from streambatch.convert.formats import find_format
+from streambatch.convert.from_shards import entries_of
 from streambatch.convert.jobs import run_jobs
-from streambatch.convert.paths import find_sources
-from streambatch.convert.pending import Computed
+from streambatch.convert.keeping import Keeping
 from streambatch.convert.recode import Recoding
-from streambatch.convert.spool import Spool
 from streambatch.convert.writer import FORMATS, SHARD_BYTES, Format, Lot, Summary, Writer, Written, lots
-from streambatch.errors import ExampleError, OptionError, ShardError, one_of, whole
+from streambatch.corpus.opening import Found
+from streambatch.corpus.shards import StoredShards
+from streambatch.errors import ExampleError, OptionError, one_of, whole
 from streambatch.formats.dicts import value_bytes
-from streambatch.formats.writing import Notes
+from streambatch.formats.writing import Keyed, Notes
+from streambatch.manifests.context import Context
+from streambatch.manifests.entry import Entry
+from streambatch.manifests.links.base import Link
+from streambatch.manifests.links.cuts import forget_recordings
+from streambatch.manifests.options import Intake
+from streambatch.manifests.reading import Listed, find_entries
 from streambatch.storage.files import Location
 from streambatch.storage.progress import Progress
 from streambatch.storage.settings import Storage, digest
 
+_DETECTED = Intake()
 _UNCHANGED = Recoding()
+_EVERYTHING = Keeping()
 _SHARD_ENTRIES = 25_000  # A few shards' entries are in memory at a time.
 _SAMPLED_ENTRIES = 16
 _SAMPLED_BYTES = 64 << 20
@@ -32,30 +38,33 @@ _VALUE_BYTES = 256  # About what a shard adds to a value.
 _FBANK_RATE = 100
 
 
-def _checked(entries: Iterable[Entry], notes: Notes, *, skip_bad: bool) -> Iterator[Entry]:
-    """Stops at an entry that is known to be bad before anything is written, and learns the types of the columns."""
-    for entry in Progress(entries, "Listing", unit=" examples", delay=2, leave=False):
-        for value in entry.values.values():
-            if isinstance(value, ExampleError) and not skip_bad:
-                raise entry.refusal(value)
-        notes.learn(entry.values)
-        yield entry
+@dataclass(frozen=True)
+class _Making:
+    """What becomes of each entry."""
+
+    recoding: Recoding
+    keeping: Keeping
+
+    def examples(self, entry: Entry) -> list[Keyed]:
+        made = self.recoding.examples(entry)
+        kept = ((key, {name: value for name, value in own.items() if value is not None}) for key, own in made)
+        return [(key, self.keeping.narrowed(values)) for key, values in kept]
+
+    def is_estimated_well(self, entry: Entry) -> bool:
+        links = [value for value in entry.values.values() if isinstance(value, Link)]
+        is_rough = any(link.is_size_rough or link.cluster() for link in links)
+        return self.recoding == _UNCHANGED and not self.keeping.dtypes and not is_rough
 
 
-def _is_estimated_well(entry: Entry, recoding: Recoding) -> bool:
-    rough = any(isinstance(value, Computed) and value.rough for value in entry.values.values())
-    return recoding == _UNCHANGED and not rough and not entry.cluster()
-
-
-def _growth(spool: Spool, recoding: Recoding) -> float:
+def _growth(listed: Listed, making: _Making) -> float:
     """Written bytes for each estimated one, measured on a few entries."""
     estimated = 0
     written = 0
-    for size, entry in spool.sample(_SAMPLED_ENTRIES):
-        if written >= _SAMPLED_BYTES or _is_estimated_well(entry, recoding):
-            continue
+    for size, entry in listed.sample(_SAMPLED_ENTRIES):
         try:
-            examples = recoding.examples(entry)
+            if written >= _SAMPLED_BYTES or making.is_estimated_well(entry):
+                continue
+            examples = making.examples(entry)
         except ExampleError:  # It is refused or skipped when its shard is written.
             continue
         estimated += size
@@ -94,19 +103,43 @@ def _summary(source_format: str, notices: list[str], shards: list[Written]) -> S
     }
 
 
+def _entries(sources: Sequence[Location], intake: Intake, dots: str) -> tuple[Context, str, Iterator[Entry]]:
+    """With the name of their format."""
+    storage = Storage(root=intake.root)
+    found = Found(sources, intake, storage)
+    if found.paths:
+        context = Context(found.paths, intake)
+        return context, *find_entries(context)
+    files = found.shard_files()
+    if remote := next((file for file in files if file.remote), None):
+        raise OptionError(f"{remote.name} is not local, as a corpus to convert must be. Download it.")
+    context = Context([Path(files[0].name)], replace(intake, split=None))
+    return context, "shards", entries_of(StoredShards(files, storage, dots), context)
+
+
+def _notes(listed: Listed, making: _Making) -> Notes:
+    notes = listed.settled.notes
+    fields = listed.settled.served
+    if making.recoding.fbank:
+        notes.rates["features"] = _FBANK_RATE
+        fields.append("features")
+    making.keeping.check(fields)
+    rates = {name: rate for name, rate in notes.rates.items() if name in fields} | dict(making.keeping.rates)
+    return replace(notes, rates=rates, arrays=dict(making.keeping.narrowed(notes.arrays)))
+
+
 def convert(
     sources: Sequence[Location],
     out: Location,
     *,
-    source_format: str | None = None,
+    intake: Intake = _DETECTED,
     format: Format = "tar",
-    root: Location | None = None,
     dots: str = "auto",
     shard_bytes: int = SHARD_BYTES,
     seed: int | None = 0,
     recoding: Recoding = _UNCHANGED,
+    keeping: Keeping = _EVERYTHING,
     skip_bad: bool = False,
-    allow_commands: bool = False,
     jobs: int | None = None,
     ray: str | None = None,
     storage_options: Mapping[str, object] | None = None,
@@ -114,31 +147,21 @@ def convert(
     """What `streambatch convert` does. With `seed=None` the order is kept. Run again after a stop, it goes on."""
     one_of("--format", format, FORMATS)
     shard_bytes = whole("--shard-size", shard_bytes)
-    if root is not None and not os.path.isdir(root):
-        raise OptionError(f"--root {root} is not a folder. Give the one that the corpus's relative paths start from.")
-    paths = find_sources(sources)
-    context = Context(None if root is None else Path(root).absolute(), allow_commands, dots)
-    reader = find_format(paths, source_format)
-    notes = Notes()
-    entries = _checked(reader.read(paths, context), notes, skip_bad=skip_bad)
-    with Spool(entries, seed) as spool:
-        if not spool.count:
-            raise ShardError(
-                f"{paths[0]} holds no examples, read as {reader.name!r}. "
-                "Check the path, or name its format with --from."
-            )
-        notes.rates |= context.rates
-        if recoding.fbank:
-            notes.rates["features"] = _FBANK_RATE
-        parts = math.ceil(spool.size * _growth(spool, recoding) / shard_bytes)
+    context, source_format, entries = _entries(sources, intake, dots)
+    making = _Making(recoding, keeping)
+    dealer = Dealer(seed, skip_bad=skip_bad)
+    with Listed(context, source_format, keeping.chosen(entries, intake.renames), dealer.standing) as listed:
+        notes = _notes(listed, making)
+        parts = math.ceil(dealer.size * _growth(listed, making) / shard_bytes)
         writer = Writer(
             Destination(out, Storage(dict(storage_options or {}))),
             format,
             notes,
-            examples_of=recoding.examples,
+            examples_of=making.examples,
             skip_bad=skip_bad,
-            job=digest(spool.fingerprint, format, parts, seed, recoding),
+            job=digest(dealer.fingerprint, format, parts, seed, making, listed.settled.names),
         )
-        work = (Lot(lot.number, list(lot.entries)) for lot in lots(spool.placed(parts, _SHARD_ENTRIES)))
+        work = (Lot(lot.number, list(lot.entries)) for lot in lots(dealer.placed(listed, parts, _SHARD_ENTRIES)))
         written = run_jobs(partial(_write_shard, writer), work, jobs=jobs, ray=ray)
-        return writer.write(_with_progress(written, spool.count), partial(_summary, reader.name, context.notices))
+        notices = listed.report.notices if keeping.only else [*listed.report.notices, *listed.report.lacks]
+        return writer.write(_with_progress(written, len(listed)), partial(_summary, source_format, notices))

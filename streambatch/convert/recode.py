@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from streambatch.convert.cuts import audio_ref, decode, samples_at
-from streambatch.convert.entry import Entry
-from streambatch.convert.pending import load, source_of
+from streambatch.manifests.links.cuts import audio_ref, decode, samples_at
+from streambatch.manifests.entry import Entry
 from streambatch.errors import ExampleError, OptionError, one_of, positive, whole
 from streambatch.fields.supervisions import Segment, Supervisions, cropped
 from streambatch.formats.refs import Ref
 from streambatch.formats.waves import CODECS, Codec, Wave, encode_wave
 from streambatch.formats.writing import Keyed, Values
+from streambatch.manifests.labels import labels_of
+from streambatch.manifests.links.base import Link
+from streambatch.formats.dicts import value_kind
 from streambatch.storage.files import Blob
 
 
@@ -46,13 +48,6 @@ def _samples_of(segment: Segment, rate: int) -> range:
     return range(int(segment["start"] * rate), int(end * rate))
 
 
-def labels_of(segments: list[Segment]) -> dict[str, Any]:
-    """The text of all supervisions, and their speaker if there is only one."""
-    texts = [segment["text"] for segment in segments if segment.get("text")]
-    speakers = {segment.get("speaker") for segment in segments}
-    return {"text": " ".join(texts), "speaker": speakers.pop() if len(speakers) == 1 else None}
-
-
 def _piece_values(values: Values, segments: list[Segment], start: float, end: float) -> dict[str, Any]:
     """The values of the piece between two times."""
     own = {name: value for name, value in values.items() if name != "duration"}
@@ -64,14 +59,24 @@ def _piece_values(values: Values, segments: list[Segment], start: float, end: fl
     return own
 
 
-def _measured(stored: bytes, entry: Entry) -> Ref:
+def _loaded(value: Any) -> Any:
+    loaded = value.load() if isinstance(value, Link) else value
+    return encode_wave(loaded) if isinstance(loaded, Wave) else loaded
+
+
+def _is_audio(name: str, value: Any, given: Any) -> bool:
+    if not isinstance(value, bytes):
+        return False
+    return name == "audio" or value_kind(name, value) == "audio" or (isinstance(given, Link) and given.kind == "audio")
+
+
+def _measured(stored: bytes, given: Any) -> Ref:
     try:
         return audio_ref(Blob.of(stored))
     except ExampleError as error:
-        source = source_of(entry.values["audio"])
-        if source in (None, entry.where):
+        if not isinstance(given, Link) or not given.files:
             raise
-        raise ExampleError(f"{source}: {error}") from None
+        raise ExampleError(f"{given.files[0]}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -97,51 +102,66 @@ class Recoding:
 
     def examples(self, entry: Entry) -> list[Keyed]:
         """What an entry becomes. Raises ExampleError if it is bad."""
-        values = {name: load(value) for name, value in entry.values.items()}
-        if isinstance(values.get("audio"), Wave):
-            values["audio"] = encode_wave(values["audio"])
-        if not isinstance(values.get("audio"), bytes):
+        values = {name: _loaded(value) for name, value in entry.values.items()}
+        sounds = {
+            name: _measured(value, entry.values[name])
+            for name, value in values.items()
+            if _is_audio(name, value, entry.values[name])
+        }
+        if not sounds:
             return [(entry.key, values)]
-        audio = _measured(values["audio"], entry)
-        rate = self.rate or int(audio.form.rate)
-        if self.max_seconds and samples_at(audio, self.rate) > self.max_seconds * rate:
+        lead = "audio" if "audio" in sounds else next(iter(sounds))
+        rate = self.rate or sounds[lead].form.rate
+        if self.max_seconds and samples_at(sounds[lead], self.rate) > self.max_seconds * rate:
             most = max(int(self.max_seconds * rate), 1)
-            return self._pieces(entry.key, values, audio, most)
-        is_downmixed = self.mono and audio.form.shape[0] > 1
-        encode = rate != audio.form.rate or is_downmixed or self.codec is not None
-        if encode or self.fbank:
-            values = self._with_audio(values, self._decoded(audio), encode=encode)
+            return self._pieces(entry.key, values, sounds, lead, most)
+        for name, audio in sounds.items():
+            if self._changes(audio) or (self.fbank and name == lead):
+                values |= self._made_of(name, self._decoded(audio), is_lead=name == lead, encode=self._changes(audio))
         return [(entry.key, values)]
+
+    def _changes(self, audio: Ref) -> bool:
+        is_downmixed = self.mono and audio.form.shape[0] > 1
+        return self.rate not in (None, audio.form.rate) or is_downmixed or self.codec is not None
 
     def _decoded(self, audio: Ref) -> Wave:
         span = range(samples_at(audio, self.rate))
         return decode(audio, span, self.rate, channels=1 if self.mono else None)
 
-    def _with_audio(self, values: Values, wave: Wave, *, encode: bool) -> dict[str, Any]:
-        """The values with what is made of `wave`. Unless `encode`, their audio's bytes already hold it."""
-        own = dict(values)
-        if self.fbank:
+    def _made_of(self, name: str, wave: Wave, *, is_lead: bool, encode: bool) -> dict[str, Any]:
+        """The values that `wave` changes. Unless `encode`, its field's bytes already hold it."""
+        made: dict[str, Any] = {}
+        if self.fbank and is_lead:
             from streambatch.fields.fbank import Fbank  # It loads torch.
 
             mono = wave.samples if wave.samples.ndim == 1 else wave.samples.mean(axis=1)
-            own["features"] = Fbank(bins=self.fbank).features(mono, wave.rate, 0)
-        if self.fbank and not self.keep_audio:
-            del own["audio"]
+            made["features"] = Fbank(bins=self.fbank).features(mono, wave.rate, 0)
+        if made and not self.keep_audio:
+            made[name] = None
         elif encode:
-            own["audio"] = encode_wave(wave, self.codec)
-        return own
+            made[name] = encode_wave(wave, self.codec)
+        return made
 
-    def _pieces(self, key: str, values: Values, audio: Ref, most: int) -> list[Keyed]:
+    def _pieces(self, key: str, values: Values, sounds: dict[str, Ref], lead: str, most: int) -> list[Keyed]:
+        """Other audio is cut at the same times if it is as long, as the targets of a separation are."""
         segments = Supervisions().decode(values.get("supervisions") or [])
         if "features" in values or (values.get("text") and not segments):
             raise ExampleError(
                 "it is longer than --max-seconds, but its text or features cannot be split. Raise the limit."
             )
-        samples, rate = self._decoded(audio)
+        waves = {name: self._decoded(audio) for name, audio in sounds.items()}
+        samples, rate = waves[lead]
+        for name, wave in waves.items():
+            if (len(wave.samples), wave.rate) != (len(samples), rate):
+                raise ExampleError(
+                    f"it is longer than --max-seconds, but its {name!r} is not as long as its {lead!r}, and so cannot "
+                    "be split. Raise the limit, or leave it out with --only."
+                )
         spoken = [_samples_of(segment, rate) for segment in segments if segment.get("text")]
         pieces: list[Keyed] = []
         for number, (start, stop) in enumerate(pairwise(_split_points(len(samples), most, spoken))):
             own = _piece_values(values, segments, start / rate, stop / rate)
-            wave = Wave(samples[start:stop], rate)
-            pieces.append((f"{key}-{number:04d}", self._with_audio(own, wave, encode=True)))
+            for name, wave in waves.items():
+                own |= self._made_of(name, Wave(wave.samples[start:stop], rate), is_lead=name == lead, encode=True)
+            pieces.append((f"{key}-{number:04d}", own))
         return pieces

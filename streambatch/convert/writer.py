@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from streambatch.convert.destination import DONE_SUFFIX, Destination
-from streambatch.convert.entry import Entry
+from streambatch.manifests.entry import Entry
 from streambatch.errors import ExampleError
 from streambatch.formats.parquet.writer import write_parquet
 from streambatch.formats.tar.writer import write_tar

@@ -1,6 +1,7 @@
 """All the sources of a dataset after join and filter, with their examples numbered as one."""
 
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +13,8 @@ import xxhash
 from streambatch.arrays import AnyArray, Ints
 from streambatch.corpus.cache import remembered_array
 from streambatch.corpus.joined import Joined
+from streambatch.corpus.opening import open_shards
 from streambatch.corpus.selection import Kept, Selection, group_numbers, select
-from streambatch.corpus.shards import StoredShards
 from streambatch.corpus.source import Source
 from streambatch.corpus.summary import BlockSize
 from streambatch.corpus.table import IndexTable
@@ -21,11 +22,12 @@ from streambatch.corpus.values import Pick, Values
 from streambatch.errors import OptionError
 from streambatch.fields.base import Field, SequenceField, mixed_forms
 from streambatch.fields.entries import ABSENT, NO_NUMBER, EntryType, form_of
-from streambatch.formats.locations import find_shards
 from streambatch.formats.refs import NO_FORM, Form
 from streambatch.plan.integers import edges_of
 from streambatch.plan.rows import Axis, Table
 from streambatch.storage.settings import Storage
+
+log = logging.getLogger("streambatch")
 
 
 class SourceMarks(NamedTuple):
@@ -65,13 +67,16 @@ def _hash(column: AnyArray) -> str:
 def open_sources(
     sources: Sequence[Source], fields: Mapping[str, Field] | None, storage: Storage, blocks: BlockSize
 ) -> list[Joined]:
-    shards = [StoredShards(find_shards(source.shards, storage), storage, source.dots) for source in sources]
+    shards = [open_shards(source, storage) for source in sources]
     names = [source.name or own.name for source, own in zip(sources, shards, strict=True)]
     uses = Counter(names)
     opened = []
     for at, (source, name) in enumerate(zip(sources, names, strict=True)):
         named = replace(source, name=f"{name} (source {at})") if uses[name] > 1 else source
         opened.append(Joined(named, shards[at], fields, blocks))
+        if opened[-1].inferred and not source.join:
+            for lack in shards[at].report.lacks:
+                log.warning("%s", lack)
     return opened
 
 

@@ -16,7 +16,7 @@ from streambatch.fields.binding import column_of
 from streambatch.fields.subclasses import builtin_class
 from streambatch.formats.arrow import pick, present, strings
 from streambatch.formats.listing import Column
-from streambatch.formats.refs import BROKEN, MISSING, NO_FORM, Copies, Measure, Measurer, Ref, Refs
+from streambatch.formats.refs import BROKEN, MISSING, NO_FORM, RAW, Copies, Measure, Measurer, Ref, Refs
 from streambatch.formats.shard import Shard
 
 
@@ -52,6 +52,8 @@ class ShardIndex:
 
 def _measure(field: Field, rate: float, ref: Ref) -> Measure:
     """`rate` is what the shard has noted for the column."""
+    if ref.form.codec == RAW:  # Frames that a link makes.
+        return Measure(ref.length, ref.form).or_at(rate)
     data = ref.opened(verified=False).data
     measure = Measure() if field.runs_own_code else measured(field, data)
     return measure.or_at(rate)

@@ -12,7 +12,7 @@ from streambatch.corpus.sections import Section
 from streambatch.fields.base import Field
 from streambatch.formats.listing import Listing, Members
 from streambatch.formats.parquet.extents import extent_from
-from streambatch.formats.refs import Copies, Form, Refs, by_form
+from streambatch.formats.refs import Copies, Form, Linked, Links, Refs, by_form
 from streambatch.storage.checksums import NO_CHECKSUM
 
 _LISTING = "base"
@@ -20,7 +20,7 @@ _LISTING = "base"
 # A stored form also says whether the stored bytes only lead to the value.
 _DIRECT = ""
 _GZIP = "gzip"
-_PATH = "path"
+_PATH = "path"  # Only in version 1.
 
 
 def saved_form(form: Form, via: str = _DIRECT) -> list[Any]:
@@ -86,15 +86,11 @@ def _narrowed(column: Ints) -> Ints:
 def _stored_forms(refs: Refs) -> tuple[list[list[Any]], Ints]:
     """The forms as they are stored, and each example's number among them."""
     numbers = refs.form.astype(np.int32)
-    if refs.gzip is None and not refs.paths:
+    if refs.gzip is None:
         return [saved_form(form) for form in refs.forms], numbers
     distinct: dict[tuple[Form, str], int] = {}
     for row in np.flatnonzero(numbers >= 0).tolist():
-        via = _DIRECT
-        if row in refs.paths:
-            via = _PATH
-        elif refs.gzip is not None and refs.gzip[row]:
-            via = _GZIP
+        via = _GZIP if refs.gzip[row] else _DIRECT
         numbers[row] = distinct.setdefault((refs.forms[numbers[row]], via), len(distinct))
     return [saved_form(form, via) for form, via in distinct], numbers
 
@@ -106,7 +102,6 @@ def refs_section(refs: Refs) -> Section:
         "forms": forms,
         "errors": {str(row): why for row, why in refs.errors.items()},
         "extents": [extent.saved() for extent in refs.extents],
-        "paths": {str(row): path for row, path in refs.paths.items()},
     }
     if refs.copies:
         columns["value"] = refs.copies.column
@@ -117,7 +112,17 @@ def refs_section(refs: Refs) -> Section:
         columns |= {"offset": _narrowed(refs.offset), "size": _narrowed(refs.size), "skip": _narrowed(refs.skip)}
         if refs.checksum is not None:
             columns["checksum"] = refs.checksum
+        if refs.links:
+            columns |= {"link": refs.links.texts, "stamp": refs.links.stamps, "seeks": refs.links.seeks.view(np.uint8)}
     return Section(columns, meta | {"found": refs.found})
+
+
+def _load_links(section: Section) -> Links | None:
+    columns = section.columns
+    if "link" in columns:
+        return Links(columns["link"], columns["stamp"], columns["seeks"].astype(bool))
+    paths = section.meta.get("paths", {})  # As version 1 has them.
+    return Links.of({int(row): Linked(path, 0) for row, path in paths.items()}, len(columns["form"]))
 
 
 def load_refs(section: Section) -> Refs:
@@ -139,7 +144,7 @@ def load_refs(section: Section) -> Refs:
         checksum=columns.get("checksum"),
         gzip=by_form(zipped, form, False) if any(zipped) else None,
         errors={int(row): why for row, why in meta["errors"].items()},
-        paths={int(row): path for row, path in meta["paths"].items()},
+        links=_load_links(section),
         extents=list(map(extent_from, meta["extents"])),
         copies=copies,
         found=meta["found"],
@@ -179,7 +184,7 @@ class IndexFile:
     @property
     def names_files(self) -> bool:
         """Whether some value lies in a file of its own."""
-        return any(section.meta.get("paths") for section in self.sections.values())
+        return any("link" in section.columns for section in self.sections.values())
 
     def refs(self, field: Field) -> Refs:
         return load_refs(self.sections[_name_of(field)])

@@ -14,6 +14,7 @@ from streambatch.fields.base import Field
 from streambatch.fields.binding import bind
 from streambatch.formats.listing import Listing
 from streambatch.formats.locations import SAMPLED_SHARDS, spread_over
+from streambatch.manifests.report import Report
 from streambatch.storage.cores import usable_cores
 from streambatch.storage.files import File
 from streambatch.storage.progress import Progress
@@ -85,6 +86,8 @@ class StoredShards(Shards):
         self.files = files
         self.storage = storage
         self.name = files[0].name if len(files) == 1 else f"{files[0].name} and {len(files) - 1} more"
+        self.format = "shards"
+        self.report = Report()
         self._rule, edition = naming_of(files, storage, dots)
         self.identity = digest([file.identity for file in files], self._rule.mark, edition, storage.absolute_root)
 

@@ -11,7 +11,10 @@ from streambatch.formats.locations import file_name
 from streambatch.formats.names import KALDI_LABELS, SIDE_FILE_KEYS
 from streambatch.formats.opening import is_shard, is_shard_name
 from streambatch.formats.parquet.writer import write_parquet
-from streambatch.formats.textfiles import json_rows, keyed_lines, lines, table_rows
+from streambatch.formats.parquet.shard import ParquetShard
+from streambatch.formats.shard import OwnFile
+from streambatch.formats.tables import plain_name, table_rows
+from streambatch.formats.textfiles import json_rows, keyed_lines, lines
 from streambatch.formats.writing import Notes
 from streambatch.storage.files import File, LocalFile
 from streambatch.storage.settings import Storage, replacing
@@ -54,11 +57,11 @@ def _kaldi(file: File, column: str | None) -> list[dict[str, Any]]:
 
 def _table(file: File, key: str | None) -> list[dict[str, Any]]:
     key_names = [key, *SIDE_FILE_KEYS] if key else list(SIDE_FILE_KEYS)
-    lowered = [name.lower() for name in key_names]
+    lowered = list(map(plain_name, key_names))
     is_json = ".json" in _plain_name(file)
     rows = []
-    for where, row in json_rows(file) if is_json else table_rows(file, lowered, [*key_names, "text", "speaker"]):
-        spelt = {name.lower(): name for name in row}
+    for where, row in json_rows(file) if is_json else table_rows(file, lowered, [*lowered, "text", "speaker"]):
+        spelt = {plain_name(name): name for name in row}
         key_name = next((spelt[name] for name in lowered if name in spelt), None)
         if key_name is None:
             raise OptionError(f"{where} has no key among {list(row)}. Call it 'key' or 'id', or name it with key=.")
@@ -76,16 +79,8 @@ def _rows(file: File, key: str | None, column: str | None) -> list[dict[str, Any
     return _kaldi(file, column)
 
 
-class _SideFile(LocalFile):
-    """A cached shard that messages call by the name of the text it came from."""
-
-    def __init__(self, shard: LocalFile, text_name: str) -> None:
-        vars(self).update(vars(shard))
-        self._text_name = text_name
-
-    @property
-    def name(self) -> str:
-        return self._text_name
+class _SideFile(OwnFile):
+    format = ParquetShard
 
 
 def as_shard(file: File, storage: Storage, key: str | None, column: str | None) -> File:

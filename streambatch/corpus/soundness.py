@@ -4,7 +4,7 @@ Its checksum shows damage. This shows an index that another program has written 
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ import pyarrow as pa
 
 from streambatch.arrays import Ints
 from streambatch.corpus.indexfile import IndexFile
+from streambatch.formats.arrow import present
 from streambatch.formats.listing import OUTSIDE, Listing
-from streambatch.formats.refs import BROKEN, RAW, Copies, Form, Refs, by_form
+from streambatch.formats.refs import BROKEN, RAW, Copies, Form, Links, Refs, by_form
 from streambatch.storage import bounds
 from streambatch.storage.bounds import is_count
 from streambatch.storage.checksums import NO_CHECKSUM
@@ -90,19 +91,23 @@ def _check_copies(refs: Refs, copies: Copies, listing: Listing) -> None:
     require(isinstance(copies.column, kind) and len(copies.column) == len(listing), "column 'value'")
     copies.column.validate(full=True)
     require(type(copies.as_json) is bool, "'json'")
-    require(all(form.codec != RAW for form in refs.forms) and refs.gzip is None and not refs.paths, "'forms'")
+    require(all(form.codec != RAW for form in refs.forms) and refs.gzip is None and not refs.links, "'forms'")
     require(set(copies.members) <= {*listing.kinds, *listing.nested}, "'members'")
 
 
-def _are_rows(rows: Iterable[int], count: int) -> bool:
-    return all(0 <= row < count for row in rows)
+def _check_links(links: Links, count: int) -> None:
+    """Only the cache may hold links that are more than a path."""
+    require(isinstance(links.texts, pa.LargeStringArray) and len(links.texts) == count, "column 'link'")
+    links.texts.validate(full=True)
+    require(all(text is None or text.startswith("/") for text in links.texts.to_pylist()), "column 'link'")
+    _check_checksums(links.stamps, count)
+    require(len(links.seeks) == count, "column 'seeks'")
 
 
 def _check_refs(refs: Refs, listing: Listing, file_size: int) -> None:
     count = len(listing)
     require(all(map(_is_form, refs.forms)), "'forms'")
     require(_is_dict_of(is_text, refs.errors), "'errors'")
-    require(_is_dict_of(is_text, refs.paths) and _are_rows(refs.paths, count), "'paths'")
     require(type(refs.found) is bool, "'found'")
     require(all(extent.is_sound(file_size) for extent in refs.extents), "'extents'")
     require(listing.is_table or not refs.extents, "'extents'")
@@ -119,7 +124,9 @@ def _check_refs(refs: Refs, listing: Listing, file_size: int) -> None:
     size = _numbers(refs.size, "size", count, 0, bounds.MEMBER_BYTES)
     skip = _numbers(refs.skip, "skip", count, 0, bounds.OFFSET)
     inside = form >= 0
-    inside[list(refs.paths)] = False
+    if refs.links:
+        _check_links(refs.links, count)
+        inside &= ~present(refs.links.texts)
     end = max([file_size, *(extent.end for extent in refs.extents)])
     require((offset + size <= end)[inside].all(), "column 'size'")
     raw = by_form([own.codec == RAW for own in refs.forms], form, False)

@@ -13,7 +13,8 @@ from streambatch.fields.binding import check_fields, reading, with_options_of
 from streambatch.fields.infer import is_batch_entry
 from streambatch.fields.values import Value
 from streambatch.formats.member_names import DOTS, Dots
-from streambatch.storage.files import Locations
+from streambatch.manifests.options import Columns, CorpusFormat, Intake
+from streambatch.storage.files import Location, Locations
 
 Stream = Iterable[Mapping[str, object]] | Callable[[], Iterable[Mapping[str, object]]] | IO[bytes]
 Where = Callable[[Mapping[str, np.ndarray]], np.ndarray] | np.ndarray | Sequence[bool]
@@ -38,10 +39,11 @@ def join_entries(join: object) -> Iterator[JoinEntry]:
 
 @dataclass(frozen=True)
 class Source:
-    """One corpus of a mix. Its `where`, `join` and field options add to the dataset's, for this corpus alone.
+    """One corpus, and how to read it. Its `where`, `join` and field options add to the dataset's, for this corpus alone.
 
     Args:
-        shards: A path, folder, glob, brace pattern or URL, or several of those. On its own, also a stream.
+        shards: Shards, a manifest or a folder: a path, glob, brace pattern or URL, or several of those. On its own,
+            also a stream.
         weight: Its share of the mix. With no weights, each corpus comes once in an epoch.
         name: What plans and messages call it. By default, its first shard.
         fields: For a field of the dataset, this corpus's stored name, or a whole field.
@@ -50,6 +52,11 @@ class Source:
         join: Side files or shards, matched by key. A dict names them.
         key: The column that holds the keys.
         dots: Where the inner dots of tar member names belong: to the "field", as in WebDataset, or to the "key".
+        columns: The names of a table's columns, in order. Or a dict that gives some columns new names, as
+            `{"text": "raw_text"}` does. Names decide roles, and `{"start": None}` gives a role to no column.
+        split: Reads only the folders or files that are named for it.
+        format: What the files are. By default it is detected.
+        root: Where its relative paths start. By default, the dataset's.
     """
 
     shards: Locations | Stream
@@ -62,11 +69,16 @@ class Source:
     join: Join | None = None
     key: str | None = None
     dots: Dots = "auto"
+    columns: Columns | None = None
+    split: str | None = None
+    format: CorpusFormat | None = None
+    root: Location | None = None
 
     def __post_init__(self) -> None:
         if self.weight is not None:
             positive("weight", self.weight)
         one_of("dots", self.dots, DOTS)
+        Intake.of(self.format, self.root, self.split, self.columns)
 
 
 def under_dataset(source: Source, join: Join | None, key: str | None) -> Source:

@@ -160,7 +160,7 @@ def _held_bytes(field: Field, refs: Refs, lengths: Ints | None, blocks: BlockSiz
     size = refs.size.astype(np.int64)
     if lengths is None or not blocks.decoded or not isinstance(field, SequenceField):
         return size
-    if all(map(field.copies, refs.forms)) and not refs.has_gzip and not refs.paths:
+    if all(map(field.copies, refs.forms)) and not refs.has_gzip and not refs.links:
         return size
     decoded = map(field.waveform if isinstance(field, Audio) else field.output, refs.forms)
     frame_bytes: Ints = by_form([form.frame_bytes for form in decoded], refs.form, 0)
@@ -170,7 +170,7 @@ def _held_bytes(field: Field, refs: Refs, lengths: Ints | None, blocks: BlockSiz
 def _seeks(field: Field, refs: Refs) -> bool:
     if refs.copies or not isinstance(field, SequenceField):
         return True
-    return all(map(field.seeks, refs.forms)) and not refs.has_gzip
+    return all(map(field.seeks, refs.forms)) and not refs.needs_whole
 
 
 def _blocks(index: ShardIndex, fields: Mapping[str, Field], lengths: Mapping[str, Ints], wanted: BlockSize) -> Blocks:

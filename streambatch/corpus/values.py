@@ -9,14 +9,14 @@ import numpy as np
 
 from streambatch.arrays import Ints
 from streambatch.corpus.index import ShardIndex
+from streambatch.corpus.links import reopened
 from streambatch.errors import ExampleError
-from streambatch.fields.base import Field, measured
-from streambatch.fields.codecs import FLAC
-from streambatch.formats.refs import BROKEN, MISSING, RAW, Form, Ref, Refs, renumbered
+from streambatch.fields.base import Field
+from streambatch.formats.refs import BROKEN, MISSING, Form, Linked, Ref, Refs, renumbered
 from streambatch.plan.integers import stable_order
 from streambatch.storage.buffer import Buffer, Need
 from streambatch.storage.checksums import NO_CHECKSUM, is_intact
-from streambatch.storage.files import Blob, LocalFile, Ranges
+from streambatch.storage.files import Blob, Ranges
 
 ShardRanges = Sequence[Ranges]  # What to read the values of each shard from.
 
@@ -53,7 +53,8 @@ class Values:
         self.length, self.offset, self.size, self.skip = np.zeros((4, count), np.int64)
         self.checksum = np.full(count, NO_CHECKSUM, np.uint64)
         self.gzip = np.zeros(count, bool)
-        self.paths: dict[int, str] = {}
+        self.needs_whole = np.zeros(count, bool)  # Whether it must be inflated or made whole for any part of it.
+        self.links: dict[int, Linked] = {}
         self._copies: dict[int, Any] = {}
         variants: dict[Variant, int] = {}
         for number, pick in enumerate(self.picks):
@@ -82,9 +83,11 @@ class Values:
             self.checksum[places] = refs.checksum[rows]
         if refs.gzip is not None:
             self.gzip[places] = refs.gzip[rows]
-        if refs.paths:
-            pairs = zip(places.tolist(), rows.tolist(), strict=True)
-            self.paths |= {place: refs.paths[row] for place, row in pairs if row in refs.paths}
+            self.needs_whole[places] = refs.gzip[rows]
+        if refs.links:
+            pairs = zip(places.tolist(), refs.links.at(rows), strict=True)
+            self.links |= {place: link for place, link in pairs if link}
+            self.needs_whole[places] |= ~refs.links.seeks[rows]
 
     @property
     def has_payload(self) -> bool:
@@ -99,8 +102,8 @@ class Values:
         last = first + (self.size[places] if high is None else high)
         if low is not None:
             first = first + low
-        if self.paths:
-            last = np.where(np.isin(places, list(self.paths)), first, last)
+        if self.links:
+            last = np.where(np.isin(places, list(self.links)), first, last)
         shards = self.shard[places]
         order = stable_order(shards)
         edges = np.searchsorted(shards[order], np.arange(len(self.picks) + 1)).tolist()
@@ -131,8 +134,8 @@ class Values:
         blob = Blob(ranges[shard], self.offset.item(place), self.size.item(place))
         checksum = self.checksum.item(place)
         ref = Ref(blob, length, form, self.skip.item(place), checksum=checksum, gzip=self.gzip.item(place))
-        if place in self.paths:
-            return _in_named_file(ref, self.paths[place], field)
+        if link := self.links.get(place):
+            return reopened(link, ref, field)
         return ref.opened(verified=verified)
 
     def load(self, place: int, ranges: ShardRanges) -> Any:
@@ -154,22 +157,6 @@ class Values:
         pick, row = self._row(place)
         if pick.index.on_stale_length:
             pick.index.on_stale_length(row)
-
-
-def _in_named_file(ref: Ref, path: str, field: Field) -> Ref:
-    """A value that lies in a file of its own, which may have changed while the shard did not."""
-    try:
-        blob = LocalFile.at(path).blob()
-    except OSError as error:
-        raise ExampleError(f"its file {path} cannot be opened ({error.strerror}). Restore it.") from error
-    is_same = blob.size == ref.data.size
-    if is_same and ref.form.codec in (RAW, FLAC):  # Their headers are cheap to read again.
-        is_same = measured(field, blob) == (ref.length, ref.form, ref.skip)
-    if not is_same:
-        raise ExampleError(
-            f"its file {path} has changed since it was indexed. Restore it, or run `streambatch index --force`."
-        )
-    return ref._replace(data=blob)
 
 
 def each_ref(pick: Pick, *, verified: bool) -> Iterator[Ref | ExampleError | None]:

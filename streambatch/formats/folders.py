@@ -2,14 +2,14 @@
 
 import json
 import logging
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from streambatch.errors import OptionError, ShardError
+from streambatch.errors import ShardError
 from streambatch.formats.member_names import NameRule
 from streambatch.formats.opening import scan_shard
+from streambatch.formats.splits import no_such_split, of_split, several_splits, two_splits
 from streambatch.storage.files import File, public_name
 from streambatch.storage.identity import SMALL_BYTES, content_hash, ends_hash
 from streambatch.storage.settings import Storage
@@ -20,7 +20,6 @@ log = logging.getLogger("streambatch")
 FINISHED = ".streambatch-finished"  # Lists the shards that were written to a folder.
 
 _AS_GIVEN = "A glob or a list is taken as given"
-_SPLIT_WORDS = frozenset(["train", "training", "dev", "devel", "val", "valid", "validation", "test", "testing", "eval"])
 _PARQUET = (".parquet", ".parq", ".pq")
 
 
@@ -51,20 +50,17 @@ def without_leftovers(folder: str, locations: Sequence[str]) -> list[str]:
     return [location for location in locations if location not in leftovers]
 
 
-def _split_words(path: str) -> frozenset[str]:
-    return _SPLIT_WORDS.intersection(re.findall(r"[a-z]+", path.lower()))
-
-
-def refuse_splits(folder: str, files: Sequence[File]) -> None:
-    """A folder whose shards are named for training and for testing would put the test set into an epoch."""
-    paths = {_split_words(path): path for path in (_inside(folder, file.location) for file in reversed(files))}
-    for words, path in paths.items():
-        for other_words, other in paths.items():
-            if words - other_words and other_words - words:
-                raise OptionError(
-                    f"{public_name(folder)} holds several splits, such as {other} and {path}. Name the subfolder or "
-                    f"the files of one. {_AS_GIVEN}, so {_everything(folder, path)!r} reads them all."
-                )
+def one_split_of(folder: str, files: Sequence[File], split: str | None) -> list[File]:
+    """Those of the chosen split. With none chosen, several are an error."""
+    inside = {_inside(folder, file.location): file for file in files}
+    paths = list(inside)
+    if split and paths:
+        paths = of_split(paths, split)
+        if not paths:
+            raise no_such_split(public_name(folder), split, inside)
+    if two := two_splits(paths):
+        raise several_splits(public_name(folder), two, f"{_AS_GIVEN}, so {_everything(folder, two[0])!r} reads them all.")
+    return [inside[path] for path in paths]
 
 
 def _everything(folder: str, example: str) -> str:

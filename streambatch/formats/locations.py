@@ -16,10 +16,11 @@ from streambatch.formats.folders import (
     FINISHED,
     in_subfolders,
     refuse_other_than_written,
-    refuse_splits,
+    one_split_of,
     without_leftovers,
 )
 from streambatch.formats.opening import is_shard_name
+from streambatch.formats.splits import of_split
 from streambatch.storage import bounds
 from streambatch.storage.files import File, LocalFile, is_url, public_name
 from streambatch.storage.remote import RefusedError, RemoteFile, retrying
@@ -122,41 +123,64 @@ def _records_below(folder: str, storage: Storage) -> list[str]:
     return glob.glob(f"{glob.escape(folder)}/**/{FINISHED}", recursive=True)
 
 
-def _whole_folder(folder: str, storage: Storage, *, one_split: bool) -> list[File]:
+def _whole_folder(folder: str, storage: Storage, split: str | None, *, one_split: bool) -> list[File]:
     if not is_url(folder):
         refuse_unfinished(f"{folder}/", storage)
     files = _in_folder(folder, storage)
-    if one_split:
-        refuse_splits(folder, files)
+    if one_split or split:
+        files = one_split_of(folder, files, split)
     by_record: dict[str, list[File]] = defaultdict(list)
     for file in files:
         by_record[sibling(file.location, FINISHED)].append(file)
     if in_subfolders(folder, files):
         for location in _records_below(folder, storage):
-            by_record.setdefault(location, [])
+            if not split or of_split([location.removeprefix(folder)], split):
+                by_record.setdefault(location, [])
     records = {record: held for location, held in by_record.items() if (record := find_companion(location, storage))}
     if records:
         refuse_other_than_written(folder, files, records, storage)
     return files
 
 
-def _matches(pattern: str, storage: Storage, *, one_split: bool) -> list[File]:
+def _matches(pattern: str, storage: Storage, split: str | None, *, one_split: bool) -> list[File]:
     """The files of one path, folder or glob."""
     if not is_url(pattern):
         path = os.path.abspath(os.path.expanduser(pattern.removeprefix("file://")))
         if os.path.isdir(path):
-            return _whole_folder(path, storage, one_split=one_split)
+            return _whole_folder(path, storage, split, one_split=one_split)
         names = [path] if os.path.exists(path) else _shards_among(glob.glob(path, recursive=True), named=True)
-        return _local_files(names, storage)
+        return _named(_local_files(names, storage), split)
     web = pattern.lower().startswith("http")
     if not web and glob.has_magic(pattern):
         listed = _listed(pattern, storage)
-        return [listed[name] for name in _shards_among(listed, named=True)]
+        return _named([listed[name] for name in _shards_among(listed, named=True)], split)
     if file := find_file(pattern, storage):
-        return [file]
+        return _named([file], split)
     if web and "*" not in pattern:
         return []
-    return _whole_folder(pattern, storage, one_split=one_split)
+    return _whole_folder(pattern, storage, split, one_split=one_split)
+
+
+def _named(files: list[File], split: str | None) -> list[File]:
+    """Files that were named are taken as given, unless a split is asked for."""
+    if not split or not files:
+        return files
+    common_start = os.path.commonprefix([file.location for file in files])
+    return one_split_of(common_start.rpartition("/")[0], files, split)
+
+
+def holds_shards(folder: str, *, unless_beside: tuple[str, ...]) -> bool:
+    """Whether there are shards below a local folder, leaving aside folders with a file whose name starts so."""
+    seen = set()
+    for path, folders, names in os.walk(folder, followlinks=True):
+        real = os.path.realpath(path)
+        if real in seen or any(name.lower().startswith(unless_beside) for name in names):
+            folders.clear()
+        elif any(map(is_shard_name, names)) or FINISHED in names or UNFINISHED in names:
+            return True
+        seen.add(real)
+        folders[:] = [name for name in folders if not name.startswith(".")]
+    return False
 
 
 def _shards_among(names: Iterable[str], *, named: bool) -> list[str]:
@@ -169,8 +193,8 @@ def _shards_among(names: Iterable[str], *, named: bool) -> list[str]:
 def _missing(pattern: str) -> File:
     where = "" if is_url(pattern) or os.path.isabs(pattern) else f" from {os.getcwd()}"
     raise ShardError(
-        f"No shards match {public_name(pattern)!r}{where}. Give .tar or .parquet files, a folder of them, a glob "
-        "or a brace pattern. To make shards from a corpus, run `streambatch convert`."
+        f"No shards match {public_name(pattern)!r}{where}. Give .tar or .parquet files, a folder of them, a glob, "
+        "a brace pattern, or a local manifest or corpus."
     )
 
 
@@ -194,14 +218,20 @@ def _patterns(shards: object) -> Iterator[str]:
         raise OptionError(f"A shard is a path or URL, not {type(shards).__name__}. Pass paths, or Sources only.")
 
 
-def find_shards(shards: object, storage: Storage, *, one_split: bool = True) -> list[File]:
+def patterns_of(shards: object) -> list[str]:
+    """The paths, folders, globs and URLs, with their braces spelt out."""
+    patterns = list(_patterns(shards))
+    if not patterns:
+        raise ShardError("No shards were given: the list is empty. Check the glob that made it.")
+    return patterns
+
+
+def find_shards(shards: object, storage: Storage, *, one_split: bool = True, split: str | None = None) -> list[File]:
     """The files that `shards` names, in a fixed order. Every pattern must match, and no file may come twice.
 
     Unless `one_split`, a folder may hold several splits, which is harmless where their examples are not mixed.
     """
-    patterns = list(_patterns(shards))
-    if not patterns:
-        raise ShardError("No shards were given: the list is empty. Check the glob that made it.")
+    patterns = patterns_of(shards)
     if command := next((pattern for pattern in patterns if pattern.startswith("pipe:")), None):
         raise OptionError(
             f"{command[:12]!r}... is a shell command, which streambatch never runs. Give the URL itself, or start "
@@ -209,7 +239,7 @@ def find_shards(shards: object, storage: Storage, *, one_split: bool = True) -> 
         )
 
     def files_of(pattern: str) -> list[File]:
-        return _matches(pattern, storage, one_split=one_split) or [_missing(pattern)]
+        return _matches(pattern, storage, split, one_split=one_split) or [_missing(pattern)]
 
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         run = pool.map if any(map(is_url, patterns)) else map

@@ -12,7 +12,7 @@ class Where(enum.Flag):
     DICT = enum.auto()  # An example given to `sb.write`, or by a stream.
     PARQUET = enum.auto()  # A Parquet shard.
     SIDE_FILE = enum.auto()  # A text file that is joined to shards.
-    TABLE = enum.auto()  # A table or manifest that is converted.
+    TABLE = enum.auto()  # A table or manifest.
     FILES = PARQUET | SIDE_FILE | TABLE
 
 
@@ -41,7 +41,7 @@ PARQUET_KEYS = key_names(Where.PARQUET)
 SIDE_FILE_KEYS = key_names(Where.SIDE_FILE)
 TABLE_KEYS = key_names(Where.TABLE)
 
-# These count in the tables that are converted. Shards and side files keep the names of their columns.
+# These count in tables. Shards and side files keep the names of their columns.
 AUDIO_NAMES = (
     "audio_filepath",
     "audio",
@@ -69,6 +69,7 @@ TEXT_NAMES = (
     "words",
     "normalized_text",
 )
+TEXT_FILE_NAMES = ("text_filepath", "text_path", "transcript_path", "transcript_filepath", "txt_path")
 SPEAKER_NAMES = ("speaker", "speaker_id", "spk_id", "spk", "speaker_name", "client_id")
 
 # The field that each of Kaldi's files of labels stands for.

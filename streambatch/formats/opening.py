@@ -10,7 +10,7 @@ from streambatch.errors import ShardError
 from streambatch.formats.listing import Listing
 from streambatch.formats.member_names import NameRule
 from streambatch.formats.parquet.shard import ParquetShard
-from streambatch.formats.shard import Shard
+from streambatch.formats.shard import OwnFile, Shard
 from streambatch.formats.tar.shard import TarShard
 from streambatch.storage.files import File
 from streambatch.storage.inflate import is_plain_tar
@@ -41,6 +41,8 @@ def is_shard_name(name: str) -> bool:
 
 def listed_shard(file: File, listing: Listing, storage: Storage) -> Shard:
     """The shard that an index has listed."""
+    if isinstance(file, OwnFile):
+        return file.format(file, listing, storage)
     if listing.format not in _formats():
         raise ShardError(
             f"The index of {file.name} is for {listing.format!r} shards, which are not known. "
@@ -50,6 +52,8 @@ def listed_shard(file: File, listing: Listing, storage: Storage) -> Shard:
 
 
 def _marked_format(file: File) -> type[Shard] | None:
+    if isinstance(file, OwnFile):
+        return file.format
     head = file.blob().read(0, _HEAD_BYTES)
     if is_plain_tar(head):  # Its first member's name may begin like any other format.
         return TarShard

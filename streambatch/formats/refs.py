@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from streambatch.arrays import AnyArray, Ints, Mask
 from streambatch.errors import ExampleError, ShardError
-from streambatch.formats.arrow import pick
+from streambatch.formats.arrow import pick, strings
 from streambatch.formats.kinds import Kind
 from streambatch.storage.buffer import Extent
 from streambatch.storage.checksums import NO_CHECKSUM, verify
@@ -55,6 +55,14 @@ class Measure(NamedTuple):
         return self._replace(form=replace(self.form, rate=rate)) if rate and not self.form.rate else self
 
 
+class Linked(NamedTuple):
+    """How an index finds a value that lies outside its shard."""
+
+    text: str  # An absolute path, or a manifest's link.
+    stamp: int  # Of its files when they were measured.
+    seeks: bool = True  # Whether a part of it can be had without making all.
+
+
 class Ref(NamedTuple):
     """One example's value of one field. A shard gives it unmeasured, and an index adds length, form and skip."""
 
@@ -65,7 +73,7 @@ class Ref(NamedTuple):
     offset: int = 0  # Where a later reader finds the same bytes in the shard.
     checksum: int = NO_CHECKSUM
     gzip: bool = False
-    path: str | None = None  # The file that holds it, if the shard only names one.
+    link: Linked | None = None  # If the shard only names it.
 
     def opened(self, *, verified: bool) -> "Ref":
         """The same value, ready to be decoded."""
@@ -125,6 +133,30 @@ class Copies:
             raise ShardError(f"An index holds a damaged value ({error}). Run `streambatch index --force`.") from None
 
 
+@dataclass(frozen=True)
+class Links:
+    """A shard's worth of `Linked`, as columns. The text is null for a value that the shard holds itself."""
+
+    texts: pa.Array
+    stamps: Ints
+    seeks: Mask
+
+    @staticmethod
+    def of(by_row: Mapping[int, Linked], count: int) -> "Links | None":
+        if not by_row:
+            return None
+        links = [by_row.get(row) for row in range(count)]
+        return Links(
+            strings([link and link.text for link in links]),
+            np.array([link.stamp if link else 0 for link in links], np.uint64),
+            np.array([link.seeks if link else True for link in links]),
+        )
+
+    def at(self, rows: Ints) -> list[Linked | None]:
+        columns = (pick(self.texts, rows), self.stamps[rows].tolist(), self.seeks[rows].tolist())
+        return [None if text is None else Linked(text, *rest) for text, *rest in zip(*columns, strict=True)]
+
+
 class _Numbers(NamedTuple):
     """One example's items of the columns of `Refs`."""
 
@@ -148,7 +180,7 @@ class Refs:
     checksum: Ints | None = None
     gzip: Mask | None = None
     errors: Mapping[int, str] = field(default_factory=dict)  # Why an example is BROKEN.
-    paths: Mapping[int, str] = field(default_factory=dict)
+    links: Links | None = None
     extents: Sequence[Extent] = ()  # Offsets past the end of the file lie in these.
     copies: Copies | None = None
     found: bool = True  # False if the shard has nothing of the field's name.
@@ -158,7 +190,7 @@ class Refs:
         """Measures each value as it comes, and holds on to none."""
         forms: dict[Form, int] = {}
         errors: dict[int, str] = {}
-        paths: dict[int, str] = {}
+        links: dict[int, Linked] = {}
         numbers: list[_Numbers] = []
         checksums: dict[int, int] = {}
         zipped: list[int] = []
@@ -180,8 +212,8 @@ class Refs:
                 checksums[row] = ref.checksum
             if ref.gzip:
                 zipped.append(row)
-            if ref.path:
-                paths[row] = ref.path
+            if ref.link:
+                links[row] = ref.link
         table = np.array(numbers, np.int64).reshape(len(numbers), len(_Numbers._fields))
         columns: dict[str, Any] = dict(zip(_Numbers._fields, table.T.copy(), strict=True))
         return Refs(
@@ -190,7 +222,7 @@ class Refs:
             checksum=checksum_column(checksums, len(numbers)),
             gzip=np.isin(np.arange(len(numbers)), zipped) if zipped else None,
             errors=errors,
-            paths=paths,
+            links=Links.of(links, len(numbers)),
         )
 
     @staticmethod
@@ -217,6 +249,11 @@ class Refs:
     @property
     def has_gzip(self) -> bool:
         return self.gzip is not None and bool(self.gzip[self.form >= 0].any())
+
+    @property
+    def needs_whole(self) -> bool:
+        """Whether some value must be inflated or made whole for any part of it."""
+        return self.has_gzip or (self.links is not None and not self.links.seeks.all())
 
     def unusable(self, *, optional: bool) -> Mask:
         """The examples that cannot be served."""

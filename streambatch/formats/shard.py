@@ -12,7 +12,7 @@ from streambatch.formats.listing import Column, Listing
 from streambatch.formats.member_names import NameRule
 from streambatch.formats.refs import Measurer, Refs
 from streambatch.storage.buffer import Extent
-from streambatch.storage.files import File, Ranges
+from streambatch.storage.files import File, LocalFile, Ranges
 from streambatch.storage.settings import Storage
 
 
@@ -71,6 +71,20 @@ class Shard(ABC):
 
     def verify_structure(self) -> None:  # noqa: B027
         """Raises ShardError if what lies around the values is damaged, or is not what was listed."""
+
+
+class OwnFile(LocalFile):
+    """A shard that was made in the cache. Messages call it by the name of what it was made from."""
+
+    format: ClassVar[type[Shard]]
+
+    def __init__(self, file: LocalFile, name: str) -> None:
+        vars(self).update(vars(file))
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        return self._name
 
 
 class Origin(ABC):

@@ -1,11 +1,9 @@
-"""Lines, JSON lines and tables, as people save them. Each row comes with its file and line, for messages."""
+"""Lines and JSON lines, as people save them. Each row comes with its file and line, for messages."""
 
-import csv
 import gzip
 import io
 import itertools
-import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from streambatch.errors import ExampleError, ShardError
@@ -14,29 +12,29 @@ from streambatch.storage import bounds
 from streambatch.storage.files import File
 from streambatch.storage.inflate import DAMAGE
 
-_SEPARATORS = ",\t;|"
-_TITLE_LINES = 20
+_WRAPPERS = ("data", "samples", "examples", "utterances", "items", "rows", "audios")
 _BUFFER_BYTES = 1 << 20
 _GZIP = b"\x1f\x8b"
-_LONGEST_NUMBER = 18  # Digits that always fit 64 bits.
+_BOM = "\ufeff"
 
 
-class Header(NamedTuple):
-    skipped_lines: int
-    separator: str
+def _text(file: File, line_end: str) -> io.TextIOWrapper:
+    raw: Any = file.blob().open(_BUFFER_BYTES)
+    if raw.peek(len(_GZIP)).startswith(_GZIP):
+        raw = gzip.open(raw)  # noqa: SIM115 (it is closed with its wrapper)
+    return io.TextIOWrapper(raw, "utf-8", newline=line_end)
 
 
 def raw_lines(file: File) -> Iterator[str]:
-    """Every line, with any line end turned into a newline."""
-    raw: Any = file.blob().open(_BUFFER_BYTES)
+    """Every line, ending in a newline. A carriage return ends lines only in a file that has no newline."""
     try:
-        if raw.peek(len(_GZIP)).startswith(_GZIP):
-            raw = gzip.open(raw)  # noqa: SIM115 (it is closed with its wrapper)
-        with io.TextIOWrapper(raw, "utf-8-sig") as text:
+        with _text(file, "\n") as text:
+            line_end = "\n" if text.readline(bounds.TEXT_BYTES).endswith("\n") else "\r"
+        with _text(file, line_end) as text:
             while line := text.readline(bounds.TEXT_BYTES):
                 if len(line) == bounds.TEXT_BYTES or "\0" in line:
                     raise UnicodeError("it has a NUL byte or an endless line")
-                yield line
+                yield line.removeprefix(_BOM).rstrip("\r\n") + "\n"  # Files joined with cat have several marks.
     except UnicodeError as error:
         raise ShardError(f"{file.name} is not UTF-8 text ({error}). Save it as UTF-8.") from None
     except DAMAGE as error:
@@ -113,7 +111,16 @@ def _is_one_document(file: File) -> bool:
     return first == "{" or not next(start, "").startswith("{")
 
 
+def _wrapped_rows(data: Any) -> list[Any] | None:
+    """The list in a document such as {"version": 1, "data": [...]}."""
+    if not isinstance(data, dict):
+        return None
+    lists = [data[name] for name in _WRAPPERS if isinstance(data.get(name), list)]
+    return lists[0] if len(lists) == 1 and all(isinstance(row, dict) for row in lists[0]) else None
+
+
 def _document_rows(name: str, data: list[Any] | dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    data = _wrapped_rows(data) or data
     if isinstance(data, list):
         for number, row in enumerate(data, 1):
             yield f"{name}: entry {number}", row
@@ -132,9 +139,10 @@ def _json_values(file: File) -> Iterator[tuple[str, Any]]:
     if _is_one_document(file):
         yield from _document_rows(file.name, _parsed(file.name, "".join(raw_lines(file))))
         return
-    for number, (where, line) in enumerate(lines(file)):
+    is_one_line = len(list(itertools.islice(lines(file), 2))) == 1
+    for where, line in lines(file):
         data = _parsed(where, line)
-        if number == 0 and _holds_only_objects(data):  # A whole document on one line.
+        if is_one_line and (_holds_only_objects(data) or _wrapped_rows(data)):
             yield from _document_rows(file.name, data)
         else:
             yield where, data
@@ -146,130 +154,3 @@ def json_rows(file: File) -> Iterator[tuple[str, dict[str, Any]]]:
         if not isinstance(value, dict):
             raise ShardError(f"{where}: it is {value!r:.40}, not a JSON object. Write one object for each example.")
         yield where, value
-
-
-def column_name(cell: str) -> str:
-    words = cell.strip().strip('"').lower().replace("-", " ").split()
-    return "_".join(words)
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-
-
-def find_header(file: File, known: Collection[str]) -> Header | None:
-    """The first line that names a `known` column. Its separator is the one that gives the most cells."""
-    for number, line in enumerate(itertools.islice(raw_lines(file), _TITLE_LINES)):
-        splits = {separator: _cells(line, separator) for separator in _SEPARATORS}
-        separator, cells = max(splits.items(), key=lambda split: len(split[1]))
-        if any(column_name(cell) in known for cell in cells):
-            return Header(number, separator)
-    return None
-
-
-def _is_wrapped(cell: str) -> bool:
-    """Whether a cell is in quotes, with each quote inside it written twice."""
-    if len(cell) < 2 or not cell.startswith('"') or not cell.endswith('"'):
-        return False
-    return '"' not in cell[1:-1].replace('""', "")
-
-
-def _is_quoted(file: File, separator: str) -> bool:
-    """Whether quotes wrap cells. In Common Voice's TSV and LJSpeech's pipes they are part of the text."""
-    if separator in ",;":
-        return True
-    quoted = False
-    for line in raw_lines(file):
-        if '"' not in line:
-            continue
-        for cell in line.rstrip("\n").split(separator):
-            if '"' not in cell:
-                continue
-            if not _is_wrapped(cell):
-                return False
-            if '""' in cell[1:-1] or line.startswith('"'):  # A text that is a quotation has neither.
-                quoted = True
-    return quoted
-
-
-def _swallows_rows(cells: Sequence[str], separator: str) -> bool:
-    """Whether a cell spans lines and holds as many separators as a whole row."""
-    separators = len(cells) - 1
-    return separators > 0 and any("\n" in cell and cell.count(separator) >= separators for cell in cells)
-
-
-def cell_rows(file: File, separator: str, skip: int = 0) -> Iterator[tuple[str, list[str]]]:
-    """The rows that are not empty, with their cells stripped."""
-    reader = csv.reader(
-        itertools.islice(raw_lines(file), skip, None),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if _is_quoted(file, separator) else csv.QUOTE_NONE,
-        skipinitialspace=True,
-    )
-    name = file.name
-    first_line = skip + 1
-    try:
-        for cells in reader:
-            last_line = skip + reader.line_num
-            stripped = [cell.strip() for cell in cells]
-            if any(stripped):
-                if last_line > first_line and _swallows_rows(cells, separator):
-                    raise csv.Error("a quote is opened and swallows the next rows")
-                yield f"{name}:{first_line}", stripped
-            first_line = last_line + 1
-    except csv.Error as error:
-        raise ShardError(
-            f"{name}:{first_line}: {error}. Close the quote, or write it twice inside a quoted cell."
-        ) from None
-
-
-def _number(cell: str) -> int | float | None:
-    """A cell as a number, if writing that number gives the cell again. So `007` and `1e5` stay text."""
-    if not cell or cell[0] not in "-0123456789" or len(cell) > _LONGEST_NUMBER or "e" in cell.lower():
-        return None
-    try:
-        value: int | float = json.loads(cell)
-    except ValueError:
-        return None
-    return value
-
-
-def _text_rows(file: File, header: Header) -> Iterator[tuple[str, dict[str, str]]]:
-    rows = cell_rows(file, header.separator, header.skipped_lines)
-    where, titles = next(rows)
-    names = list(map(column_name, titles))
-    for name in names:
-        if name and names.count(name) > 1:
-            raise ShardError(f"{where}: there are two columns called {name!r}. Rename one.")
-    for where, cells in rows:
-        if any(cells[len(names) :]):
-            raise ShardError(
-                f"{where}: the row has {len(cells)} cells but the header {len(names)}. "
-                f"Quote cells that hold {header.separator!r}."
-            )
-        if cells == titles:  # Tables joined with cat repeat their header.
-            continue
-        named = itertools.zip_longest(names, cells, fillvalue="")
-        yield where, {name: cell for name, cell in named if name}
-
-
-def _numeric_columns(file: File, header: Header, texts: Collection[str]) -> set[str]:
-    numeric: set[str] | None = None
-    for _, row in _text_rows(file, header):
-        if numeric is None:
-            numeric = row.keys() - set(texts)
-        numeric = {name for name in numeric if not row[name] or _number(row[name]) is not None}
-        if not numeric:
-            break
-    return numeric or set()
-
-
-def table_rows(file: File, known: Collection[str], texts: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The rows of a table whose header names a `known` column. A column of numbers becomes numbers, except `texts`."""
-    header = find_header(file, known)
-    if header is None:
-        raise ShardError(f"{file.name} has no header with one of the columns {', '.join(known)}. Add or rename one.")
-    numeric = _numeric_columns(file, header, texts)
-    for where, row in _text_rows(file, header):
-        numbers = {name: _number(row[name]) for name in numeric}
-        yield where, {**row, **numbers}

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from streambatch.arrays import AnyArray
 from streambatch.errors import ExampleError
 from streambatch.formats.kinds import Kind, output_name, suffix_kind
 from streambatch.formats.small import decode_small
@@ -44,6 +45,7 @@ class Notes:
 
     rates: dict[str, float] = field(default_factory=dict)  # Frames a second, by array field.
     types: dict[str, SmallType] = field(default_factory=dict)  # So that all Parquet shards agree on small columns.
+    arrays: dict[str, AnyArray] = field(default_factory=dict)  # Empty ones, for lists that some shards may lack.
 
     def learn(self, values: Values) -> None:
         for name, value in values.items():

@@ -51,12 +51,12 @@ class Order:
 
 
 class BatchDataset(IterableDataset[Batch]):
-    """Whole batches from tar or Parquet shards, or from a stream. Read it with `sb.Loader`, or with
+    """Whole batches from a corpus as it lies, from shards, or from a stream. Read it with `sb.Loader`, or with
     `DataLoader(batch_size=None)`. At least one limit is needed.
 
     Args:
-        shards: A path, folder, glob, brace pattern or URL, or several of those or of `Source`s. Or a stream: an
-            iterable of dicts, a function that returns one, or a tar from a pipe.
+        shards: Shards, a manifest or a folder: a path, glob, brace pattern or URL, or several of those or of
+            `Source`s. Or a stream: an iterable of dicts, a function that returns one, or a tar from a pipe.
         fields: The entries of a batch. By default everything is read by its type, and the longest sequence leads.
         max_frames: Cap on rows x longest row. A number caps each sequence field, and a dict those it names.
         max_duration: The same cap in seconds of the lead.
@@ -90,7 +90,7 @@ class BatchDataset(IterableDataset[Batch]):
         verify: Compares values with their checksums.
         stream: Reads shards once, in order, with no index.
         threads: For decoding. By default one in a worker; without workers up to 4, unless your code runs in them.
-        root: Where the audio paths in a Parquet column start. By default the shard's folder, then its parent.
+        root: Where the paths in a manifest or a Parquet column start. By default it is found near that file.
         storage_options: For remote files: credentials, headers and the like.
         cache_dir: Where indexes and other cached files lie.
         cache_bytes: Keeps up to this much of remote shards on disk too.

@@ -39,7 +39,7 @@ class SharedSpan(NamedTuple):
 
 
 def _seeks(spans: Spans) -> Mask:
-    return spans.by_way([field.seeks(form) for field, form, _ in spans.ways]) & ~spans.values.gzip[spans.place]
+    return spans.by_way([field.seeks(form) for field, form, _ in spans.ways]) & ~spans.values.needs_whole[spans.place]
 
 
 def _is_raw(spans: Spans) -> Mask:

@@ -66,7 +66,7 @@ class Spans:
     def in_place(self) -> Mask:
         """The rows whose stored bytes are the value itself, and do not only lead to it."""
         direct = ~self.values.gzip
-        direct[list(self.values.paths)] = False
+        direct[list(self.values.links)] = False
         return direct[self.place]
 
     @cached_property

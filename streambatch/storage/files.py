@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
+import xxhash
 
 from streambatch.errors import ShardError
 from streambatch.storage.identity import content_hash
@@ -37,6 +38,18 @@ def public_name(location: str) -> str:
         return location
     parts = urllib.parse.urlsplit(location)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def stamp_of(paths: Iterable[str]) -> int:
+    """Changes when one of these local files is written, replaced, made or removed."""
+    marks: list[object] = []
+    for path in paths:
+        try:
+            status = os.stat(path)
+            marks.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        except (OSError, ValueError):
+            marks.append(None)
+    return xxhash.xxh3_64_intdigest(repr(marks).encode())
 
 
 class Ranges(Protocol):

@@ -51,6 +51,19 @@ def opener(head: bytes) -> Callable[[Any], Any] | None:
     return next((found for magic, found in _OPENERS.items() if re.match(magic, head)), None)
 
 
+def holds_tar(file: File) -> bool:
+    """Whether it is compressed, and is not text inside. A tar's first header is full of NUL bytes."""
+    raw = file.blob().open()
+    inflate = opener(raw.peek(_HEAD_BYTES)[:_HEAD_BYTES])
+    if inflate is None:
+        return False
+    try:
+        with inflate(raw) as plain:
+            return b"\0" in plain.read(_HEAD_BYTES)
+    except DAMAGE:
+        return False
+
+
 def gunzip(blob: Blob) -> Blob:
     try:
         with gzip.open(io.BytesIO(blob.view())) as member:

@@ -5,7 +5,7 @@ import errno
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -87,7 +87,7 @@ class Storage:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # They may hold credentials.
     cache_dir: str | os.PathLike[str] | None = None
     cache_bytes: int | None = None  # If set, remote bytes are kept on disk too.
-    root: str | os.PathLike[str] | None = None  # Where the audio paths in a Parquet column start.
+    root: str | os.PathLike[str] | None = None  # Where the paths in a manifest or a Parquet column start.
     verify: bool = True  # Whether values are compared with their checksums.
 
     @cached_property
@@ -135,6 +135,10 @@ class Storage:
                 with replacing(path):
                     pass
         return path.exists()
+
+    def under(self, root: str | os.PathLike[str] | None) -> "Storage":
+        """With a source's own root, if it has one."""
+        return self if root is None else replace(self, root=root)
 
     @property
     def absolute_root(self) -> str | None:

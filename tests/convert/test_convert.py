@@ -12,8 +12,9 @@ import streambatch as sb
 from scripts.faulty_server import serving
 from streambatch.cli.main import main
 from streambatch.convert.corpus import convert
-from streambatch.convert.decoders import plain_decoder
+from streambatch.manifests.decoders import plain_decoder
 from streambatch.convert.recode import Recoding
+from streambatch.manifests.options import Intake
 from tests.corpora import ROOT, encoded, seen, signal
 
 
@@ -161,7 +162,7 @@ def test_other_commands_run_only_behind_the_flag_and_pickles_never_load(clips):
     with pytest.raises(sb.Error, match=r"wav\.scp:1.*--allow-commands"):
         converted(clips / "wav.scp")
     assert not (clips / "ran").exists()
-    assert converted(clips / "wav.scp", "audio", allow_commands=True) == [
+    assert converted(clips / "wav.scp", "audio", intake=Intake(allow_commands=True)) == [
         (signal(8000, channels=2).T.tolist(),),
         (signal(24_000, channels=2)[:, 1].tolist(),),
     ]

@@ -7,6 +7,7 @@ import soundfile
 import streambatch as sb
 from streambatch.cli.main import main
 from streambatch.convert.corpus import convert
+from streambatch.manifests.options import Intake
 from tests.corpora import load, pack
 
 EXPECTED = "samples/expected.json"
@@ -74,7 +75,7 @@ def test_corpora_convert(case, samples, tmp_path, format):
         convert(
             [samples / case["source"]],
             tmp_path,
-            root=case["root"] and samples / case["root"],
+            intake=Intake.of(root=case["root"] and samples / case["root"]),
             format=format,
             seed=None,
             jobs=1,

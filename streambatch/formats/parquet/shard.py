@@ -20,12 +20,12 @@ from streambatch.formats.parquet.extents import ColumnExtent, ExtentList, PageEx
 from streambatch.formats.parquet.file import HeldRows, ParquetFile
 from streambatch.formats.parquet.lists import locate_lists
 from streambatch.formats.parquet.scan import falls_back, list_parquet
-from streambatch.formats.refs import Measurer, Ref, RefOrFault, Refs
+from streambatch.formats.refs import Linked, Measurer, Ref, RefOrFault, Refs
 from streambatch.formats.shard import Origin, Record, Shard
 from streambatch.formats.small import follow, parse_json
 from streambatch.plan.integers import run_edges
 from streambatch.storage.buffer import Extent
-from streambatch.storage.files import File, LocalFile, Ranges
+from streambatch.storage.files import File, LocalFile, Ranges, stamp_of
 from streambatch.storage.settings import Storage
 
 _STREAM_BATCH_BYTES = 2 << 20
@@ -155,7 +155,7 @@ class ParquetShard(Shard):
         for root in roots:
             found = os.path.abspath(os.path.join(root, path))
             if os.path.isfile(found):
-                return Ref(LocalFile.at(found).blob(), path=found)
+                return Ref(LocalFile.at(found).blob(), link=Linked(found, stamp_of([found])))
         return ExampleError(
             f"it holds no bytes, and its file {path!r} is not in {roots or 'reach'}. Give its folder as root=."
         )

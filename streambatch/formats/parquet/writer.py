@@ -117,6 +117,8 @@ _Column = _SmallColumn | _BytesColumn | _ArrayColumn
 
 def _column(name: str, rows: Sequence[Values], notes: Notes) -> _Column:
     """The first payload under this name decides what the column is."""
+    if name in notes.arrays:
+        return _ArrayColumn(name, notes.arrays[name])
     for row in rows:
         value = row.get(name)
         if isinstance(value, np.ndarray):
@@ -129,7 +131,7 @@ def _column(name: str, rows: Sequence[Values], notes: Notes) -> _Column:
 def _columns(rows: Sequence[Values], notes: Notes) -> list[_Column]:
     """Payload first, then the small columns of the whole corpus, each by name."""
     small = notes.types.keys() - {"key"}
-    others = {name for row in rows for name in row} - small
+    others = {name for row in rows for name in row}.union(notes.arrays) - small
     return [_column(name, rows, notes) for name in [*sorted(others), *sorted(small)]]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from streambatch.corpus.opening import find_source
 from streambatch.corpus.source import Source
 from streambatch.errors import OptionError
 from streambatch.formats.dicts import split_key
@@ -75,7 +76,10 @@ class Feed:
         self._storage = storage
         self._key = source.key
         self._dots = source.dots
-        self.shards = None if is_stream(given) else ShardStream(find_shards(given, storage), storage, source.dots)
+        self.shards = None
+        if not is_stream(given):
+            files = find_source(source, storage).shard_files()
+            self.shards = ShardStream(files, storage.under(source.root), source.dots)
         self._source: Any = None if self.shards else peers.undecoded(given)
         self.seeks = bool(self.shards) or isinstance(given, Sequence)
         self.once = is_pipe(given) or isinstance(given, Iterator | Started)

@@ -1,0 +1,251 @@
+"""Tables of separated cells, as people save them: their header, their rows, and which columns are numbers."""
+
+import csv
+import itertools
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from streambatch.errors import ShardError
+from streambatch.formats.textfiles import raw_lines
+from streambatch.storage import bounds
+from streambatch.storage.files import File
+
+SEPARATORS = "\t|;,"  # The least likely to occur in a text first.
+SPACES = " "  # As a separator: any run of white space. The last column takes the rest of the line.
+TITLE_LINES = 20
+
+Rows = Iterator[tuple[str, dict[str, Any]]]  # Each with its file and line.
+
+_HIDDEN_RETURN = "\0"  # Stands for a carriage return inside a line, at which the csv module would stop.
+_MISSING = frozenset(["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"])
+# `007`, `1e5` and more digits than 64 bits hold are names, not numbers.
+_NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:(?:(?<=\.)|(?<=\d))e[-+]\d{1,3})?|-?inf", re.I | re.A)
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+
+
+class Layout(NamedTuple):
+    separator: str
+    skipped_lines: int = 0  # Those above the header, or with none above the first row.
+
+
+def plain_name(title: str) -> str:
+    """A column's name for matching, such as `start_s` for `Start (s)`."""
+    return "_".join(re.findall(r"[^\W_]+|^_+|_+$", title.lower())) if not title.isidentifier() else title.lower()
+
+
+def cells_of(line: str, separator: str) -> list[str]:
+    """Of one line alone, for finding the layout."""
+    line = line.strip("\n").replace("\r", "")[: csv.field_size_limit()]
+    if separator == SPACES:
+        return line.split()
+    quoting = csv.QUOTE_MINIMAL if separator in ",;" or line.count('"') % 2 == 0 else csv.QUOTE_NONE
+    cells = next(csv.reader([line], delimiter=separator, quoting=quoting, skipinitialspace=True), [])  # type: ignore[arg-type]
+    return [cell.strip() for cell in cells]
+
+
+def _filled(cells: Iterable[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def find_header(file: File, known: Collection[str]) -> Layout | None:
+    """The line that names the most `known` columns, unless rows as full as it lie above it."""
+    start = list(itertools.islice(raw_lines(file), TITLE_LINES))
+    best = None
+    best_score = (0, False)
+    for number, line in enumerate(start):
+        splits = {separator: cells_of(line, separator) for separator in SEPARATORS}
+        separator, cells = max(splits.items(), key=lambda split: len(split[1]))
+        score = (sum(plain_name(cell) in known for cell in cells), len(cells) > 1)
+        above = (_filled(cells_of(earlier, separator)) for earlier in start[:number])
+        is_below_rows = any(count >= _filled(cells) for count in above) and (len(cells) > 1 or number > 2)
+        if score[0] and score > best_score and not is_below_rows:
+            best = Layout(separator, number)
+            best_score = score
+    return best
+
+
+def _is_wrapped(cell: str) -> bool:
+    """Whether a cell is in quotes, with each quote inside it written twice."""
+    if len(cell) < 2 or not cell.startswith('"') or not cell.endswith('"'):
+        return False
+    return '"' not in cell[1:-1].replace('""', "")
+
+
+def _lines(file: File, layout: Layout) -> Iterator[str]:
+    return itertools.islice(raw_lines(file), layout.skipped_lines, None)
+
+
+def _quoted_reader(file: File, layout: Layout, *, strict: bool = False) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), bounds.TEXT_BYTES))
+    hidden = (line.replace("\r", _HIDDEN_RETURN) for line in _lines(file, layout))
+    return csv.reader(hidden, delimiter=layout.separator, skipinitialspace=True, strict=strict)
+
+
+def _is_even_with_quotes(file: File, layout: Layout) -> bool:
+    try:
+        return len({len(cells) for cells in _quoted_reader(file, layout, strict=True) if any(cells)}) == 1
+    except csv.Error:
+        return False
+
+
+def _is_quoted(file: File, layout: Layout) -> bool:
+    """Whether quotes wrap cells. In Common Voice's TSV and LJSpeech's pipes they are part of the text."""
+    if layout.separator in ",;":
+        return True
+    widths = set()
+    only_wrap = True
+    shows_wrapping = False
+    for line in _lines(file, layout):
+        if line.strip():
+            widths.add(line.count(layout.separator))
+        if '"' in line:
+            quoting = [cell for cell in line.rstrip("\n").split(layout.separator) if '"' in cell]
+            only_wrap = only_wrap and all(map(_is_wrapped, quoting))
+            # A text that is a quotation has neither of these signs.
+            shows_wrapping = shows_wrapping or line.startswith('"') or any('""' in cell[1:-1] for cell in quoting)
+    if only_wrap:
+        return shows_wrapping
+    return len(widths) > 1 and _is_even_with_quotes(file, layout)  # A quoted cell holds a separator or a line end.
+
+
+def _swallows_rows(cells: Sequence[str], separator: str) -> bool:
+    """Whether a cell spans lines and holds as many separators as a whole row, and its quote ends no cell."""
+    separators = len(cells) - 1
+    return separators > 0 and any("\n" in cell and cell.count(separator) >= separators for cell in cells)
+
+
+def _quoted_rows(file: File, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+    reader = _quoted_reader(file, layout)
+    is_sound = None
+    first_line = layout.skipped_lines + 1
+    try:
+        for cells in reader:
+            last_line = layout.skipped_lines + reader.line_num
+            if last_line > first_line and _swallows_rows(cells, layout.separator):
+                is_sound = _is_even_with_quotes(file, layout) if is_sound is None else is_sound
+                if not is_sound:
+                    raise csv.Error("a quote is opened and swallows the next rows")
+            yield first_line, [cell.replace(_HIDDEN_RETURN, "\r") for cell in cells]
+            first_line = last_line + 1
+    except csv.Error as error:
+        raise ShardError(
+            f"{file.name}:{first_line}: {error}. Close the quote, or write it twice inside a quoted cell."
+        ) from None
+
+
+def cell_rows(file: File, layout: Layout, width: int = 0) -> Iterator[tuple[str, list[str]]]:
+    """The rows that are not empty, with their cells stripped. Where spaces separate, there are up to `width`."""
+    numbered = enumerate(_lines(file, layout), layout.skipped_lines + 1)
+    rows: Iterable[tuple[int, list[str]]]
+    if layout.separator == SPACES:
+        rows = ((number, line.split(maxsplit=width - 1)) for number, line in numbered)
+    elif _is_quoted(file, layout):
+        rows = _quoted_rows(file, layout)
+    else:
+        rows = ((number, line.split(layout.separator)) for number, line in numbered)
+    name = file.name
+    for number, cells in rows:
+        stripped = list(map(str.strip, cells))
+        if any(stripped):
+            yield f"{name}:{number}", stripped
+
+
+def header_names(where: str, titles: Sequence[str]) -> list[str]:
+    """A column with no title, such as the index that pandas writes, goes by its number."""
+    last = max(number for number, title in enumerate(titles, 1) if title)
+    names = [title or f"column{number}" for number, title in enumerate(titles[:last], 1)]
+    lowered = [name.lower() for name in names]
+    for name in names:
+        if lowered.count(name.lower()) > 1:
+            raise ShardError(f"{where}: there are two columns called {name!r}. Rename one.")
+    return names
+
+
+def named_rows(rows: Iterable[tuple[str, list[str]]], names: Sequence[str], titles: list[str] | None = None) -> Rows:
+    """Rows with one cell for each name. `titles` are the cells of the header, which `cat` may have repeated."""
+    width = len(titles or names)
+    count = len(names)
+    padded = None  # The first row with empty cells too many.
+    may_end_empty = False  # Then a separator inside a cell shows only as an empty cell too many.
+    for where, cells in rows:
+        if cells == titles:
+            continue
+        if len(cells) > width:
+            padded = padded or (where, len(cells))
+        elif len(cells) < count or not cells[count - 1]:
+            may_end_empty = True
+        if len(cells) > count and any(cells[count:]):
+            raise _too_many(where, len(cells), count)
+        if padded and may_end_empty:
+            raise _too_many(*padded, count)
+        if len(cells) < count:
+            cells += [""] * (count - len(cells))
+        yield where, dict(zip(names, cells, strict=False))
+
+
+def _too_many(where: str, cells: int, columns: int) -> ShardError:
+    return ShardError(
+        f"{where}: the row has {cells} cells, but the table {columns} columns. Quote cells that hold the separator."
+    )
+
+
+def rows_under_header(file: File, layout: Layout, names: Sequence[str] = ()) -> Rows:
+    """By the header's own names, unless others are given."""
+    rows = cell_rows(file, layout, len(names))
+    where, titles = next(rows)
+    return named_rows(rows, names or header_names(where, titles), titles)
+
+
+class Numbers:
+    """Learns from all rows which columns are numbers, and then makes them so. `NaN`, `NA` and the like are missing."""
+
+    def __init__(self, separator: str | None = None) -> None:
+        """Without a `separator` the rows are JSON, where text that looks like a number is text."""
+        self._separator = separator
+        self._others: set[str] = set()
+        self._numeric: set[str] = set()
+        self._with_commas: set[str] = set()  # As spreadsheets that separate by semicolons write fractions.
+        self._surely_fractions: set[str] = set()
+
+    def _is_number(self, name: str, cell: str) -> bool:
+        if self._separator == ";" and "," in cell and "." not in cell:
+            self._with_commas.add(name)
+            if not _THOUSANDS.fullmatch(cell):
+                self._surely_fractions.add(name)
+            cell = cell.replace(",", ".")
+        return self._separator is not None and _NUMBER.fullmatch(cell) is not None
+
+    def learn(self, row: Mapping[str, Any]) -> None:
+        for name in row.keys() - self._others:
+            value = row[name]
+            if type(value) in (int, float) or (type(value) is str and self._is_number(name, value)):
+                self._numeric.add(name)
+            elif value is not None and (type(value) is not str or value.lower() not in _MISSING):
+                self._others.add(name)
+
+    def columns(self) -> set[str]:
+        return self._numeric - self._others - (self._with_commas - self._surely_fractions)
+
+
+def number_in(value: Any) -> int | float | None:
+    """A cell of a column of numbers."""
+    if type(value) is not str:
+        return None if type(value) is float and math.isnan(value) else value
+    if value.lower() in _MISSING:
+        return None
+    return int(value) if value.lstrip("-").isdecimal() else float(value.replace(",", "."))
+
+
+def table_rows(file: File, known: Collection[str], texts: Collection[str]) -> Rows:
+    """The rows of a table whose header names a `known` column. A column of numbers becomes numbers, except `texts`."""
+    layout = find_header(file, known)
+    if layout is None:
+        raise ShardError(f"{file.name} has no header with one of the columns {', '.join(known)}. Add or rename one.")
+    numbers = Numbers(layout.separator)
+    for _, row in rows_under_header(file, layout):
+        numbers.learn(row)
+    numeric = [name for name in numbers.columns() if plain_name(name) not in texts]
+    for where, row in rows_under_header(file, layout):
+        yield where, row | {name: number_in(row[name]) for name in numeric}

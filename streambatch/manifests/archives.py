@@ -1,0 +1,27 @@
+"""The members of tar and zip files, as links."""
+
+import zipfile
+
+from streambatch.formats.kinds import suffix_kind
+from streambatch.formats.tar.headers import members
+from streambatch.manifests.links.base import LinkKind
+from streambatch.manifests.links.stored import Stored
+from streambatch.manifests.links.zipped import Zipped
+from streambatch.storage.files import File
+
+
+def kind_by_name(name: str) -> LinkKind:
+    return "array" if suffix_kind(name) == "array" else "audio"
+
+
+def tar_members(file: File) -> dict[str, Stored]:
+    return {
+        member.name: Stored(file.location, member.offset, member.size, kind_by_name(member.name))
+        for member in members(file.blob().read, file.name)
+        if member.link is None
+    }
+
+
+def zip_members(file: File) -> dict[str, Zipped]:
+    with zipfile.ZipFile(file.location) as archive:
+        return {name: Zipped(file.location, name, kind_by_name(name)) for name in archive.namelist()}

@@ -1,0 +1,113 @@
+"""What all rows of a table show about each column."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from streambatch.errors import ShardError
+from streambatch.formats.tables import Numbers, number_in
+from streambatch.manifests.tables.cells import file_kind
+from streambatch.manifests.tables.opening import Table
+from streambatch.storage import bounds
+
+_SAMPLED_ROWS = 128  # And up to twice as many.
+_SAMPLED_CELLS = 16
+_DISTINCT = 64
+_MOST_LAYOUTS = 10_000
+
+
+class Row(NamedTuple):
+    where: str
+    cells: dict[str, Any]
+
+
+@dataclass
+class Column:
+    filled: int = 0
+    files: Counter[str] = field(default_factory=Counter)  # The cells that name files, by `file_kind`.
+    clip_lists: int = 0  # The cells that are lists of paths.
+    spaced: int = 0  # Those with white space inside, as sentences have.
+    nested: int = 0  # The lists and objects.
+    has_fractions: bool = False
+    has_hundredths: bool = False
+    firsts: list[Any] = field(default_factory=list)
+    distinct: set[Any] = field(default_factory=set)  # Up to a few dozen.
+
+    def learn(self, cell: Any) -> None:
+        self.filled += 1
+        if len(self.firsts) < _SAMPLED_CELLS:
+            self.firsts.append(cell)
+        if isinstance(cell, list | dict):
+            self.nested += 1
+            if isinstance(cell, list) and cell and all(file_kind(item) == "audio" for item in cell):
+                self.clip_lists += 1
+            return
+        if len(self.distinct) < _DISTINCT:
+            self.distinct.add(cell)
+        text = cell if type(cell) is str else repr(cell)
+        if " " in text:
+            self.spaced += 1
+        if kind := file_kind(cell):
+            self.files[kind] += 1
+        elif not self.has_hundredths and ("." in text or "," in text):
+            fraction = text.replace(",", ".").rpartition(".")[2].rstrip("0")
+            self.has_fractions = self.has_fractions or bool(fraction)
+            self.has_hundredths = len(fraction) > 1
+
+    def is_mostly(self, count: int) -> bool:
+        return 2 * count >= self.filled > 0
+
+    @property
+    def names_clips(self) -> bool:
+        return self.is_mostly(self.files["audio"] + self.files["array"] + self.clip_lists)
+
+    @property
+    def names_texts(self) -> bool:
+        return self.is_mostly(self.files["text"])
+
+
+class Profile:
+    def __init__(self, table: Table) -> None:
+        self.count = 0
+        self.columns: dict[str, Column] = {}
+        self.layouts: set[tuple[str, ...]] = set()  # The names that come together in a row.
+        self._sample: list[tuple[int, Row]] = []
+        self._step = 1
+        numbers = Numbers(table.separator)
+        for where, cells in table.rows():
+            numbers.learn(cells)
+            self._learn(Row(where, cells))
+        self.numeric = numbers.columns()
+        self.sample = [Row(where, self.typed(cells)) for _, (where, cells) in self._sample]
+
+    def _learn(self, row: Row) -> None:
+        for name, cell in row.cells.items():
+            column = self.columns.get(name) or self._new_column(name, row.where)
+            if cell is not None and cell != "":
+                column.learn(cell)
+        if len(self.layouts) < _MOST_LAYOUTS:
+            self.layouts.add(tuple(row.cells))
+        # Rows come in pairs, so that neighbours show what they share.
+        if self.count // 2 % self._step == 0:
+            self._sample.append((self.count // 2, row))
+            if len(self._sample) > 2 * _SAMPLED_ROWS:
+                self._step *= 2
+                self._sample = [(pair, row) for pair, row in self._sample if pair % self._step == 0]
+        self.count += 1
+
+    def _new_column(self, name: str, where: str) -> Column:
+        if len(self.columns) >= bounds.MEMBER_NAMES:
+            raise ShardError(f"{where}: there are over {bounds.MEMBER_NAMES} columns. Write one row for each example.")
+        return self.columns.setdefault(name, Column())
+
+    def typed(self, cells: dict[str, Any]) -> dict[str, Any]:
+        """With the columns of numbers as numbers."""
+        return cells | {name: number_in(cells[name]) for name in self.numeric if name in cells}
+
+    def cells_of(self, name: str) -> list[Any]:
+        """Some filled cells from all over a column, as they are written."""
+        spread = (row.cells.get(name) for _, row in self._sample)
+        return [*self.columns[name].firsts, *(cell for cell in spread if cell not in (None, ""))]
+
+    def come_together(self, one: str, other: str) -> bool:
+        return any(one in layout and other in layout for layout in self.layouts)

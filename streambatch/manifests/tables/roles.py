@@ -1,0 +1,127 @@
+"""Which columns of a table hold the key, the audio, the text and the speaker."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from streambatch.formats.names import AUDIO_NAMES, SPEAKER_NAMES, TABLE_KEYS, TEXT_FILE_NAMES, TEXT_NAMES
+from streambatch.formats.tables import plain_name
+from streambatch.manifests.context import Context
+from streambatch.manifests.tables.clips import SHARD_COLUMN, Clips, paths_in, settle_clips
+from streambatch.manifests.tables.files import Files, files_by_id, find_files
+from streambatch.manifests.tables.profile import Profile
+
+_GENERAL_NAMES = ("path", "file_name", "filename", "file_path", "filepath", "file")  # These may name anything.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roles:
+    """Each role has the columns that hold it. There are several where rows of JSON spell it in several ways."""
+
+    key: Sequence[str]
+    text: Sequence[str]
+    speaker: Sequence[str]
+    lead: Sequence[str]  # The audio or features that every row must have.
+    clips: Sequence[Clips]  # The lead's first.
+    is_lead_named: bool  # Whether it is known to be *the* audio, and is not merely the first of several.
+    text_files: Files | None  # If the cells of `text` are paths.
+
+
+class _Choice:
+    def __init__(self, table: Path, profile: Profile, context: Context, barred: Collection[str]) -> None:
+        self._table = table
+        self._profile = profile
+        self._context = context
+        self._barred = barred
+
+    def named(self, role: str, names: Sequence[str], among: Collection[str]) -> list[str]:
+        """The first column with one of these names, and those that stand in for it in other rows."""
+        if role in self._barred:
+            return []
+        found = [column for name in (role, *names) for column in among if plain_name(column) == name]
+        found.sort(key=lambda column: not self._profile.columns[column].filled)
+        chosen: list[str] = []
+        for column in dict.fromkeys(found):
+            if not any(self._profile.come_together(column, other) for other in chosen):
+                chosen.append(column)
+        return chosen
+
+    def _cells(self, columns: Sequence[str]) -> list[str]:
+        return paths_in(cell for column in columns for cell in self._profile.cells_of(column))
+
+    def _files(self, columns: Sequence[str]) -> Files:
+        profile = self._profile
+        shards = profile.cells_of(SHARD_COLUMN) if SHARD_COLUMN in profile.columns else []
+        intake = self._context.intake
+        search = bool(intake.root or "audio" in intake.renames or "audio" in intake.columns)
+        return find_files(self._table, self._cells(columns), shards, self._context, search=search)
+
+    def lead(self, by_content: Sequence[str], key: Sequence[str]) -> tuple[list[str], Files | None]:
+        """By name and content, else by name, else by content, else the keys if clips are called by them."""
+        columns = self._profile.columns
+        if "audio" in self._barred:
+            return [], None
+        is_chosen = "audio" in self._context.intake.renames
+        if not is_chosen and (named := self.named("audio", AUDIO_NAMES, by_content)):
+            return named, self._files(named)
+        plain = [name for name, column in columns.items() if column.filled and (not column.nested or name in by_content)]
+        if named := self.named("audio", AUDIO_NAMES, [name for name in plain if name != "features"]):
+            files = self._files(named)
+            is_general = plain_name(named[0]) in _GENERAL_NAMES and not is_chosen
+            is_other = columns[named[0]].names_texts or (by_content and not is_chosen and not files.are_found)
+            if not is_other and (files.are_found or not is_general):
+                return named, files
+        candidates = [([name], self._files([name])) for name in by_content]
+        if candidates:
+            return next((found for found in candidates if found[1].are_found), candidates[0])
+        by_id = files_by_id(self._table, self._cells(key), self._context) if key else None
+        return (list(key), by_id) if by_id else ([], None)
+
+    def with_files(self, columns: Sequence[str], files: Files) -> list[str]:
+        """Those whose files are there. The others may only say where a clip came from."""
+        kept = []
+        for column in columns:
+            if files.holds_any(self._cells([column])):
+                kept.append(column)
+            else:
+                self._context.report.notice(
+                    f"In {self._table}, the column {column!r} names audio that is not in {files.root.folder}, so it "
+                    "stays text."
+                )
+        return kept
+
+    def text_files(self, text: Sequence[str], files: Files | None) -> Files | None:
+        if not text or not self._profile.columns[text[0]].names_texts:
+            return None
+        cells = self._cells(text)
+        if files and files.holds_any(cells):
+            return Files(files.root, self._context)
+        own = Files(self._context.root_of(self._table, cells), self._context)
+        return own if own.are_found or not self._profile.columns[text[0]].spaced else None
+
+
+def settle_roles(table: Path, profile: Profile, context: Context, barred: Collection[str]) -> Roles:
+    """The user has `barred` some roles from every column."""
+    choice = _Choice(table, profile, context, barred)
+    flat = [name for name, column in profile.columns.items() if not column.nested]
+    key = choice.named("key", TABLE_KEYS, flat)
+    by_content = [name for name, column in profile.columns.items() if column.names_clips]
+    by_content.sort(key=lambda name: name in key)
+    lead, files = choice.lead(by_content, key)
+    free = [name for name in flat if name not in lead and name not in by_content]
+    text = choice.named("text", [*TEXT_NAMES, *TEXT_FILE_NAMES], free)
+    speaker = choice.named("speaker", SPEAKER_NAMES, free)
+    clips: list[Clips] = []
+    if files:
+        further = choice.with_files([name for name in by_content if name not in lead and name not in key], files)
+        others = [name for name in free if name not in (*key, *text, *speaker)]
+        clips = settle_clips([lead[0], *further], files, profile, context, barred, others)
+    return Roles(
+        key=key,
+        text=text,
+        speaker=speaker,
+        lead=lead,
+        clips=clips,
+        is_lead_named=len(clips) == 1 or (bool(lead) and plain_name(lead[0]) in (*AUDIO_NAMES, *TABLE_KEYS)),
+        text_files=choice.text_files(text, files),
+    )
