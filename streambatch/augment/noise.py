@@ -11,6 +11,7 @@ from streambatch.arrays import Floats, Ints
 from streambatch.augment.transform import Example, Range, Transform, chosen_axis, uniform_below
 from streambatch.corpus.corpus import Corpus
 from streambatch.corpus.joined import Joined
+from streambatch.corpus.opening import open_shards
 from streambatch.corpus.selection import Selection
 from streambatch.corpus.shards import StoredShards
 from streambatch.corpus.source import Source
@@ -22,7 +23,6 @@ from streambatch.fields.audio import Audio
 from streambatch.fields.base import SequenceField
 from streambatch.fields.fbank import Fbank
 from streambatch.fields.infer import infer_fields
-from streambatch.corpus.opening import open_shards
 from streambatch.formats.refs import Form
 from streambatch.plan.rows import Axis
 from streambatch.storage.files import Locations

@@ -16,8 +16,8 @@ from streambatch.corpus.indexfile import IndexFile
 from streambatch.corpus.indexing import open_index, write_index
 from streambatch.corpus.naming import naming_of
 from streambatch.corpus.parts import PART_RULE
-from streambatch.fields.infer import infer_fields
 from streambatch.corpus.sections import INDEX_VERSION
+from streambatch.fields.infer import infer_fields
 from streambatch.formats.locations import index_location
 from streambatch.formats.member_names import NameRule
 from streambatch.storage.files import File

@@ -9,18 +9,16 @@ import numpy as np
 
 from streambatch.arrays import AnyArray
 from streambatch.cli.common import fields_of, hours_text, keeping_of, size_text, source_of, storage_of, table
-from streambatch.corpus.corpus import Corpus, open_sources
 from streambatch.convert.keeping import Keeping
+from streambatch.corpus.corpus import Corpus, open_sources
 from streambatch.corpus.shards import StoredShards
-from streambatch.fields.array import Array
-from streambatch.fields.base import Field
-from streambatch.fields.infer import infer_fields
-from streambatch.corpus.opening import open_shards
 from streambatch.corpus.summary import BlockSize
 from streambatch.corpus.table import IndexTable
 from streambatch.corpus.whole import whole_values
 from streambatch.errors import ExampleError, OptionError
+from streambatch.fields.array import Array
 from streambatch.fields.audio import Audio
+from streambatch.fields.base import Field
 from streambatch.formats.refs import NO_FORM
 from streambatch.storage.files import public_name
 

@@ -128,7 +128,7 @@ def _keeping(parser: argparse.ArgumentParser) -> None:
 
 
 def _reading(parser: argparse.ArgumentParser, *, fields: bool = True) -> None:
-    parser.add_argument("shards", nargs="+", metavar="SOURCE", help="shards, a manifest or a folder; also globs or URLs")
+    parser.add_argument("shards", nargs="+", metavar="SOURCE", help="shards, a manifest, a folder, a glob or a URL")
     _intake(parser)
     if fields:
         parser.add_argument("--fields", metavar="A,B", help="read only these fields, the lead first")

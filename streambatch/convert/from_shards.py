@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streambatch.manifests.context import Context
-from streambatch.manifests.entry import Entry
+from streambatch.arrays import AnyArray
 from streambatch.corpus.index import ShardIndex, find_refs
 from streambatch.corpus.indexing import open_index
 from streambatch.corpus.shards import StoredShards
 from streambatch.corpus.values import Pick, each_ref
 from streambatch.errors import ExampleError
-from streambatch.arrays import AnyArray
 from streambatch.fields.array import Array, array_or_bytes
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import Field, guarded
@@ -29,6 +27,8 @@ from streambatch.formats.refs import Ref
 from streambatch.formats.shard import Shard
 from streambatch.formats.waves import Wave
 from streambatch.formats.writing import column_values
+from streambatch.manifests.context import Context
+from streambatch.manifests.entry import Entry
 from streambatch.manifests.links.base import Broken, Link, LinkKind
 from streambatch.storage.files import LocalFile
 from streambatch.storage.inflate import UnpackedFile

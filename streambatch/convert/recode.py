@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from streambatch.manifests.links.cuts import audio_ref, decode, samples_at
-from streambatch.manifests.entry import Entry
 from streambatch.errors import ExampleError, OptionError, one_of, positive, whole
 from streambatch.fields.supervisions import Segment, Supervisions, cropped
+from streambatch.formats.dicts import value_kind
 from streambatch.formats.refs import Ref
 from streambatch.formats.waves import CODECS, Codec, Wave, encode_wave
 from streambatch.formats.writing import Keyed, Values
+from streambatch.manifests.entry import Entry
 from streambatch.manifests.labels import labels_of
 from streambatch.manifests.links.base import Link
-from streambatch.formats.dicts import value_kind
+from streambatch.manifests.links.cuts import audio_ref, decode, samples_at
 from streambatch.storage.files import Blob
 
 

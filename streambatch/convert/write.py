@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from streambatch.convert.destination import Destination
-from streambatch.manifests.entry import Entry
-from streambatch.manifests.lookup import Lookup
 from streambatch.convert.writer import FORMATS, SHARD_BYTES, Format, Placed, Summary, Writer, Written, lots
 from streambatch.errors import OptionError, one_of, positive, whole
 from streambatch.formats.dicts import split_key, value_bytes
 from streambatch.formats.writing import Notes
+from streambatch.manifests.entry import Entry
+from streambatch.manifests.lookup import Lookup
 from streambatch.storage.files import Location
 from streambatch.storage.settings import Storage
 

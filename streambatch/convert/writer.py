@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from streambatch.convert.destination import DONE_SUFFIX, Destination
-from streambatch.manifests.entry import Entry
 from streambatch.errors import ExampleError
 from streambatch.formats.parquet.writer import write_parquet
 from streambatch.formats.tar.writer import write_tar
 from streambatch.formats.writing import Keyed, Notes
+from streambatch.manifests.entry import Entry
 
 Format = Literal["tar", "parquet"]
 Summary = dict[str, Any]  # JSON data that is kept in the finished folder. Its `shards` lists their names.

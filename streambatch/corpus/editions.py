@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from streambatch import __version__
 from streambatch.corpus.cache import cached_name
 from streambatch.corpus.looks import save_looks, still_hold
 from streambatch.corpus.parts import FAULTS_SUFFIX, WHERE, Part
@@ -18,14 +17,16 @@ from streambatch.formats.kinds import Kind
 from streambatch.formats.parquet.writer import write_parquet
 from streambatch.formats.writing import Keyed
 from streambatch.manifests.context import Context
-from streambatch.manifests.report import Report
 from streambatch.manifests.entry import Entry
 from streambatch.manifests.links.base import Link
 from streambatch.manifests.links.saving import save_link
 from streambatch.manifests.options import Intake
 from streambatch.manifests.reading import Listed, find_entries
+from streambatch.manifests.report import Report
 from streambatch.storage.files import LocalFile
 from streambatch.storage.settings import Storage, replacing
+
+_READING_VERSION = 1  # Raise it when a reader gives something else for the same files.
 
 # No block spans two parts, so other sizes would give other plans, and break saved states.
 _LINKED_ROWS = 1024
@@ -109,7 +110,7 @@ class Editions:
         self._storage = storage
         # Forgetting a corpus must reach every way of reading it.
         self._corpus = storage.folder / "manifests" / cached_name(list(map(str, sources)))
-        self._way = cached_name([__version__, intake])
+        self._way = cached_name([_READING_VERSION, intake])
 
     def _folders(self) -> list[Path]:
         """The newest first."""

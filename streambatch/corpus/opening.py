@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from streambatch.corpus.shards import StoredShards
 from streambatch.corpus.source import Source
@@ -17,6 +18,9 @@ from streambatch.manifests.paths import local_paths, name_of, refuse_repeats
 from streambatch.storage.files import File, LocalFile, is_url
 from streambatch.storage.inflate import holds_tar
 from streambatch.storage.settings import Storage
+
+if TYPE_CHECKING:
+    from streambatch.corpus.editions import Edition
 
 log = logging.getLogger("streambatch")
 
@@ -83,7 +87,7 @@ class Found:
         self._storage = storage
         self._patterns = patterns_of(shards)
         self.paths: Sequence[Path] = ()  # Of a corpus that is read as it lies. There are none for shards.
-        self._edition = None
+        self._edition: Edition | None = None
         first = self._patterns[0]
         start = [] if is_url(first) or first.startswith("pipe:") else local_paths(first)
         if not start:

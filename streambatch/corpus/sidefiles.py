@@ -10,8 +10,8 @@ from streambatch.formats.dicts import plain_value
 from streambatch.formats.locations import file_name
 from streambatch.formats.names import KALDI_LABELS, SIDE_FILE_KEYS
 from streambatch.formats.opening import is_shard, is_shard_name
-from streambatch.formats.parquet.writer import write_parquet
 from streambatch.formats.parquet.shard import ParquetShard
+from streambatch.formats.parquet.writer import write_parquet
 from streambatch.formats.shard import OwnFile
 from streambatch.formats.tables import plain_name, table_rows
 from streambatch.formats.textfiles import json_rows, keyed_lines, lines

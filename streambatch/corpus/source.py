@@ -39,7 +39,7 @@ def join_entries(join: object) -> Iterator[JoinEntry]:
 
 @dataclass(frozen=True)
 class Source:
-    """One corpus, and how to read it. Its `where`, `join` and field options add to the dataset's, for this corpus alone.
+    """One corpus, and how to read it. Its `where`, `join` and field options add to the dataset's, for it alone.
 
     Args:
         shards: Shards, a manifest or a folder: a path, glob, brace pattern or URL, or several of those. On its own,

@@ -59,7 +59,8 @@ def one_split_of(folder: str, files: Sequence[File], split: str | None) -> list[
         if not paths:
             raise no_such_split(public_name(folder), split, inside)
     if two := two_splits(paths):
-        raise several_splits(public_name(folder), two, f"{_AS_GIVEN}, so {_everything(folder, two[0])!r} reads them all.")
+        remedy = f"{_AS_GIVEN}, so {_everything(folder, two[0])!r} reads them all."
+        raise several_splits(public_name(folder), two, remedy)
     return [inside[path] for path in paths]
 
 

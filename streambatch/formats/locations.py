@@ -15,8 +15,8 @@ from streambatch.errors import OptionError, ShardError
 from streambatch.formats.folders import (
     FINISHED,
     in_subfolders,
-    refuse_other_than_written,
     one_split_of,
+    refuse_other_than_written,
     without_leftovers,
 )
 from streambatch.formats.opening import is_shard_name
@@ -165,8 +165,10 @@ def _named(files: list[File], split: str | None) -> list[File]:
     """Files that were named are taken as given, unless a split is asked for."""
     if not split or not files:
         return files
-    common_start = os.path.commonprefix([file.location for file in files])
-    return one_split_of(common_start.rpartition("/")[0], files, split)
+    folder = files[0].location.rpartition("/")[0]
+    while not all(file.location.startswith(f"{folder}/") for file in files):
+        folder = folder.rpartition("/")[0]
+    return one_split_of(folder, files, split)
 
 
 def holds_shards(folder: str, *, unless_beside: tuple[str, ...]) -> bool:

@@ -21,7 +21,7 @@ Rows = Iterator[tuple[str, dict[str, Any]]]  # Each with its file and line.
 _HIDDEN_RETURN = "\0"  # Stands for a carriage return inside a line, at which the csv module would stop.
 _MISSING = frozenset(["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"])
 # `007`, `1e5` and more digits than 64 bits hold are names, not numbers.
-_NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:(?:(?<=\.)|(?<=\d))e[-+]\d{1,3})?|-?inf", re.I | re.A)
+_NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:e[-+]\d{1,3})?|-?inf", re.I | re.A)
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 

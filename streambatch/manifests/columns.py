@@ -76,7 +76,7 @@ def _storable(name: str, *, is_payload: bool) -> str:
     if is_payload or is_suffix:
         name = name.replace(".", "_")
     name = re.sub(r"[/\\\0]", "_", name) or "_"
-    is_taken = name in _TAKEN or output_name(name) != name and "." not in name
+    is_taken = name in _TAKEN or (output_name(name) != name and "." not in name)
     if is_taken or (is_payload and suffix_kind(name) != "bytes"):
         return f"{name}_"
     return name

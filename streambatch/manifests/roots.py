@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from streambatch.manifests.disk import Disk
 
-_AUDIO_FOLDERS = ("clips", "wavs", "audio", "wav")
+AUDIO_FOLDERS = ("clips", "wavs", "audio", "wav")
 _SCANNED_PATHS = 10_000
 
 
@@ -27,12 +27,12 @@ def _candidates(manifest: Path, given: str | None, disk: Disk) -> Iterator[str]:
     """The likeliest first. Asking for the working folder ties the listing to it, so that is put off."""
     first = given or str(manifest.parent)
     yield first
-    yield from (os.path.join(first, name) for name in _AUDIO_FOLDERS)
+    yield from (os.path.join(first, name) for name in AUDIO_FOLDERS)
     if given:
         return
     yield disk.working_folder()
     yield from map(str, manifest.parent.parents)
-    yield from (str(manifest.parent.parent / name) for name in _AUDIO_FOLDERS)
+    yield from (str(manifest.parent.parent / name) for name in AUDIO_FOLDERS)
 
 
 def _tried(names: Iterable[str], most: int) -> list[str]:

@@ -12,8 +12,8 @@ import streambatch as sb
 from scripts.faulty_server import serving
 from streambatch.cli.main import main
 from streambatch.convert.corpus import convert
-from streambatch.manifests.decoders import plain_decoder
 from streambatch.convert.recode import Recoding
+from streambatch.manifests.decoders import plain_decoder
 from streambatch.manifests.options import Intake
 from tests.corpora import ROOT, encoded, seen, signal
 

@@ -24,14 +24,20 @@ def clip(path, samples=8000, seed=0, *, rate=8000, channels=1):
     return sound.T
 
 
+def _plain(value):
+    if isinstance(value, torch.Tensor):
+        return value.numpy() if value.ndim else value.item()
+    return value
+
+
 def examples(source, fields=None, **options):
     """Every example's values by key, in order."""
     found = {}
     for batch in sb.BatchDataset(source, fields, max_cuts=1, ordering="stored", shuffle=False, **options):
-        row = {name: value[0] for name, value in batch.items() if name != "keys" and not name.endswith("_lens")}
-        row = {name: value.numpy() if isinstance(value, torch.Tensor) else value for name, value in row.items()}
-        assert batch["keys"][0] not in found
-        found[batch["keys"][0]] = {name: value.item() if getattr(value, "shape", None) == () else value for name, value in row.items() if name != "repeated"}
+        (key,) = batch["keys"]
+        assert key not in found
+        names = [name for name in batch if name not in ("keys", "repeated") and not name.endswith("_lens")]
+        found[key] = {name: _plain(batch[name][0]) for name in names}
     return found
 
 

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from streambatch.errors import ShardError
+from streambatch.formats.textfiles import aligned_lines, lines
 from streambatch.manifests.context import Context
 from streambatch.manifests.entry import Entry
 from streambatch.manifests.paths import local, name_of, stem, without_suffix
-from streambatch.errors import ShardError
-from streambatch.formats.textfiles import aligned_lines, lines
 from streambatch.storage.files import File
 
 RANK = 40

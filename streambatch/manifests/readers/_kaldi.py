@@ -6,18 +6,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from streambatch.manifests.arks import ark_entries, ark_value
-from streambatch.manifests.context import Context
-from streambatch.manifests.links.cuts import Cut
-from streambatch.manifests.decoders import piped
-from streambatch.manifests.entry import Entry, Payload
-from streambatch.manifests.lookup import Lookup
-from streambatch.manifests.paths import local, name_of, named_in
 from streambatch.convert.pending import Pending, file_of
 from streambatch.errors import ExampleError, ShardError
 from streambatch.formats.names import KALDI_LABELS
 from streambatch.formats.refs import Ref
 from streambatch.formats.textfiles import keyed_lines, lines
+from streambatch.manifests.arks import ark_entries, ark_value
+from streambatch.manifests.context import Context
+from streambatch.manifests.decoders import piped
+from streambatch.manifests.entry import Entry, Payload
+from streambatch.manifests.links.cuts import Cut
+from streambatch.manifests.lookup import Lookup
+from streambatch.manifests.paths import local, name_of, named_in
 
 RANK = 20
 

@@ -9,13 +9,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from streambatch.arrays import AnyArray, Floats
-from streambatch.manifests.archives import tar_members
-from streambatch.manifests.context import Context
-from streambatch.manifests.links.cuts import Cut
-from streambatch.manifests.decoders import piped
-from streambatch.manifests.entry import Entry
-from streambatch.manifests.lookup import Lookup
-from streambatch.manifests.paths import local, name_of, named_in
 from streambatch.convert.pending import Computed, Pending, load, size_of
 from streambatch.convert.recode import labels_of
 from streambatch.errors import ExampleError, OptionError, ShardError, need
@@ -23,6 +16,13 @@ from streambatch.formats.dicts import plain_value
 from streambatch.formats.refs import Ref
 from streambatch.formats.textfiles import json_rows
 from streambatch.formats.waves import Wave
+from streambatch.manifests.archives import tar_members
+from streambatch.manifests.context import Context
+from streambatch.manifests.decoders import piped
+from streambatch.manifests.entry import Entry
+from streambatch.manifests.links.cuts import Cut
+from streambatch.manifests.lookup import Lookup
+from streambatch.manifests.paths import local, name_of, named_in
 
 RANK = 30
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streambatch.manifests.archives import zip_members
-from streambatch.manifests.context import Context
-from streambatch.manifests.entry import Entry
-from streambatch.manifests.paths import head, local, stem, without_suffix
 from streambatch.convert.pending import Computed, load
 from streambatch.errors import ExampleError, ShardError, need
 from streambatch.formats.kinds import suffix_kind
 from streambatch.formats.small import parse_text
+from streambatch.manifests.archives import zip_members
+from streambatch.manifests.context import Context
+from streambatch.manifests.entry import Entry
+from streambatch.manifests.paths import head, local, stem, without_suffix
 
 RANK = 15
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from streambatch.formats.textfiles import aligned_lines
 from streambatch.manifests.context import Context
 from streambatch.manifests.disk import Disk
 from streambatch.manifests.entry import Entry
 from streambatch.manifests.paths import name_of
-from streambatch.formats.textfiles import aligned_lines
 
 RANK = 95
 

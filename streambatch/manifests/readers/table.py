@@ -81,7 +81,7 @@ def detect(paths: Sequence[Path], disk: Disk) -> bool:
     if is_json(file):
         return True
     if len(paths) > 1:  # Else they are parallel text, in which any word may start a line.
-        return _has_clips(path, disk) and separator_of(file) != "|" or any(map(names_clip, _first_cells(path, disk)))
+        return (_has_clips(path, disk) and separator_of(file) != "|") or any(map(names_clip, _first_cells(path, disk)))
     return header_of(file) is not None or _has_clips(path, disk)
 
 
@@ -116,7 +116,8 @@ def _named(table: Table, path: Path, context: Context) -> Table:
 
         names = names_by_content(profile, are_ids)
         if len(names) > 2:
-            context.report.notice(f"{path} has no header, and is read as {table.separator.join(names[n] for n in profile.columns)}.")  # type: ignore[union-attr]
+            read_as = ", ".join(names[number] for number in profile.columns)
+            context.report.notice(f"{path} has no header, and its columns are read as {read_as}.")
         table = renamed(table, names)
     if renames := context.take_renames():
         columns = dict.fromkeys(name for _, cells in table.rows() for name in cells)

@@ -51,5 +51,6 @@ def settle_channel(profile: Profile, evidence: Callable[[], Sequence[Seen]]) -> 
     raise OptionError(
         f"{seen.row.where}: {name!r} is {seen.row.cells.get(name)} for a recording of {seen.channels} channels, and no "
         f"row shows how it counts. Give --field channel_from_0={name} or --field channel_from_1={name}, or to read "
-        "all channels, --field channel= with nothing after it. In Python, that is sb.Source(..., columns={NAME: COLUMN})."
+        "all channels, --field channel= with nothing after it. In Python, that is "
+        "sb.Source(..., columns={NAME: COLUMN})."
     )

@@ -98,7 +98,12 @@ def _are_as_long(one: Sequence[Seen], other: Sequence[Seen]) -> bool:
 
 
 def settle_clips(
-    columns: Sequence[str], files: Files, profile: Profile, context: Context, barred: Collection[str], others: Collection[str]
+    columns: Sequence[str],
+    files: Files,
+    profile: Profile,
+    context: Context,
+    barred: Collection[str],
+    others: Collection[str],
 ) -> list[Clips]:
     """The first of `columns` leads. Its times also cut those others that have none, if their files are as long."""
     settled: list[Clips] = []

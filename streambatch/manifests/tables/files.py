@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from streambatch.errors import ExampleError
+from streambatch.errors import ExampleError, OptionError
 from streambatch.formats.kinds import suffix_kind
+from streambatch.formats.splits import split_words
 from streambatch.manifests.archives import tar_members
 from streambatch.manifests.arks import ark_value
 from streambatch.manifests.context import Context
@@ -15,7 +16,7 @@ from streambatch.manifests.links.base import Broken, Link
 from streambatch.manifests.links.cuts import Cut, Span
 from streambatch.manifests.links.stored import Stored
 from streambatch.manifests.paths import stem, without_suffix
-from streambatch.manifests.roots import Root
+from streambatch.manifests.roots import AUDIO_FOLDERS, Root
 from streambatch.manifests.tables.cells import IN_ARK, PLACEHOLDER, RANGED, file_in
 from streambatch.storage.files import is_url
 
@@ -71,14 +72,25 @@ class Files:
         return _whole(self.root.path(name + self._suffix))
 
 
+def _in_two_places(cell: str, paths: Sequence[str]) -> str:
+    return f"{cell!r} could be {paths[0]} or {paths[1]}. Give the right folder as --root or root=."
+
+
 class _FilesBelow(Files):
-    """Bare names, of files that lie in any subfolder of the root."""
+    """Bare names, of files that lie in any subfolder of the root, unless that is named for another split."""
+
+    def __init__(self, folder: str, table: Path, context: Context) -> None:
+        super().__init__(Root(folder), context)
+        self._splits = split_words(table.name)
 
     @cached_property
     def _paths(self) -> dict[str, list[str]]:
         """By name, and by name without suffix."""
         paths: dict[str, list[str]] = {}
         for folder in self._context.disk.walk(self.root.folder):
+            splits = split_words(os.path.relpath(folder.path, self.root.folder))
+            if splits and self._splits and splits.isdisjoint(self._splits):
+                continue
             for name in folder.files:
                 if suffix_kind(name) in ("audio", "array", "video"):
                     for spelling in (name, without_suffix(name)):
@@ -86,13 +98,15 @@ class _FilesBelow(Files):
         return paths
 
     def holds_any(self, cells: Iterable[str]) -> bool:
-        return any(cell in self._paths for cell in cells)
+        found = {cell: self._paths[cell] for cell in cells if cell in self._paths}
+        for cell, paths in found.items():
+            if len(paths) > 1:  # A clip that one of the folders lacks would be taken from the other.
+                raise OptionError(_in_two_places(cell, paths))
+        return bool(found)
 
     def link(self, cell: str, shard: object = None) -> Link:
-        first, *others = self._paths.get(cell) or [self.root.path(cell)]
-        if others:
-            return Broken(f"{cell!r} could be {first} or {others[0]}. Give the right folder as --root or root=.")
-        return _whole(first)
+        paths = self._paths.get(cell) or [self.root.path(cell)]
+        return _whole(paths[0]) if len(paths) == 1 else Broken(_in_two_places(cell, paths))
 
 
 class _Tarred(Files):
@@ -122,7 +136,8 @@ class _Tarred(Files):
 def files_by_id(table: Path, ids: Sequence[str], context: Context) -> Files | None:
     """For cells that are the names of clips without their suffix."""
     tried = ids[:: len(ids) // _TRIED_IDS + 1]
-    root = context.root_of(table, (name + suffix for name in tried for suffix in _SUFFIXES), most=len(_SUFFIXES) * len(tried))
+    spellings = [name + suffix for name in tried for suffix in _SUFFIXES]
+    root = context.root_of(table, spellings, most=len(spellings))
     for suffix in _SUFFIXES if root.is_found else ():
         if any(context.disk.is_file(root.path(name + suffix)) for name in tried):
             return Files(root, context, suffix)
@@ -130,7 +145,10 @@ def files_by_id(table: Path, ids: Sequence[str], context: Context) -> Files | No
 
 
 def find_files(table: Path, cells: Sequence[str], shards: Sequence[object], context: Context, *, search: bool) -> Files:
-    """Where the clips that these cells name lie. With `search`, bare names are looked for in all subfolders."""
+    """Where the clips that these cells name lie. Bare names are looked for below the usual folders of audio.
+
+    With `search`, they are looked for below the root too.
+    """
     if shards:
         root = context.root_of(table, (f"audio_{shard}.tar" for shard in shards))
         if root.is_found:
@@ -140,6 +158,12 @@ def find_files(table: Path, cells: Sequence[str], shards: Sequence[object], cont
         return plain
     if by_id := files_by_id(table, cells, context):
         return by_id
-    below = _FilesBelow(Root(plain.root.folder), context)
-    are_bare = not any("/" in cell for cell in cells)
-    return below if search and are_bare and below.holds_any(cells) else plain
+    if any("/" in cell for cell in cells):
+        return plain
+    start = plain.root.folder
+    usual = [os.path.join(above, name) for above in (start, os.path.dirname(start)) for name in AUDIO_FOLDERS]
+    for folder in filter(context.disk.is_folder, [start] if search else usual):
+        below = _FilesBelow(folder, table, context)
+        if below.holds_any(cells):
+            return below
+    return plain

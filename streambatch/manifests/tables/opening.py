@@ -103,8 +103,8 @@ def header_of(file: File) -> Layout | None:
     if known:
         first_clip = _first_clip_line(file, known.separator)
         if first_clip is None or first_clip > known.skipped_lines:
-            separator = known.separator if known.separator in _start(file)[known.skipped_lines] else SEPARATORS[0]
-            return known._replace(separator=separator)
+            is_one_column = known.separator not in _start(file)[known.skipped_lines]
+            return known._replace(separator=SEPARATORS[0]) if is_one_column else known
     separator = separator_of(file)
     return _header_above_clips(file, separator) if separator else None
 

@@ -64,7 +64,9 @@ class _Choice:
         is_chosen = "audio" in self._context.intake.renames
         if not is_chosen and (named := self.named("audio", AUDIO_NAMES, by_content)):
             return named, self._files(named)
-        plain = [name for name, column in columns.items() if column.filled and (not column.nested or name in by_content)]
+        plain = [
+            name for name, column in columns.items() if column.filled and (not column.nested or name in by_content)
+        ]
         if named := self.named("audio", AUDIO_NAMES, [name for name in plain if name != "features"]):
             files = self._files(named)
             is_general = plain_name(named[0]) in _GENERAL_NAMES and not is_chosen

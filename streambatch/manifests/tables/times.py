@@ -76,7 +76,9 @@ def _time(cells: Mapping[str, Any], column: str | None) -> float | None:
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if math.isfinite(float(value)):
             return float(value)
-    raise ExampleError(f"its {column} is {value!r}, which is not a plain number. Write it with a decimal point and no unit.")
+    raise ExampleError(
+        f"its {column} is {value!r}, which is not a plain number. Write it with a decimal point and no unit."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ _TELLING_ROWS = 4  # With fewer, two texts may share no word by chance.
 def _is_label(profile: Profile, name: str) -> bool:
     """Whether its cells are single words or numbers. Scripts such as Chinese write sentences without spaces."""
     cells = profile.cells_of(name)
-    are_words = all(len(cell) <= _LONGEST_LABEL and cell.isascii() and not cell.endswith((".", "?", "!")) for cell in cells)
+    are_words = all(len(cell) <= _LONGEST_LABEL and cell.isascii() and cell[-1] not in ".?!" for cell in cells)
     return bool(cells) and are_words and not profile.columns[name].spaced
 
 
