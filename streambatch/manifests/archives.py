@@ -24,4 +24,8 @@ def tar_members(file: File) -> dict[str, Stored]:
 
 def zip_members(file: File) -> dict[str, Zipped]:
     with zipfile.ZipFile(file.location) as archive:
-        return {name: Zipped(file.location, name, kind_by_name(name)) for name in archive.namelist()}
+        return {
+            member.filename: Zipped.of(file.location, member, kind_by_name(member.filename))
+            for member in archive.infolist()
+            if not member.is_dir()
+        }

@@ -1,74 +1,43 @@
 """Finds the values inside Kaldi archives."""
 
-import math
 import re
-import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from streambatch.errors import ExampleError, ShardError
-from streambatch.manifests.entry import Entry
 from streambatch.manifests.links.base import Link, LinkKind
-from streambatch.manifests.links.kaldi import BINARY, INTEGERS, KaldiMatrix
+from streambatch.manifests.links.kaldi import HEAD_BYTES, KaldiMatrix, header_of
 from streambatch.manifests.links.stored import Stored
 from streambatch.storage.files import Blob, File
 
-FIELDS: dict[LinkKind, str] = {"audio": "audio", "array": "features"}
-
-_COMPRESSED = BINARY + b"CM"
-_ITEM_BYTES = {b"FM": 4, b"DM": 8, b"FV": 4, b"DV": 8}
-_HEAD_BYTES = 32
 _KEY_BYTES = 1024
-
-_KEY = re.compile(rb"\s*(?P<key>[^\s\0]+)[ \t]")
+_KEY = re.compile(rb"\s*(\xef\xbb\xbf)?(?P<key>[^\s\0]+)([ \t]|(?=[\r\n]))")
 _WRAPPER = re.compile(rb"(?P<kind>AUDIO|NPY)(?P<width>.)", re.DOTALL)  # kaldiio's. A size of that width follows.
-_MATRIX = re.compile(rb"\0B|\s*[\[\d-]")
+_WIDEST_FIRST = ("<f8", "<f4", "<i8", "<i4")
 
 
 class ArkValue(NamedTuple):
     link: Link
     end: int  # In the archive.
+    dtype: str | None = None  # As a matrix or vector is stored.
 
 
-def _text_size(blob: Blob) -> int:
-    with blob.open() as stream:
-        line = stream.readline()
-        size = len(line)
-        if b"[" not in line:
-            return size
-        while line and b"]" not in line:
-            line = stream.readline()
-            size += len(line)
-    return size
+class ArkItem(NamedTuple):
+    key: str
+    offset: int
+    value: ArkValue
 
 
-def _matrix_size(blob: Blob, head: bytes) -> int:
-    """Raises struct.error or LookupError if the header is cut or unknown."""
-    if not head.startswith(BINARY):
-        return _text_size(blob)
-    if head.startswith(INTEGERS):
-        (count,) = struct.unpack_from("<I", head, len(INTEGERS))
-        return len(INTEGERS) + 4 + 5 * int(count)
-    kind = head.removeprefix(BINARY).partition(b" ")[0]
-    start = len(BINARY) + len(kind) + 1
-    if head.startswith(_COMPRESSED):
-        header = struct.Struct("<8xII")  # The least value and the range come first.
-        rows, columns = header.unpack_from(head, start)
-        column_bytes = {b"CM": 8 + rows, b"CM2": 2 * rows, b"CM3": rows}[kind]
-        return start + header.size + int(column_bytes * columns)
-    header = struct.Struct("<xIxI" if kind.endswith(b"M") else "<xI")
-    items: int = math.prod(header.unpack_from(head, start))
-    return start + header.size + items * _ITEM_BYTES[kind]
+def common_dtype(dtypes: Iterable[str | None]) -> str | None:
+    """The type for a whole field. Text shows none, and Kaldi writes the float 1.0 as `1`."""
+    found = set(dtypes)
+    return next((dtype for dtype in _WIDEST_FIRST if dtype in found), None)
 
 
-def _no_value(file: File, offset: int) -> ExampleError:
-    return ExampleError(f"{file.name} has no Kaldi value at byte {offset}. Make the .scp again from its archive.")
-
-
-def ark_value(file: File, offset: int, ranges: str = "") -> ArkValue:
+def ark_value(file: File, offset: int, ranges: str = "", dtype: str | None = None) -> ArkValue:
     """The value at an offset. Raises ExampleError if there is none."""
     rest = Blob(file, offset, max(file.size - offset, 0))
-    head = rest.read(0, _HEAD_BYTES)
+    head = rest.read(0, HEAD_BYTES)
     if wrapper := _WRAPPER.match(head):
         skip = wrapper.end() + ord(wrapper["width"])
         size = int.from_bytes(head[wrapper.end() : skip], "little")
@@ -81,18 +50,18 @@ def ark_value(file: File, offset: int, ranges: str = "") -> ArkValue:
         raise ExampleError(
             f"{file.name} holds a pickle at byte {offset}, and pickles are never loaded. Store a matrix."
         )
-    if not _MATRIX.match(head):
-        raise _no_value(file, offset)
+    header = header_of(rest, head, file.name)
+    matrix = KaldiMatrix(file.location, offset, ranges, dtype)
     try:
-        size = _matrix_size(rest, head)
-    except (struct.error, LookupError):
-        raise _no_value(file, offset) from None
-    loaded_size = 4 * size if head.startswith(_COMPRESSED) else size
-    return ArkValue(KaldiMatrix(Stored(file.location, offset, size), ranges, loaded_size), offset + size)
+        return ArkValue(matrix.simplest(header), offset + header.size, header.dtype)
+    except ExampleError:  # It is raised again for this one example, and those after it can still be found.
+        return ArkValue(matrix, offset + header.size)
 
 
-def ark_entries(file: File, name: str) -> Iterator[Entry]:
-    """Everything in an archive, which messages call `name`."""
+def ark_items(file: File, dtype: str | None = None) -> Iterator[ArkItem]:
+    """Everything in an archive."""
+    if file.blob().read(0, 2) == b"\x1f\x8b":
+        raise ShardError(f"{file.name} is compressed, so its values cannot be found by offset. Unpack it with gunzip.")
     at = 0
     while True:
         head = file.blob().read(at, _KEY_BYTES)
@@ -100,11 +69,13 @@ def ark_entries(file: File, name: str) -> Iterator[Entry]:
             return
         named = _KEY.match(head)
         if not named:
-            raise ShardError(f"{name} has no key at byte {at}, so it is damaged or no Kaldi archive. Copy it again.")
+            raise ShardError(
+                f"{file.name} has no key at byte {at}, so it is damaged or no Kaldi archive. Copy it again."
+            )
         key = named["key"].decode(errors="backslashreplace")
         try:
-            found = ark_value(file, at + named.end())
+            value = ark_value(file, at + named.end(), dtype=dtype)
         except ExampleError as error:  # Nothing after it can be found.
-            raise ShardError(f"{name}: example {key!r}: {error}") from None
-        yield Entry(key, f"{name}, byte {at}", {FIELDS[found.link.kind]: found.link})
-        at = found.end
+            raise ShardError(f"{file.name}: example {key!r}: {error}") from None
+        yield ArkItem(key, at, value)
+        at = value.end

@@ -24,6 +24,7 @@ class Context:
         self.report = Report()
         self.rates: dict[str, float] = {}  # Frames a second, by array field.
         self.why_none: dict[str, str] = {}  # For "audio" and "text", should the corpus end up without.
+        self.shortened: dict[str, bool] = {}  # By folder: whether its SPHERE files need sph2pipe.
         self.has_split = False  # Whether the user's split has chosen among some files.
         self.renames: Mapping[str, str | None] = intake.renames  # Those that no reader has seen to.
 

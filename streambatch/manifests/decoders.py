@@ -11,6 +11,7 @@ from streambatch.manifests.links.stored import Stored
 from streambatch.manifests.roots import Root
 
 _SHELL = re.compile(r"[|;&<>`$(){}*?\n]")
+_QUOTING = re.compile(r"""["'\\]""")
 # For each program: the options that change nothing of the samples, with a pattern for their value if they have one.
 _HARMLESS: dict[str, dict[str, str | None]] = {
     "cat": {},
@@ -91,7 +92,7 @@ def _decoding(program: str, words: list[str]) -> Decoding | None:
 def plain_decoder(command: str) -> Decoding | None:
     """The file that a command decodes, with the rate and channels it asks for. None if it does anything else."""
     try:
-        program, *words = shlex.split(command)
+        program, *words = shlex.split(command) if _QUOTING.search(command) else command.split()  # shlex is slow.
     except ValueError:
         return None
     program = os.path.basename(program)
@@ -101,9 +102,14 @@ def plain_decoder(command: str) -> Decoding | None:
 
 
 def _needs_sph2pipe(path: str, context: Context) -> bool:
-    if not path.lower().endswith((".sph", ".wv1", ".wv2")) or not context.disk.is_file(path):
+    """Where no command may run, this only chooses between two refusals, so one file speaks for its folder."""
+    if not path.lower().endswith((".sph", ".wv1", ".wv2")):
         return False
-    return b"embedded-shorten" in context.disk.head(path, _SPHERE_HEADER_BYTES)
+    folder = os.path.dirname(path)
+    if context.intake.allow_commands or folder not in context.shortened:
+        disk = context.disk
+        context.shortened[folder] = disk.is_file(path) and b"embedded-shorten" in disk.head(path, _SPHERE_HEADER_BYTES)
+    return context.shortened[folder]
 
 
 def piped(command: str, root: Root, context: Context) -> Cut:

@@ -34,6 +34,12 @@ class Lookup:
     def __exit__(self, *_: object) -> None:
         self._database.close()
 
+    def __len__(self) -> int:
+        return self._count
+
+    def __contains__(self, key: str) -> bool:
+        return self._database.execute("SELECT 1 FROM t WHERE key = ?", (key,)).fetchone() is not None
+
     def add(self, where: str, key: str, text: str = "") -> None:
         try:
             self._database.execute("INSERT INTO t VALUES (?, ?)", (key, text))

@@ -17,6 +17,8 @@ from streambatch.storage.files import Blob, File
 
 LinkKind = Literal["audio", "array"]
 
+FIELD_OF_KIND: dict[LinkKind, str] = {"audio": "audio", "array": "features"}  # For a value with no name of its own.
+
 
 @dataclass(frozen=True)
 class Link(ABC):

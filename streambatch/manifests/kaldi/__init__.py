@@ -1,0 +1,1 @@
+"""The files of a Kaldi or ESPnet data folder."""
