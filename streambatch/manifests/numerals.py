@@ -25,10 +25,10 @@ def _vector(text: str) -> list[int] | list[float]:
 AS_TEXT = Reading("text", str)
 
 
-def reading_of(values: Iterable[str]) -> Reading:
+def reading_of(values: Iterable[str], *, has_list: bool = False) -> Reading:
+    """With `has_list`, a single number is a list too."""
     numbers = Numbers(" ")
     are_vectors = True
-    has_list = False
     for value in values:
         numbers.learn({"": value})
         are_vectors = are_vectors and _VECTOR.fullmatch(value) is not None

@@ -19,7 +19,7 @@ def test_each_file_of_labels_is_a_field(tmp_path, sounds, caplog):
     labels = {"ltr": "A | B E |\nC |\n", "km": "4 4 17\n9\n", "lid": "en\nde\n", "score": "1\n0.5\n", "stats": "2\n"}
     for suffix, text in labels.items():
         put(path.with_suffix(f".{suffix}"), text)
-    first = {"audio": sounds[0], "text": "A BE", "letters": "A | B E |", "units": "4 4 17", "lid": "en", "score": 1}
+    first = {"audio": sounds[0], "text": "A BE", "letters": "A | B E |", "units": [4, 4, 17], "lid": "en", "score": 1}
     np.testing.assert_equal(both(path)["a"], first)
     assert "train.stats is left out" in caplog.text
     put(path.with_suffix(".wrd"), "ONE\n")
@@ -49,7 +49,7 @@ def test_a_missing_clip_is_not_taken_from_another_folder(tmp_path):
         examples(put(tmp_path / "corpus/clean/all.tsv", f"/elsewhere/clean\n{ROWS}"))
     clip(tmp_path / "clean/1/a.flac")
     with pytest.raises(sb.Error, match=r"b\.flac"):
-        examples(put(tmp_path / "corpus/clean/own.tsv", f"clean\n{ROWS}".replace("clean", f"{tmp_path}/clean")))
+        examples(put(tmp_path / "corpus/clean/own.tsv", f"{tmp_path}/clean\n{ROWS}"))
 
 
 @pytest.mark.usefixtures("sounds")

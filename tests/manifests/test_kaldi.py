@@ -66,8 +66,14 @@ def test_indexing_decodes_no_matrix(tmp_path, monkeypatch):
     kaldiio.save_ark(str(tmp_path / "a.ark"), matrices(0), str(tmp_path / "feats.scp"), compression_method=2)
     kaldiio.save_ark(str(tmp_path / "b.ark"), matrices(0), str(tmp_path / "plain.scp"))
     monkeypatch.delattr(kaldiio.matio, "read_matrix_or_vector")
-    table = sb.BatchDataset(tmp_path, max_cuts=2).table
-    assert list(table["features_lens"]) == [len(matrix) for matrix in matrices(0).values()]
+    lengths = []
+
+    def note_lengths(table):
+        lengths.extend(table["features_lens"])
+        return table["features_lens"] > 0
+
+    sb.BatchDataset(tmp_path, max_cuts=2, where=note_lengths)
+    assert lengths == [len(matrix) for matrix in matrices(0).values()]
     assert [type(entry.values["plain"]) for entry in listed(tmp_path)[0]] == [RawFrames] * 3
 
 

@@ -42,6 +42,7 @@ class Side:
     table: Lookup
     parse: Callable[[str], Any]
     kind: LinkKind | None = None  # None for labels.
+    is_needed: bool = False  # Whether an utterance that it lacks is bad.
     lacking: int = 0
 
     def _key(self, entry: Entry, segment: Segment | Broken | None) -> str | None:
@@ -57,7 +58,7 @@ class Side:
             return segment
         key = self._key(entry, segment)
         line = None if key is None else self.table.get(key)
-        if line is None and self.kind:
+        if line is None and self.kind and self.is_needed:
             what = f"its recording {key!r}" if is_cut else "it"
             return Broken(f"{what} is not in {self.path}. Add it, or run Kaldi's fix_data_dir.sh.", self.kind)
         if line is None:
@@ -88,7 +89,7 @@ class Sides(contextlib.ExitStack):
 
     def add_recordings(self, script: Script) -> None:
         """Those that the segments are cut from. They come before other files."""
-        self._recordings = self._add_payload(script, "audio", "recording").table
+        self._recordings = self._add_payload(script, "audio", "recording", is_needed=True).table
 
     def add_files(self, paths: Iterable[Path]) -> None:
         usual = [*KALDI_LABELS, FEATS]
@@ -112,7 +113,7 @@ class Sides(contextlib.ExitStack):
         if script is None or not (script.lists_payload or name == FEATS):
             self._add_labels(path)
         elif name == FEATS:
-            self._add_payload(script, self._free_field(path, "features"), "utterance")
+            self._add_payload(script, self._free_field(path, "features"), "utterance", is_needed=True)
         else:
             owner = self._owner_by_keys(path, prefers_recordings=script.kind == "audio")
             if script.kind == "array" and owner == "recording":
@@ -168,12 +169,12 @@ class Sides(contextlib.ExitStack):
         self._sides.append(Side(path=path, field=field, owner=owner, table=table, parse=reading.parse))
         self._files.note(path, f"the field {field!r}: {reading.name}, by {owner}")
 
-    def _add_payload(self, script: Script, field: str, owner: Owner) -> Side:
+    def _add_payload(self, script: Script, field: str, owner: Owner, *, is_needed: bool = False) -> Side:
         script.dtype = script.stored_dtype()
         table = self.enter_context(Lookup(script.rows()))
         is_cut = owner == "recording"
         parse = functools.lru_cache(_REMEMBERED_RECORDINGS)(script.link) if is_cut else script.link
-        side = Side(path=script.path, field=field, owner=owner, table=table, parse=parse, kind=script.kind)
+        side = Side(path=script.path, field=field, owner=owner, table=table, parse=parse, kind=script.kind, is_needed=is_needed)
         self._sides.append(side)
         self._files.note(script.path, f"the field {field!r}" + (", cut by segments" if is_cut else ""))
         return side

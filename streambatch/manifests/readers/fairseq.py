@@ -24,6 +24,7 @@ RANK = 40
 
 _LISTS = r".*\.tsv(\.gz)?"
 _TARGETS = {"wrd": "text", "ltr": "letters", "phn": "phones", "km": "units"}
+_TEXTS = ("wrd", "ltr", "phn", "txt")  # Even if they are all digits.
 _ROW = re.compile(r"(?P<path>[^\t]+\.\w+)(?::(?P<offset>\d+):(?P<size>\d+))?\s+\d+")
 _TRIED_LISTS = 16  # A folder may hold a table for each clip.
 
@@ -97,8 +98,9 @@ def _labels(path: Path, count: int, context: Context) -> dict[str, _Labels]:
         field = _TARGETS.get(suffix, suffix)
         if field in labels or field == "audio":
             field += "_"
-        labels[field] = _Labels(file, AS_TEXT if suffix in _TARGETS or suffix == "txt" else reading_of(values))
-        report.fates[other.name] = f"the field {field!r}: {labels[field].reading.name}, line by line"
+        reading = AS_TEXT if suffix in _TEXTS else reading_of(values, has_list=suffix == "km")
+        labels[field] = _Labels(file, reading)
+        report.fates[other.name] = f"the field {field!r}: {reading.name}, line by line"
     return labels
 
 
