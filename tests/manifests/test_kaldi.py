@@ -56,7 +56,9 @@ def test_matrices_and_their_ranges_are_kaldiios(tmp_path, dtype, options):
         for number, part in enumerate(ranges):
             one = put(tmp_path / f"{number}.scp", "".join(f"{key} {place}{part}\n" for key, place in rows))
             found, _ = listed(one)
-            np.testing.assert_equal([e.values["features"].load() for e in found], list(kaldiio.load_scp(str(one)).values()))
+            np.testing.assert_equal(
+                [e.values["features"].load() for e in found], list(kaldiio.load_scp(str(one)).values())
+            )
     rows = both(tmp_path / "feats.scp")
     np.testing.assert_equal(column(rows, "features"), list(kaldiio.load_scp(str(scp)).values()))
     assert rows["u0"]["features"].dtype == dtype
@@ -127,7 +129,9 @@ def test_times_and_channels_of_segments(tmp_path):
         reco2dur="r 1.0\nr-B 1.0\n",
     )
     rows = both(tmp_path)
-    np.testing.assert_equal(column(rows, "audio"), [sound[1, 801:1600], sound[1, :4000], sound[1, 4000:], sound[0, :800]])
+    np.testing.assert_equal(
+        column(rows, "audio"), [sound[1, 801:1600], sound[1, :4000], sound[1, 4000:], sound[0, :800]]
+    )
     assert column(rows, "reco2file_and_channel") == ["r A", "r B", "r B", "r A"]
     assert column(rows, "reco2dur") == [1.0] * 4
 

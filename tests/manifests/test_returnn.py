@@ -64,7 +64,8 @@ def test_each_layout_of_lengths(tmp_path, lengths, inputs, targets, storage):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "why"), [([[4], [3]], "do not describe"), ([[1, 4], [2, 3]], "b has 3 frames, and seqLengths gives it 7")]
+    ("lengths", "why"),
+    [([[4], [3]], "do not describe"), ([[1, 4], [2, 3]], "b has 3 frames, and seqLengths gives it 7")],
 )
 def test_lengths_that_do_not_fit_are_refused(tmp_path, lengths, why):
     with pytest.raises(sb.Error, match=why):

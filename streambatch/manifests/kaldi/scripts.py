@@ -115,7 +115,9 @@ class Script:
         if not name:
             return Broken(f"its line in {self.path} names no file. Fill it in.", usual)
         if is_url(name):
-            return Broken(f"it names the URL {name!r:.100}, and a manifest's files must be local. Download them.", usual)
+            return Broken(
+                f"it names the URL {name!r:.100}, and a manifest's files must be local. Download them.", usual
+            )
         if inside := _IN_ARCHIVE.fullmatch(name):
             return self._archived(inside).link
         path = self._root.path(name)

@@ -30,7 +30,7 @@ _TOKEN_NUMBERS = re.compile(r".*[._]int")
 _REMEMBERED_RECORDINGS = 1024
 
 
-class _NoField(Exception):  # noqa: N818 (it is no error)
+class _NoField(Exception):
     """Why a file is left out."""
 
 
@@ -174,7 +174,9 @@ class Sides(contextlib.ExitStack):
         table = self.enter_context(Lookup(script.rows()))
         is_cut = owner == "recording"
         parse = functools.lru_cache(_REMEMBERED_RECORDINGS)(script.link) if is_cut else script.link
-        side = Side(path=script.path, field=field, owner=owner, table=table, parse=parse, kind=script.kind, is_needed=is_needed)
+        side = Side(
+            path=script.path, field=field, owner=owner, table=table, parse=parse, kind=script.kind, is_needed=is_needed
+        )
         self._sides.append(side)
         self._files.note(script.path, f"the field {field!r}" + (", cut by segments" if is_cut else ""))
         return side

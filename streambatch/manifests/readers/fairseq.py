@@ -10,10 +10,10 @@ from typing import NamedTuple
 from streambatch.errors import ShardError
 from streambatch.formats.textfiles import aligned_lines, lines, raw_lines
 from streambatch.manifests.archives import kind_by_name
-from streambatch.manifests.links.base import FIELD_OF_KIND
 from streambatch.manifests.context import Context
 from streambatch.manifests.disk import Disk
 from streambatch.manifests.entry import Entry
+from streambatch.manifests.links.base import FIELD_OF_KIND
 from streambatch.manifests.links.stored import Stored
 from streambatch.manifests.numerals import AS_TEXT, Reading, reading_of
 from streambatch.manifests.paths import name_of, stem, without_suffix
@@ -130,7 +130,9 @@ def _lists_in(folder: Path, context: Context) -> list[Path]:
     tables = context.disk.named_in(folder, _LISTS)
     lists = [path for path in tables if _is_list(path, context.disk)]
     if others := [path for path in tables if path not in lists]:
-        context.report.notice(f"{len(others):,} table(s) such as {others[0]} are left out, as they are no fairseq lists.")
+        context.report.notice(
+            f"{len(others):,} table(s) such as {others[0]} are left out, as they are no fairseq lists."
+        )
     return context.one_split(lists)
 
 
