@@ -1,0 +1,1 @@
+"""What Lhotse's manifests mean. `readers/lhotse.py` puts the parts together."""
