@@ -71,7 +71,10 @@ def _runs(context: Context) -> list[tuple[Reader, Sequence[Path]]]:
         if reader is None and not context.disk.is_folder(path):
             raise OptionError(f"Cannot tell the format of {path}. Give it as a Source of its own.")
         parts = [(reader, path)] if reader else _parts_of(path, context)
-        runs += [(own, [part]) for own, part in parts]
+        together = [part for own, part in parts if own.name == "lhotse"]  # Its cuts and recordings often lie apart.
+        runs += [(own, [part]) for own, part in parts if own.name != "lhotse"]
+        if together:
+            runs.append((reader_called("lhotse"), together))
     return runs
 
 
