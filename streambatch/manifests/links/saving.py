@@ -5,13 +5,29 @@ from typing import Any
 
 from streambatch.manifests.links.base import Broken, Link
 from streambatch.manifests.links.cuts import Cut, Span, Stacked
+from streambatch.manifests.links.frames import Frames, LhotseHdf, Lilcom
 from streambatch.manifests.links.hdf import HdfFrames
 from streambatch.manifests.links.kaldi import KaldiMatrix
-from streambatch.manifests.links.lhotse import Lilcom, ThroughLhotse
+from streambatch.manifests.links.lhotse import Excerpt, ThroughLhotse
 from streambatch.manifests.links.stored import RawFrames, Stored
 from streambatch.manifests.links.zipped import Zipped
 
-_SAVED = (Broken, Cut, HdfFrames, KaldiMatrix, Lilcom, RawFrames, Span, Stacked, Stored, ThroughLhotse, Zipped)
+_SAVED = (
+    Broken,
+    Cut,
+    Excerpt,
+    Frames,
+    HdfFrames,
+    KaldiMatrix,
+    LhotseHdf,
+    Lilcom,
+    RawFrames,
+    Span,
+    Stacked,
+    Stored,
+    ThroughLhotse,
+    Zipped,
+)
 _BY_NAME: dict[str, type] = {kind.__name__: kind for kind in _SAVED}
 
 
