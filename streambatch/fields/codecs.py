@@ -3,6 +3,7 @@
 import contextlib
 import io
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import miniaudio
@@ -25,7 +26,7 @@ lib = miniaudio.lib
 FLAC = "flac"
 WHOLE_FLAC = "piped flac"  # FLAC that libsndfile cannot seek in: of no declared length, or of an odd depth.
 SEEKS = "seeks"  # What libsndfile can seek in.
-WHOLE = "whole"  # What it cannot. Seeking in MP3 and Vorbis gives wrong samples.
+WHOLE = "whole"  # What it cannot, or in MP3 and Vorbis only at a cost that long recordings alone repay.
 FFMPEG = "av"
 JOINED = "joined"  # Several streams, each with a codec of its own.
 LOW_BITS = "low "  # And a number: the bits at the low end of four bytes that hold the sample.
@@ -43,6 +44,8 @@ _WIDEST_FLAC = 32  # Bits. The difference of two channels then has 33, and dr_fl
 _OPUS_SPEECH_PREROLL = 16  # Seconds.
 _OPUS_TRANSFORM_PREROLL = 1
 _OPUS_TRANSFORM_BITRATE = 80_000  # For each pair of channels.
+_MP3_PREROLL = 3  # Seconds. A frame may borrow its bits from those that lie so far before it.
+_VORBIS_PAGE = 255 * 4096  # The most samples in a page. Seeking into the last one gives wrong samples.
 
 
 class UnknownAudioError(ExampleError):
@@ -188,8 +191,12 @@ def _read(audio: Any, start: int, out: Floats) -> None:
     _check_count(start + len(audio.read(out=out)), start + len(out))
 
 
-def _preroll(audio: Any, size: int) -> int:
+def _preroll(audio: Any, size: int, start: int) -> int:
     """The samples to decode and drop before a span."""
+    if audio.format == "MP3":
+        return int(_MP3_PREROLL * audio.samplerate)
+    if audio.subtype == "VORBIS":
+        return max(start - int(audio.frames - _VORBIS_PAGE), 0)
     if audio.subtype != "OPUS":
         return 0
     bitrate = 8 * size * audio.samplerate / max(audio.frames, 1)
@@ -200,7 +207,7 @@ def _preroll(audio: Any, size: int) -> int:
 
 def _span(blob: Blob, start: int, out: Floats) -> None:
     with opened(blob, at_once=False) as audio:
-        first = max(start - _preroll(audio, blob.size), 0)
+        first = max(start - _preroll(audio, blob.size, start), 0)
         if first:
             audio.seek(first)
         if first == start:
@@ -210,6 +217,16 @@ def _span(blob: Blob, start: int, out: Floats) -> None:
         longer = np.empty((start - first + len(out), out.shape[1]), np.float32)
         _read(audio, first, longer)
         out[...] = longer[start - first :]
+
+
+def seeking(ref: Ref) -> Ref:
+    """MP3 or Vorbis as a ref whose spans are decoded from a little before them. All else stays as it is."""
+    if ref.form.codec != WHOLE or ref.length < 2 * _VORBIS_PAGE:
+        return ref
+    with opened(section(ref.data, ref.skip), at_once=False) as audio:
+        # Without a Xing header libsndfile guesses the length, and stops there.
+        can_seek = audio.subtype in ("MPEG_LAYER_III", "VORBIS") and audio.frames >= ref.length
+    return ref._replace(form=replace(ref.form, codec=SEEKS)) if can_seek else ref
 
 
 def _seeks_in_flac(blob: Blob) -> bool:

@@ -194,9 +194,10 @@ def _shards_among(names: Iterable[str], *, named: bool) -> list[str]:
 
 def _missing(pattern: str) -> File:
     where = "" if is_url(pattern) or os.path.isabs(pattern) else f" from {os.getcwd()}"
+    why = "" if glob.has_magic(pattern) or os.path.exists(pattern) else ": it does not exist"
     raise ShardError(
-        f"No shards match {public_name(pattern)!r}{where}. Give .tar or .parquet files, a folder of them, a glob, "
-        "a brace pattern, or a local manifest or corpus."
+        f"No shards match {public_name(pattern)!r}{where}{why}. Give .tar or .parquet files, a folder of them, "
+        "a glob, a brace pattern, or a local manifest or corpus."
     )
 
 

@@ -1,11 +1,14 @@
 import json
+import pkgutil
+from typing import get_args
 
 import PIL.Image
 import pytest
 
 import streambatch as sb
 from streambatch.cli.main import main
-from streambatch.convert.formats import format_names
+from streambatch.manifests import readers
+from streambatch.manifests.options import CorpusFormat
 from tests.corpora import encoded, once, pack, seen, signal, some_lengths, write_audio
 from tests.test_faults import with_bad
 
@@ -120,5 +123,6 @@ def test_mistakes_get_a_message_and_a_status(shards, run, capsys):
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["convert", "--help"])
     text = capsys.readouterr().out
-    assert "kaldi" in format_names()
-    assert [name for name in format_names() if name not in text] == []
+    names = [module.name for module in pkgutil.iter_modules(readers.__path__)]
+    assert sorted([*names, "shards"]) == sorted(get_args(CorpusFormat))
+    assert [name for name in get_args(CorpusFormat) if name not in text] == []

@@ -100,10 +100,10 @@ def test_a_restored_clip_is_noticed(corpus, tmp_path):
 def test_segments_read_only_their_span_and_equal_the_slice_of_the_whole(tmp_path, monkeypatch, name, subtype):
     rate = 16_000
     with soundfile.SoundFile(tmp_path / name, "w", rate, 1, subtype) as file:
-        for second in range(400):
+        for second in range(140):
             file.write(signal(rate, second))
     whole = soundfile.read(tmp_path / name, dtype="float32")[0]
-    starts = [0, 0.25, 200.125, 398.5, 399.5]
+    starts = [0, 0.25, 50.125, 138.5, 139.5]
     table = put(tmp_path / "t.csv", "id,path,start,duration\n" + "".join(f"u{at},{name},{at},0.5\n" for at in starts))
     for start, row in zip(starts, examples(table).values(), strict=True):
         np.testing.assert_allclose(

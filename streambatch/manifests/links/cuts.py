@@ -10,6 +10,7 @@ from streambatch.arrays import Floats
 from streambatch.errors import ExampleError
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import guarded
+from streambatch.fields.codecs import seeking
 from streambatch.fields.headers import probe
 from streambatch.formats.refs import RAW, Form, Ref
 from streambatch.formats.waves import Wave
@@ -43,7 +44,7 @@ def decode(audio: Ref, span: range, rate: int | None, channels: Channels) -> Wav
 
 def _measure(recording: Link, stamp: int) -> Ref:  # noqa: ARG001 (it is part of the caches' key)
     ref = recording.open()
-    return ref if ref.form.codec == RAW else audio_ref(ref.data)
+    return ref if ref.form.codec == RAW else seeking(audio_ref(ref.data))
 
 
 _measured_file = functools.lru_cache(1024)(_measure)  # More than the recordings in a window.
