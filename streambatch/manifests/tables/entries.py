@@ -120,13 +120,13 @@ class Entries:
         roles = self._roles
         typed = self._profile.typed(cells)
         values: dict[str, Any] = self._payload(cells, typed)
+        for column, name in self._plain.items():
+            values[name] = typed.get(column)
         if roles.text:
             values["text"] = self._text(where, _first(cells, roles.text))
         if roles.speaker:
             speaker = _first(cells, roles.speaker)
             values["speaker"] = None if speaker is None else str(speaker)
-        for column, name in self._plain.items():
-            values[name] = typed.get(column)
         key = _first(cells, roles.key)
         if key is not None and key != "":
             return Entry(str(key), where, values)
