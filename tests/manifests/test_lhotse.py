@@ -322,7 +322,7 @@ def test_recordings_with_supervisions_need_one_split(tmp_path):
 
 def test_a_folder_neither_doubles_nor_drops(tmp_path):
     folder = tmp_path / "data" / "manifests"
-    (a,) = prepared(folder, "a")
+    a = prepared(folder, "a")[0].with_id("whole")
     (b,) = prepared(folder, "b")
     saved(tmp_path / "data" / "fbank" / "cuts_a.jsonl", [a])
     with pytest.raises(sb.Error, match="hold the same part of"):

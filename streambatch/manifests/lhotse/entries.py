@@ -206,4 +206,5 @@ class CutValues:
         for name, value in self._of_supervisions(segments).items():
             if values.get(name) is None and name not in _RESERVED:
                 values[name] = value
-        return values | self._custom(values)
+        values |= self._custom(values)
+        return {name: value for name, value in values.items() if value is not None}
