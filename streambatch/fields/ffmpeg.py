@@ -19,6 +19,7 @@ _ONLY_FFMPEG = re.compile(
     re.DOTALL,
 )
 _ALSO_FFMPEG = (b"RIFF", b"RF64", b"riff", b"caff", b"FORM", b"OggS")  # Not RIFX, whose samples it reads as noise.
+_PICTURES = ("mjpeg", "png", "bmp")  # The codecs of cover art.
 _SAMPLE_BYTES = 4
 
 
@@ -49,12 +50,26 @@ def changes_midway(one: tuple[int, float], other: tuple[int, float]) -> ExampleE
     )
 
 
+def _container(av: Any, file: Any) -> Any:
+    return av.open(file, options={"format_whitelist": _DEMUXERS}, metadata_errors="replace")
+
+
+def is_audio_only(blob: Blob) -> bool:
+    """Whether a file has sound and no moving picture. Cover art does not count."""
+    av = need("av", "video")
+    try:
+        with _container(av, blob.open()) as container:
+            moving = [own for own in container.streams.video if own.codec.name not in _PICTURES or own.frames > 1]
+            return bool(container.streams.audio) and not moving
+    except (av.FFmpegError, ValueError, OSError):
+        return False
+
+
 def _frames(blob: Blob) -> Iterator[Any]:
     """The frames of the first audio track, as planar floats."""
     av = need("av", "video")
-    options = {"format_whitelist": _DEMUXERS}
     try:
-        with av.open(io.BytesIO(blob.view()), options=options, metadata_errors="replace") as container:
+        with _container(av, io.BytesIO(blob.view())) as container:
             if not container.streams.audio:
                 raise ExampleError("it has no audio track. Remove it, or skip unreadable examples.")
             to_float = av.AudioResampler(format="fltp")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streambatch.errors import ExampleError, OptionError
-from streambatch.formats.kinds import Kind, sniff, suffix_kind
+from streambatch.formats.kinds import Kind, suffix_kind, usual_suffix
 from streambatch.formats.names import DICT_KEYS
 from streambatch.formats.waves import Wave, as_wave
 
@@ -106,7 +106,7 @@ def split_key(example: Any, key: str | None = None) -> tuple[str | None, dict[st
 def value_kind(name: str, value: Any) -> Kind:
     if isinstance(value, bytes):
         named = suffix_kind(name)
-        return suffix_kind(sniff(value[:64])) if named == "bytes" else named
+        return suffix_kind(usual_suffix(name, value)) if named == "bytes" else named
     if isinstance(value, np.ndarray | Wave):
         return "lists"
     if isinstance(value, str):

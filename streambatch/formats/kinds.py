@@ -11,7 +11,7 @@ MEDIA_KINDS: tuple[Kind, ...] = ("audio", "array", "image", "video")
 
 AUDIO_SUFFIXES = frozenset([
     "wav", "wave", "flac", "mp3", "ogg", "oga", "opus", "m4a", "m4b", "aac", "sph", "nist", "aiff", "aif", "aifc", "au",
-    "caf", "w64", "rf64", "wv1", "wv2",
+    "caf", "w64", "rf64", "wv1", "wv2", "mka", "weba",
 ])  # fmt: skip
 _SUFFIX_KINDS: dict[str, Kind] = {
     **dict.fromkeys(AUDIO_SUFFIXES, "audio"),
@@ -24,6 +24,7 @@ _SUFFIX_KINDS: dict[str, Kind] = {
 }
 _MAGIC = {
     rb"RIF[FX]....WAVE|RF64": "wav",
+    rb"riff\.\x91\xcf\x11": "w64",
     rb"fLaC": "flac",
     rb"OggS.{24}OpusHead": "opus",
     rb"OggS": "ogg",
@@ -38,6 +39,7 @@ _MAGIC = {
     rb"\x89PNG": "png",
     rb"\xff\xd8\xff": "jpg",
 }
+_MATROSKA = b"\x1aE\xdf\xa3"
 _SNIFF = re.compile(b"|".join(b"(?P<%s>%s)" % (name.encode(), magic) for magic, name in _MAGIC.items()), re.DOTALL)
 
 
@@ -45,6 +47,16 @@ def sniff(head: bytes) -> str:
     """The usual suffix of data that starts with these 64 bytes, or "bin"."""
     match = _SNIFF.match(head)
     return (match and match.lastgroup) or "bin"
+
+
+def usual_suffix(name: str, data: bytes) -> str:
+    """That of a field's value. The start of a file that could also be video does not tell, so the name does."""
+    usual = sniff(data[:64])
+    if usual != "bin" or "audio" not in name:
+        return usual
+    if data.startswith(_MATROSKA):
+        return "mka"
+    return "m4a" if data[4:8] == b"ftyp" else usual
 
 
 def suffix_kind(name: str) -> Kind:

@@ -9,8 +9,12 @@ _SPLIT_WORDS = frozenset(["train", "training", "dev", "devel", "val", "valid", "
 _WORD = re.compile(r"[a-z]+")
 
 
+def words_of(path: str) -> list[str]:
+    return _WORD.findall(path.lower())
+
+
 def split_words(path: str) -> frozenset[str]:
-    return _SPLIT_WORDS.intersection(_WORD.findall(path.lower()))
+    return _SPLIT_WORDS.intersection(words_of(path))
 
 
 def two_splits(paths: Iterable[str]) -> tuple[str, str] | None:

@@ -75,6 +75,8 @@ def _runs(context: Context) -> list[tuple[Reader, Sequence[Path]]]:
         runs += [(own, [part]) for own, part in parts if own.name != "lhotse"]
         if together:
             runs.append((reader_called("lhotse"), together))
+    if all(own.name == "folder" for own, _ in runs):  # So that their files are counted together.
+        return [(reader_called("folder"), paths)]
     return runs
 
 

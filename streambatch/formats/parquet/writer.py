@@ -19,7 +19,7 @@ from streambatch.arrays import AnyArray
 from streambatch.errors import ExampleError
 from streambatch.formats.arrow import arrow, strings
 from streambatch.formats.dicts import value_bytes, value_kind
-from streambatch.formats.kinds import sniff
+from streambatch.formats.kinds import usual_suffix
 from streambatch.formats.own import SHARD_VERSION
 from streambatch.formats.parquet.scan import OURS
 from streambatch.formats.writing import Keyed, Notes, SmallType, Values, column_values, json_text
@@ -77,7 +77,7 @@ class _BytesColumn:
         data = strings(values, pa.binary())
         if not self.audio:
             return data
-        paths = [f"{key}.{sniff(value[:64])}" if value else value for key, value in zip(keys, values, strict=True)]
+        paths = [f"{key}.{usual_suffix(self.name, value)}" if value else value for key, value in zip(keys, values, strict=True)]
         return pa.StructArray.from_arrays([data, strings(paths, pa.string())], ["bytes", "path"], mask=_nulls(values))
 
 

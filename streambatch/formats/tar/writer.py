@@ -11,7 +11,7 @@ import xxhash
 
 from streambatch.arrays import AnyArray
 from streambatch.errors import ExampleError
-from streambatch.formats.kinds import output_name, sniff, suffix_kind
+from streambatch.formats.kinds import output_name, suffix_kind, usual_suffix
 from streambatch.formats.member_names import escape_key
 from streambatch.formats.own import SHARD_VERSION
 from streambatch.formats.tar import headers
@@ -38,7 +38,7 @@ def _is_suffix(name: str) -> bool:
 def _suffix_of_bytes(name: str, data: bytes) -> str:
     if _is_suffix(name):
         return name
-    usual = sniff(data[:64])
+    usual = usual_suffix(name, data)
     return usual if output_name(usual) == name else f"{name}.{usual}"
 
 

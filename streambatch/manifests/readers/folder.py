@@ -1,82 +1,97 @@
-"""Audio files, or folders of them. Text comes from LibriSpeech's `.trans.txt`, or from a file with the same stem."""
+"""Audio or `.npy` files, or folders of them. Labels come from a known layout, from sidecars, or from class folders."""
 
+import itertools
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 
-from streambatch.formats.kinds import sniff, suffix_kind
-from streambatch.formats.textfiles import keyed_lines, lines
+from streambatch.formats.kinds import suffix_kind
 from streambatch.manifests.context import Context
 from streambatch.manifests.disk import Disk, Folder
 from streambatch.manifests.entry import Entry
+from streambatch.manifests.folders.clips import HEAD_BYTES, ClipFinder, arrays_in, starts_as_audio, suffix_of
+from streambatch.manifests.folders.labels import Labeller
+from streambatch.manifests.folders.shelf import Shelf
+from streambatch.manifests.folders.splits import of_one_split
+from streambatch.manifests.folders.tally import Tally
 from streambatch.manifests.links.stored import Stored
 from streambatch.manifests.paths import stem, without_suffix
 
 RANK = 90
 
-_SIDECARS = (".normalized.txt", ".txt", ".lab", ".original.txt")
-_TABLES = (".csv", ".tsv", ".jsonl")
-
 
 def detect(paths: Sequence[Path], disk: Disk) -> bool:
     path = paths[0]
-    if disk.is_folder(path) or suffix_kind(path.name) == "audio":
-        return True
-    return suffix_kind(sniff(disk.head(path, 64))) == "audio"
+    return disk.is_folder(path) or suffix_kind(path.name) == "audio" or starts_as_audio(disk.head(path, HEAD_BYTES))
 
 
-class _Labels:
-    """The texts that the files of one folder hold for its clips."""
-
-    def __init__(self, folder: Folder, disk: Disk) -> None:
-        self._disk = disk
-        self._paths = {name.lower(): os.path.join(folder.path, name) for name in folder.files}
-        self._listed: dict[str, str] = {}
-        for lowered, path in self._paths.items():
-            if lowered.endswith(".trans.txt"):
-                self._listed |= {key: text for _, key, text in keyed_lines(disk.file(path))}
-
-    def of(self, key: str) -> dict[str, str]:
-        if key in self._listed:
-            return {"text": self._listed[key], "speaker": key.partition("-")[0]}
-        for suffix in _SIDECARS:
-            if path := self._paths.get(key.lower() + suffix):
-                return {"text": " ".join(line for _, line in lines(self._disk.file(path)))}
-        return {}
+def _are_classes(shelves: Sequence[Shelf]) -> bool:
+    """The rule of Hugging Face's audio folders: several names, all at one depth."""
+    filled = [shelf for shelf in shelves if shelf.names]
+    names = {os.path.basename(shelf.path) for shelf in filled}
+    depths = {shelf.path.count("/") for shelf in filled}
+    return len(names) > 1 and len(depths) == 1 and not any(shelf.layout for shelf in filled)
 
 
-def _entry(path: str, labels: _Labels, top: Path) -> Entry:
-    key = stem(path)
-    payload = {"features": Stored(path, holds="array")} if suffix_kind(path) == "array" else {"audio": Stored(path)}
-    return Entry(key, path, {**payload, **labels.of(key)}, longer_key=without_suffix(os.path.relpath(path, top)))
+class _Reading:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._finder = ClipFinder(context.disk)
+        self._tally = Tally(context)
+        self._labeller = Labeller(context.disk, self._tally)
 
+    def _entries(self, shelf: Shelf, top: Path, *, is_class: bool = False) -> Iterator[Entry]:
+        inside = os.path.relpath(shelf.path, top)
+        for name in shelf.names:
+            path = os.path.join(shelf.path, name)
+            is_array = suffix_of(name) == ".npy"
+            field = "features" if is_array else "audio"
+            values = {field: Stored(path, holds="array" if is_array else "audio"), **self._labeller.labels(shelf, name)}
+            if is_class:
+                values["label"] = os.path.basename(shelf.path)
+            self._tally.note_clip(path, field, has_text="text" in values)
+            yield Entry(stem(path), path, values, longer_key=without_suffix(f"{inside}/{name}".removeprefix("./")))
 
-def _of_kind(folders: Sequence[Folder], kind: str) -> list[Path]:
-    return [Path(folder.path, name) for folder in folders for name in folder.files if suffix_kind(name) == kind]
+    def _shelves(self, folders: Sequence[Folder]) -> list[Shelf]:
+        clips = {folder.path: self._finder.audio_in(folder) for folder in folders}
+        if not any(clips.values()):  # Arrays count only where there is no audio.
+            clips = {folder.path: arrays_in(folder) for folder in folders}
+        return [self._labeller.shelf(path, names) for path, names in clips.items() if names]
 
+    def _of_tree(self, top: Path) -> Iterator[Entry]:
+        folders = list(self._context.disk.walk(str(top)))
+        shelves = self._shelves(folders)
+        chosen = of_one_split(top, shelves, self._context)
+        are_classes = _are_classes(chosen)
+        if are_classes:
+            self._context.report.fates["the names of the clips' folders"] = "the field 'label'"
+        for whole, shelf in zip(shelves, chosen, strict=True):
+            self._tally.note_shelf(whole, shelf)
+            yield from self._entries(shelf, top, is_class=are_classes)
+        of_other_splits = {shelf.path for shelf in chosen if not shelf.names}
+        for folder in folders:
+            self._tally.count(folder, is_of_split=folder.path not in of_other_splits, is_top=folder is folders[0])
 
-def _folder_entries(top: Path, context: Context) -> Iterator[Entry]:
-    folders = list(context.disk.walk(str(top)))
-    clips = _of_kind(folders, "audio") or _of_kind(folders, "array")  # Arrays count only where there is no audio.
-    chosen = set(map(str, context.one_split(clips)))
-    for folder in folders:
-        paths = [path for name in folder.files if (path := os.path.join(folder.path, name)) in chosen]
-        if paths:
-            labels = _Labels(folder, context.disk)
-            yield from (_entry(path, labels, top) for path in paths)
-    tables = [name for name in folders[0].files if name.lower().endswith(_TABLES)]
-    if clips and tables:
-        context.report.notice(f"{top} also holds {', '.join(tables)}. To keep its columns, give that table instead.")
+    def _of_files(self, paths: Sequence[Path]) -> Iterator[Entry]:
+        runs = itertools.groupby(paths, lambda path: path.parent)
+        folders = [Folder(str(parent), [path.name for path in own], []) for parent, own in runs]
+        for folder in folders:
+            shelf = self._labeller.shelf(folder.path, self._finder.among_named(folder))
+            self._tally.note_shelf(shelf, shelf)
+            yield from self._entries(shelf, Path(folder.path).parent)
+        for folder in folders:
+            self._tally.count(folder, is_of_split=True, is_top=False)
 
-
-def _file_entry(path: Path, disk: Disk) -> Entry:
-    sidecars = [path.stem + suffix for suffix in _SIDECARS if disk.is_file(path.with_name(path.stem + suffix))]
-    return _entry(str(path), _Labels(Folder(str(path.parent), sidecars, []), disk), path.parent.parent)
+    def entries(self, paths: Sequence[Path]) -> Iterator[Entry]:
+        with closing(self._labeller):
+            for are_folders, own in itertools.groupby(paths, self._context.disk.is_folder):
+                if are_folders:
+                    yield from itertools.chain.from_iterable(map(self._of_tree, own))
+                else:
+                    yield from self._of_files(list(own))
+        self._tally.report(lacks_ffmpeg=self._finder.lacks_ffmpeg)
 
 
 def read(paths: Sequence[Path], context: Context) -> Iterator[Entry]:
-    for path in paths:
-        if context.disk.is_folder(path):
-            yield from _folder_entries(path, context)
-        else:
-            yield _file_entry(path, context.disk)
+    return _Reading(context).entries(paths)
