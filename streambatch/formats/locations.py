@@ -19,6 +19,7 @@ from streambatch.formats.folders import (
     refuse_other_than_written,
     without_leftovers,
 )
+from streambatch.formats.ipc.saved import refuse_several_splits, saved_only, warn_of_caches
 from streambatch.formats.opening import is_shard_name
 from streambatch.formats.splits import of_split
 from streambatch.storage import bounds
@@ -129,6 +130,13 @@ def _whole_folder(folder: str, storage: Storage, split: str | None, *, one_split
     files = _in_folder(folder, storage)
     if one_split or split:
         files = one_split_of(folder, files, split)
+
+    def beside(location: str, name: str) -> File | None:
+        return find_companion(sibling(location, name), storage)
+
+    files = saved_only(files, beside)
+    if one_split and not split:
+        refuse_several_splits(folder, files, beside)
     by_record: dict[str, list[File]] = defaultdict(list)
     for file in files:
         by_record[sibling(file.location, FINISHED)].append(file)
@@ -163,6 +171,7 @@ def _matches(pattern: str, storage: Storage, split: str | None, *, one_split: bo
 
 def _named(files: list[File], split: str | None) -> list[File]:
     """Files that were named are taken as given, unless a split is asked for."""
+    warn_of_caches(files)
     if not split or not files:
         return files
     folder = files[0].location.rpartition("/")[0]
@@ -196,8 +205,8 @@ def _missing(pattern: str) -> File:
     where = "" if is_url(pattern) or os.path.isabs(pattern) else f" from {os.getcwd()}"
     why = "" if glob.has_magic(pattern) or os.path.exists(pattern) else ": it does not exist"
     raise ShardError(
-        f"No shards match {public_name(pattern)!r}{where}{why}. Give .tar or .parquet files, a folder of them, "
-        "a glob, a brace pattern, or a local manifest or corpus."
+        f"No shards match {public_name(pattern)!r}{where}{why}. Give .tar, .parquet or .arrow files, a folder of "
+        "them, a glob, a brace pattern, or a local manifest or corpus."
     )
 
 

@@ -7,6 +7,7 @@ from functools import cache
 
 from streambatch import formats
 from streambatch.errors import ShardError
+from streambatch.formats.ipc.shard import ArrowShard
 from streambatch.formats.listing import Listing
 from streambatch.formats.member_names import NameRule
 from streambatch.formats.parquet.shard import ParquetShard
@@ -29,7 +30,7 @@ def _descendants(parent: type[Shard]) -> Iterator[type[Shard]]:
 def _formats() -> dict[str, type[Shard]]:
     for module in pkgutil.iter_modules(formats.__path__):
         importlib.import_module(f"{formats.__name__}.{module.name}")
-    found: list[type[Shard]] = [TarShard, ParquetShard]
+    found: list[type[Shard]] = [TarShard, ParquetShard, ArrowShard]
     found += _descendants(Shard)  # type: ignore[type-abstract]
     return {kind.format: kind for kind in found if vars(kind).get("suffixes")}
 

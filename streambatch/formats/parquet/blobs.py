@@ -10,7 +10,7 @@ from streambatch.errors import ExampleError
 from streambatch.formats.arrow import present
 from streambatch.formats.parquet import columns
 from streambatch.formats.parquet.extents import ExtentList, held_files
-from streambatch.formats.parquet.file import ParquetFile
+from streambatch.formats.parquet.table import TableFile
 from streambatch.formats.refs import Ref, RefOrFault
 from streambatch.storage.checksums import NO_CHECKSUM, checksum_of
 from streambatch.storage.files import Blob
@@ -21,7 +21,7 @@ class _InPage(NamedTuple):
     needs_checksum: bool
 
 
-def _paged_values(parquet: ParquetFile, name: str, group: int, extents: ExtentList) -> dict[int, _InPage]:
+def _paged_values(parquet: TableFile, name: str, group: int, extents: ExtentList) -> dict[int, _InPage]:
     """The values in plain pages, by hash. One is trusted to lie there only if pyarrow decodes the very same bytes."""
     places = {}
     for page in parquet.pages(group, name, "BYTE_ARRAY"):
@@ -36,7 +36,29 @@ def _paged_values(parquet: ParquetFile, name: str, group: int, extents: ExtentLi
     return places
 
 
-def locate_bytes(parquet: ParquetFile, name: str, group: int, extents: ExtentList) -> Iterator[RefOrFault]:
+def _in_place(parquet: TableFile, name: str, group: int) -> list[Ref | None] | None:
+    """The values, if they lie in the file end to end."""
+    outline = parquet.outline(group, name)
+    if outline is None:
+        return None
+    data, edges = columns.bytes_of(outline.array)
+    start = outline.offset_of(data)
+    if start is None:
+        return None
+    file = parquet.file
+    values = Blob(file, start, len(data))
+    if file.remote:  # Measuring would take requests for each value.
+        values = Blob.of(values.view())
+    return [
+        Ref(Blob(values.source, values.offset + low, high - low), offset=start + low) if there else None
+        for there, (low, high) in zip(present(outline.array).tolist(), pairwise(edges.tolist()), strict=True)
+    ]
+
+
+def locate_bytes(parquet: TableFile, name: str, group: int, extents: ExtentList) -> Iterator[RefOrFault]:
+    if (refs := _in_place(parquet, name, group)) is not None:
+        yield from refs
+        return
     places = _paged_values(parquet, name, group, extents)
     start = extents.end
     passed = 0
@@ -59,7 +81,7 @@ def locate_bytes(parquet: ParquetFile, name: str, group: int, extents: ExtentLis
     extents.add_column(decoded, "bytes", name, group)
 
 
-def locate_files(parquet: ParquetFile, name: str, group: int, extents: ExtentList) -> Iterator[RefOrFault]:
+def locate_files(parquet: TableFile, name: str, group: int, extents: ExtentList) -> Iterator[RefOrFault]:
     """For audio structs whose rows are not all stored alike. A row with only a path gives None."""
     start = extents.end
     size = 0

@@ -99,6 +99,27 @@ def kinds(schema: pa.Schema) -> dict[str, Kind]:
     return found
 
 
+def lists_of_clips(schema: pa.Schema) -> list[str]:
+    """The columns whose rows are lists of audio structs."""
+    features = _noted(schema, b"huggingface", "info.features")
+    found = []
+    for field in schema:
+        if not is_list(field.type) or not types.is_struct(item := field.type.value_type):
+            continue
+        noted = json.dumps(features.get(field.name)) if isinstance(features, dict) else ""
+        is_visual = '"Image"' in noted or '"Video"' in noted  # How a list is noted differs between versions.
+        has_samples = _kind(item) == "lists" and item.get_field_index("sampling_rate") >= 0
+        if has_samples or (_kind(item) == "audio" and not is_visual):
+            found.append(field.name)
+    return found
+
+
+def holds_bytes(kind: pa.DataType) -> bool:
+    """Whether there are any, however deep."""
+    kind = bare(kind)
+    return _kind(kind) == "bytes" or any(holds_bytes(kind.field(at).type) for at in range(kind.num_fields))
+
+
 def members(array: pa.Array) -> dict[str, pa.Array]:
     """The members of a struct column. Each is null wherever the struct is."""
     array = plain(array)

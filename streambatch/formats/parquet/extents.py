@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from streambatch.errors import ExampleError
 from streambatch.formats.parquet import columns
-from streambatch.formats.parquet.file import READ_BYTES, ParquetFile
+from streambatch.formats.parquet.table import READ_BYTES, TableFile
 from streambatch.formats.parquet.listrows import flat_numbers
 from streambatch.formats.parquet.pages import CODECS, Page, decompress
 from streambatch.formats.parquet.structs import held_values, sample_rows
@@ -40,7 +40,7 @@ class PageExtent(Extent):
     crc: int | None = None
     level_bytes: int = 0  # What the CRC covers before `offset`.
 
-    def load(self, parquet: ParquetFile) -> Ranges:
+    def load(self, parquet: TableFile) -> Ranges:
         file = parquet.file
         if not self.codec and not file.remote:  # Rows can then go straight into the batch.
             return Shifted(file, self.offset + self.skip)
@@ -80,7 +80,7 @@ class ColumnExtent(Extent):
         numbers = sample_rows(array).numbers if self.laying == "samples" else flat_numbers(array)
         return numbers.view(np.uint8)
 
-    def load(self, parquet: ParquetFile) -> Ranges:
+    def load(self, parquet: TableFile) -> Ranges:
         pieces = []
         loaded = 0
         arrays = parquet.arrays(self.name, [self.group], min(2 * self.size, READ_BYTES), indexed=True)

@@ -1,6 +1,5 @@
 """Reads a Parquet file through pyarrow: its footer, and its columns in bounded pieces."""
 
-import contextlib
 import io
 from collections.abc import Generator, Iterator, Sequence
 from functools import cached_property
@@ -9,13 +8,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streambatch.errors import Error, ShardError
 from streambatch.formats.parquet import columns
 from streambatch.formats.parquet.footer import checked_metadata
 from streambatch.formats.parquet.pages import CODECS, Page, check_sizes, pages
-from streambatch.storage.files import Blob, BlobIO, File
+from streambatch.formats.parquet.table import READ_BYTES, TableFile
+from streambatch.storage.files import Blob, BlobIO
 
-READ_BYTES = 16 << 20
 PAGED_ROW_BYTES = 2048  # Below this, pyarrow decodes a row group faster than Python could walk its pages.
 
 _MOST_BATCH_ROWS = 65536
@@ -33,23 +31,7 @@ def _start(chunk: Any) -> int:
     return start
 
 
-class ParquetFile:
-    """Columns are named as users name them, with dots before struct members."""
-
-    def __init__(self, file: File) -> None:
-        self.file = file
-
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """Turns what a damaged file makes pyarrow raise into a ShardError."""
-        try:
-            yield
-        except Error:
-            raise
-        except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
-            self.file.check()
-            raise ShardError(f"{self.file.name} is cut or damaged: {error}. Fetch or write the shard again.") from error
-
+class ParquetFile(TableFile):
     def _open(self, metadata: Any = None) -> pq.ParquetFile:
         source: Any = io.BufferedReader(BlobIO(self.file.blob())) if self.file.remote else self.file.location
         return pq.ParquetFile(
@@ -66,12 +48,12 @@ class ParquetFile:
             return _Footer(opened.metadata, opened.schema_arrow)
 
     @property
-    def schema(self) -> pa.Schema:
+    def stored_schema(self) -> pa.Schema:
         return self._footer.schema
 
     @cached_property
     def groups(self) -> dict[int, int]:
-        """The rows of each row group that has any. The footer's own total is not used: some writers leave it 0."""
+        """The footer's own total is not used: some writers leave it 0."""
         metadata = self._footer.metadata
         found = {}
         with self.reading():
@@ -91,10 +73,8 @@ class ParquetFile:
         chunks = enumerate(map(about.column, range(about.num_columns)))
         return {at: chunk for at, chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)}
 
-    def size(self, group: int, names: Sequence[str] | None) -> int:
-        """About the decompressed bytes of some columns of a row group, or of all."""
-        with self.reading():
-            return sum(chunk.total_uncompressed_size for chunk in self._chunks(group, names).values())
+    def stored_size(self, group: int, names: Sequence[str] | None) -> int:
+        return sum(chunk.total_uncompressed_size for chunk in self._chunks(group, names).values())
 
     def _check_pages(self, group: int, names: Sequence[str] | None) -> None:
         if self.file.remote:  # It would take a request for each page.
@@ -106,19 +86,13 @@ class ParquetFile:
             rest = Blob(self.file, start, self.file.size - start)
             check_sizes(rest, chunk.num_values, chunk.total_uncompressed_size)
 
-    def batches(
-        self,
-        names: Sequence[str] | None,
-        groups: Sequence[int] | None = None,
-        size: int = READ_BYTES,
-        *,
-        indexed: bool = False,
+    def stored_batches(
+        self, names: Sequence[str] | None, groups: Sequence[int], size: int, *, indexed: bool
     ) -> Generator[pa.RecordBatch]:
-        """Some columns, about `size` bytes at a time. The page headers of `indexed` ones have been checked before."""
-        with self.reading(), self._open(self._footer.metadata) as opened:
-            for group in self.groups if groups is None else groups:
+        with self._open(self._footer.metadata) as opened:
+            for group in groups:
                 count = self._footer.metadata.row_group(group).num_rows
-                rows = size * count // max(self.size(group, names), 1)
+                rows = size * count // max(self.stored_size(group, names), 1)
                 rows = min(max(rows, 1), _MOST_BATCH_ROWS)
                 if not indexed:
                     self._check_pages(group, names)
@@ -131,27 +105,19 @@ class ParquetFile:
                 if read < count:
                     raise ValueError(f"row group {group} gives {read} of its {count} rows")
 
-    def arrays(
-        self, name: str, groups: Sequence[int] | None = None, size: int = READ_BYTES, *, indexed: bool = False
-    ) -> Generator[pa.Array]:
-        with contextlib.closing(self.batches([name], groups, size, indexed=indexed)) as batches:
-            for batch in batches:
-                yield columns.select(batch, name)
+    def list_shapes(self, name: str) -> Iterator[pa.Array]:
+        """Its smallest member tells as much as all of it."""
+        for group in self.groups:
+            smallest = min(self._chunks(group, [name]).values(), key=lambda chunk: chunk.total_uncompressed_size)
+            for batch in self.stored_batches([smallest.path_in_schema], [group], READ_BYTES, indexed=False):
+                yield batch.column(name)
 
     def first_rows(self, name: str, count: int) -> pa.Array:
-        """Up to `count` rows from the start of a column. The file must have rows."""
         with self.reading(), self._open(self._footer.metadata) as opened:
             self._check_pages(min(self.groups), [name])
             for batch in opened.iter_batches(count, [min(self.groups)], [name], use_threads=False):
                 return columns.select(batch, name)
             raise ValueError("its first row group gives no rows")
-
-    def whole(self, name: str) -> pa.Array:
-        with self.reading():
-            arrays = [columns.plain(array) for array in self.arrays(name)]
-            whole = pa.concat_arrays(arrays) if arrays else pa.nulls(0)
-            whole.validate(full=True)
-        return whole
 
     def _leaf(self, group: int, name: str) -> tuple[Any, Any] | None:
         """The chunk of a column that has just one, and its place in the schema."""
@@ -162,7 +128,6 @@ class ParquetFile:
         return chunk, self._footer.metadata.schema.column(at)
 
     def may_have_nulls(self, group: int, name: str) -> bool:
-        """False if the footer's statistics rule them out."""
         leaf = self._leaf(group, name)
         if leaf is None:
             return True
@@ -171,7 +136,6 @@ class ParquetFile:
         return statistics is None or not statistics.has_null_count or statistics.null_count > 0
 
     def pages(self, group: int, name: str, physical: str) -> list[Page]:
-        """The pages of a column in a row group, if it has this Parquet type, and reading them directly pays."""
         leaf = self._leaf(group, name)
         if leaf is None:
             return []
@@ -187,36 +151,3 @@ class ParquetFile:
         if any(page.raw > chunk.total_uncompressed_size for page in found):  # It would be allocated on trust.
             return []
         return found
-
-
-class HeldRows(ParquetFile):
-    """Some rows of a file, which are in memory already. Each record batch counts as a row group."""
-
-    def __init__(self, file: File, held: Sequence[pa.RecordBatch]) -> None:
-        super().__init__(file)
-        self._held = held
-
-    @property
-    def schema(self) -> pa.Schema:
-        return self._held[0].schema
-
-    @cached_property
-    def groups(self) -> dict[int, int]:
-        return dict(enumerate(map(len, self._held)))
-
-    def batches(
-        self,
-        names: Sequence[str] | None,
-        groups: Sequence[int] | None = None,
-        size: int = READ_BYTES,
-        *,
-        indexed: bool = False,
-    ) -> Generator[pa.RecordBatch]:
-        for group in self.groups if groups is None else groups:
-            yield self._held[group]
-
-    def may_have_nulls(self, group: int, name: str) -> bool:
-        return True
-
-    def pages(self, group: int, name: str, physical: str) -> list[Page]:
-        return []

@@ -5,16 +5,17 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from streambatch.arrays import Floats, Ints
 from streambatch.errors import ExampleError
 from streambatch.formats.parquet.extents import ExtentList, Laying
-from streambatch.formats.parquet.file import ParquetFile
+from streambatch.formats.parquet.table import TableFile
 from streambatch.formats.parquet.listrows import Rows, list_rows
 from streambatch.formats.parquet.pages import Page
 from streambatch.formats.parquet.structs import sample_rows
 from streambatch.formats.refs import RAW, Form, Refs, checksum_column
-from streambatch.formats.waves import as_rate
+from streambatch.formats.waves import as_rate, has_scale
 from streambatch.storage.checksums import checksum_of
 
 # The Parquet types whose stored bytes are the very bytes of these numbers.
@@ -59,7 +60,7 @@ def _checksums(rows: Rows) -> list[int]:
 class _Locator:
     """Collects the rows of a column, one row group after another."""
 
-    def __init__(self, parquet: ParquetFile, name: str, extents: ExtentList, *, samples: bool) -> None:
+    def __init__(self, parquet: TableFile, name: str, extents: ExtentList, *, samples: bool) -> None:
         self._parquet = parquet
         self._name = name
         self._extents = extents
@@ -85,6 +86,30 @@ class _Locator:
             return []
         return direct
 
+    def _rows(self, array: pa.Array) -> Rows:
+        return sample_rows(array) if self._samples else list_rows(array)
+
+    def _take(self, rows: Rows, start: int) -> None:
+        """Notes rows whose numbers lie from `start` on."""
+        self.errors |= {self._count + row: why for row, why in rows.errors.items()}
+        self.offsets.append(start + rows.edges[:-1] * rows.numbers.itemsize)
+        self.shapes.append(rows.shapes)
+        self._count += len(rows.lengths)
+
+    def add_in_place(self, group: int) -> bool:
+        """False if the numbers do not lie in the file as they are needed."""
+        outline = self._parquet.outline(group, self._name)
+        if outline is None:
+            return False
+        rows = self._rows(outline.array)
+        start = outline.offset_of(rows.numbers)
+        needs_values = self._samples and not has_scale(rows.numbers.dtype)
+        if start is None or rows.rearranged or needs_values:
+            return False
+        self.dtype = rows.numbers.dtype
+        self._take(rows, start)
+        return True
+
     def add(self, group: int) -> None:
         start = self._extents.end
         size = 0
@@ -93,7 +118,7 @@ class _Locator:
         pages = None
         checksums: list[_RowSum] = []
         for array in self._parquet.arrays(self._name, [group]):
-            rows = sample_rows(array) if self._samples else list_rows(array)
+            rows = self._rows(array)
             self.dtype = rows.numbers.dtype
             if pages is None:
                 pages = self._parquet.pages(group, self._name, _PHYSICAL.get(self.dtype.str, ""))
@@ -105,10 +130,7 @@ class _Locator:
             if gaps := rows.end_of_gaps:
                 end_of_gaps = size + gaps * self.dtype.itemsize
             rearranged |= rows.rearranged
-            self.errors |= {self._count + row: why for row, why in rows.errors.items()}
-            self.offsets.append(start + edges[:-1])
-            self.shapes.append(rows.shapes)
-            self._count += len(array)
+            self._take(rows, start + size)
             size += rows.numbers.nbytes
 
         direct = [] if self.errors or rearranged else self._direct(pages or [], size, end_of_gaps)
@@ -144,14 +166,15 @@ def _forms(dtype: np.dtype[Any], rate: Floats, frame_shape: list[Ints]) -> tuple
     return forms, numbers.ravel()
 
 
-def locate_lists(parquet: ParquetFile, name: str, rates: list[Any] | float, *, samples: bool) -> Refs:
+def locate_lists(parquet: TableFile, name: str, rates: list[Any] | float, *, samples: bool) -> Refs:
     """`rates` holds each row's sampling rate, or is one for all. With `samples`, the rows must be audio."""
     if not parquet.groups:
         return Refs.unplaced([], np.zeros(0, np.int64))
     extents = ExtentList(parquet.file.size)
     found = _Locator(parquet, name, extents, samples=samples)
     for group in parquet.groups:
-        found.add(group)
+        if not found.add_in_place(group):
+            found.add(group)
     length, *frame_shape = np.concatenate(found.shapes, axis=1)
     rate = _row_rates(rates, length, found.errors) if isinstance(rates, list) else np.full(len(length), float(rates))
     forms, form = _forms(found.dtype, rate, frame_shape)

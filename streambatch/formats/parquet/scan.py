@@ -11,7 +11,8 @@ from streambatch.formats.listing import Listing
 from streambatch.formats.names import PARQUET_KEYS
 from streambatch.formats.own import own_record
 from streambatch.formats.parquet import columns
-from streambatch.formats.parquet.file import PAGED_ROW_BYTES, ParquetFile
+from streambatch.formats.parquet.file import PAGED_ROW_BYTES
+from streambatch.formats.parquet.table import TableFile
 from streambatch.formats.parquet.listrows import list_rows
 
 OURS = b"streambatch"  # Names our record in the schema's metadata.
@@ -19,7 +20,7 @@ OURS = b"streambatch"  # Names our record in the schema's metadata.
 _JUDGED_ROWS = 64  # The start of a column of lists that decides whether it is metadata.
 
 
-def _is_ragged(parquet: ParquetFile, name: str) -> bool:
+def _is_ragged(parquet: TableFile, name: str) -> bool:
     """Whether a column of short lists starts with rows that are no arrays, which makes it metadata."""
     if not parquet.groups:
         return False
@@ -28,7 +29,7 @@ def _is_ragged(parquet: ParquetFile, name: str) -> bool:
     return is_short and bool(list_rows(parquet.first_rows(name, _JUDGED_ROWS)).errors)
 
 
-def falls_back(parquet: ParquetFile, group: int, first: str, second: str) -> bool:
+def falls_back(parquet: TableFile, group: int, first: str, second: str) -> bool:
     """Whether some row lacks the column `first` and has `second`."""
     if not parquet.may_have_nulls(group, first):
         return False
@@ -40,14 +41,14 @@ def falls_back(parquet: ParquetFile, group: int, first: str, second: str) -> boo
     return False
 
 
-def _names_files(parquet: ParquetFile, name: str, kinds: Mapping[str, Kind]) -> bool:
+def _names_files(parquet: TableFile, name: str, kinds: Mapping[str, Kind]) -> bool:
     """Whether some row of a struct of samples has only a path. The column is then read as files."""
     if kinds.get(f"{name}.path") != "text" or f"{name}.sampling_rate" not in kinds:
         return False
     return any(falls_back(parquet, group, f"{name}.array", f"{name}.path") for group in parquet.groups)
 
 
-def _kinds(parquet: ParquetFile) -> dict[str, Kind]:
+def _kinds(parquet: TableFile) -> dict[str, Kind]:
     """The kinds that the schema gives, but for lists whose rows say otherwise."""
     kinds = columns.kinds(parquet.schema)
     for name in [name for name, kind in kinds.items() if kind == "lists"]:
@@ -64,17 +65,18 @@ def _key_column(kinds: Mapping[str, Kind]) -> str | None:
     return next((texts[column] for column in PARQUET_KEYS if column in texts), None)
 
 
-def _file_names(parquet: ParquetFile, kinds: Mapping[str, Kind]) -> list[str | None] | None:
+def _file_names(parquet: TableFile, kinds: Mapping[str, Kind]) -> list[str | None] | None:
     """The audio files' names without folder or suffix, if those can serve as keys."""
     for name, kind in kinds.items():
-        if kind == "audio" and f"{name}.bytes" in kinds and kinds.get(f"{name}.path") == "text":
+        is_own = kind == "audio" and name not in parquet.items
+        if is_own and f"{name}.bytes" in kinds and kinds.get(f"{name}.path") == "text":
             paths = parquet.whole(f"{name}.path").to_pylist()
             stems = [path and posixpath.splitext(posixpath.basename(path))[0] for path in paths]
             return stems if len(set(stems)) == len(stems) else None
     return None
 
 
-def _keys(parquet: ParquetFile, column: str | None, kinds: Mapping[str, Kind]) -> pa.Array:
+def _keys(parquet: TableFile, column: str | None, kinds: Mapping[str, Kind]) -> pa.Array:
     if column:
         return parquet.whole(column).cast(pa.large_string())
     if names := _file_names(parquet, kinds):
@@ -82,7 +84,7 @@ def _keys(parquet: ParquetFile, column: str | None, kinds: Mapping[str, Kind]) -
     return pa.nulls(sum(parquet.groups.values()), pa.large_string())
 
 
-def list_parquet(parquet: ParquetFile) -> Listing:
+def list_table(parquet: TableFile, format: str) -> Listing:
     with parquet.reading():
         kinds = _kinds(parquet)
         key_column = _key_column(kinds)
@@ -93,7 +95,7 @@ def list_parquet(parquet: ParquetFile) -> Listing:
     parquet.file.check()
     record = own_record((parquet.schema.metadata or {}).get(OURS), parquet.file.name)
     return Listing(
-        format="parquet",
+        format=format,
         keys=keys,
         kinds=stored,
         nested={name: kind for name, kind in kinds.items() if name not in stored},

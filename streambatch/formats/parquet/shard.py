@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +17,10 @@ from streambatch.formats.member_names import NameRule
 from streambatch.formats.parquet import columns
 from streambatch.formats.parquet.blobs import locate_bytes, locate_files
 from streambatch.formats.parquet.extents import ColumnExtent, ExtentList, PageExtent
-from streambatch.formats.parquet.file import HeldRows, ParquetFile
+from streambatch.formats.parquet.file import ParquetFile
+from streambatch.formats.parquet.table import HeldRows, TableFile
 from streambatch.formats.parquet.lists import locate_lists
-from streambatch.formats.parquet.scan import falls_back, list_parquet
+from streambatch.formats.parquet.scan import falls_back, list_table
 from streambatch.formats.refs import Linked, Measurer, Ref, RefOrFault, Refs
 from streambatch.formats.shard import Origin, Record, Shard
 from streambatch.formats.small import follow, parse_json
@@ -47,11 +48,12 @@ def _compact(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
 
 class ParquetShard(Shard):
     format = "parquet"
-    suffixes = (".parquet", ".parq", ".pq")
+    suffixes: ClassVar[tuple[str, ...]] = (".parquet", ".parq", ".pq")
+    reader: ClassVar[type[TableFile]] = ParquetFile
 
-    def __init__(self, file: File, listing: Listing, storage: Storage, parquet: ParquetFile | None = None) -> None:
+    def __init__(self, file: File, listing: Listing, storage: Storage, parquet: TableFile | None = None) -> None:
         super().__init__(file, listing, storage)
-        self.parquet = parquet or ParquetFile(file)
+        self.parquet = parquet or self.reader(file)
 
     @classmethod
     def recognises(cls, head: bytes) -> bool:
@@ -59,8 +61,8 @@ class ParquetShard(Shard):
 
     @classmethod
     def scan(cls, file: File, storage: Storage, rule: NameRule | None = None) -> Self:
-        parquet = ParquetFile(file)
-        return cls(file, list_parquet(parquet), storage, parquet)
+        parquet = cls.reader(file)
+        return cls(file, list_table(parquet, cls.format), storage, parquet)
 
     @classmethod
     def records(cls, file: File, storage: Storage, rule: NameRule | None) -> Iterator[Record]:
@@ -78,7 +80,7 @@ class ParquetShard(Shard):
 
     @classmethod
     def count(cls, file: File) -> int:
-        return sum(ParquetFile(file).groups.values())
+        return sum(cls.reader(file).groups.values())
 
     def held(self, batches: Sequence[pa.RecordBatch], keys: pa.Array) -> "ParquetShard":
         """Some of its rows, which are in memory, as a shard."""

@@ -1,0 +1,1 @@
+"""Arrow's own file format, in which Hugging Face `datasets` saves to disk."""
