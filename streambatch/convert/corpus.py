@@ -20,7 +20,7 @@ from streambatch.formats.dicts import value_bytes
 from streambatch.formats.writing import Keyed, Notes
 from streambatch.manifests.context import Context
 from streambatch.manifests.entry import Entry
-from streambatch.manifests.links.base import Link
+from streambatch.manifests.links.base import Payload
 from streambatch.manifests.links.cuts import forget_recordings
 from streambatch.manifests.options import Intake
 from streambatch.manifests.reading import Listed, find_entries
@@ -51,7 +51,7 @@ class _Making:
         return [(key, self.keeping.narrowed(values)) for key, values in kept]
 
     def is_estimated_well(self, entry: Entry) -> bool:
-        links = [value for value in entry.values.values() if isinstance(value, Link)]
+        links = [value for value in entry.values.values() if isinstance(value, Payload)]
         is_rough = any(link.is_size_rough or link.cluster() for link in links)
         return self.recoding == _UNCHANGED and not self.keeping.dtypes and not is_rough
 

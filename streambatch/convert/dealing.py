@@ -9,7 +9,7 @@ from streambatch.convert.writer import Placed
 from streambatch.errors import ExampleError
 from streambatch.formats.dicts import value_bytes
 from streambatch.manifests.entry import Entry
-from streambatch.manifests.links.base import Link
+from streambatch.manifests.links.base import Payload
 from streambatch.manifests.spool import Sized, Standing
 
 _HEADER_BYTES = 768  # A tar header and half a block of padding.
@@ -40,7 +40,7 @@ class Dealer:
         size = _HEADER_BYTES  # The small values share one member.
         cluster = None
         for value in entry.values.values():
-            if not isinstance(value, Link):
+            if not isinstance(value, Payload):
                 size += value_bytes(value) - _OBJECT_BYTES
                 continue
             try:

@@ -1,12 +1,13 @@
-"""Tar and Parquet shards: to change their format or size, or to shuffle them."""
+"""Tar, Parquet and Arrow shards: to change their format or size, or to shuffle them."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from streambatch.arrays import AnyArray
 from streambatch.corpus.index import ShardIndex, find_refs
@@ -22,6 +23,7 @@ from streambatch.formats.kinds import SMALL_KINDS, output_name
 from streambatch.formats.listing import Column, Listing
 from streambatch.formats.member_names import NameRule
 from streambatch.formats.members import MemberShard
+from streambatch.formats.parquet.columns import holds_bytes, type_of
 from streambatch.formats.parquet.shard import ParquetShard
 from streambatch.formats.refs import Ref
 from streambatch.formats.shard import Shard
@@ -29,7 +31,7 @@ from streambatch.formats.waves import Wave
 from streambatch.formats.writing import column_values
 from streambatch.manifests.context import Context
 from streambatch.manifests.entry import Entry
-from streambatch.manifests.links.base import Broken, Link, LinkKind
+from streambatch.manifests.links.base import Broken, LinkKind, Payload
 from streambatch.storage.files import LocalFile
 from streambatch.storage.inflate import UnpackedFile
 from streambatch.storage.settings import Storage
@@ -70,24 +72,11 @@ def _row_group(path: str, version: str, root: str | None, group: int) -> dict[st
     return {name: _column(held, name) for name, kind in held.listing.kinds.items() if kind not in SMALL_KINDS}
 
 
-@dataclass(frozen=True)
-class _InShard(Link):
-    """Only a conversion makes such a link, and loads it whole. It passes on any payload, whatever its kind."""
-
-    def open(self) -> Ref:
-        raise NotImplementedError
-
-    @property
-    def files(self) -> Sequence[str]:
-        return ()
-
-    @property
-    def kind(self) -> LinkKind:
-        return "array"
+_ANY_KIND: LinkKind = "array"  # Whatever a shard holds is passed on, and one may hold as samples what another has encoded.
 
 
 @dataclass(frozen=True)
-class _Cell(_InShard):
+class _Cell(Payload):
     """A row group is decoded as a whole, so its rows stay together."""
 
     path: str
@@ -97,6 +86,10 @@ class _Cell(_InShard):
     row: int
     name: str
     size: int
+
+    @property
+    def kind(self) -> LinkKind:
+        return _ANY_KIND
 
     def load(self) -> Any:
         value = guarded(_row_group, self.path, self.version, self.root, self.group)[self.name][self.row]
@@ -112,12 +105,16 @@ class _Cell(_InShard):
 
 
 @dataclass(frozen=True, repr=False)
-class _Member(_InShard):
+class _Member(Payload):
     ref: Ref
 
     def __repr__(self) -> str:
         """It goes into the job's fingerprint, so it holds no address."""
         return f"{self.ref.data.source.name}:{self.ref.offset}:{self.ref.data.size}:{self.ref.checksum}"
+
+    @property
+    def kind(self) -> LinkKind:
+        return _ANY_KIND
 
     def load(self) -> bytes | AnyArray:
         return array_or_bytes(self.ref.opened(verified=True).contents())
@@ -131,7 +128,7 @@ class _Member(_InShard):
         return file.name if isinstance(file, UnpackedFile) else None
 
 
-def _cells(shard: ParquetShard, name: str, root: str | None) -> Iterator[Link]:
+def _cells(shard: ParquetShard, name: str, root: str | None) -> Iterator[Payload]:
     for group, count in shard.parquet.groups.items():
         size = shard.parquet.size(group, [name]) // count
         for row in range(count):
@@ -146,6 +143,9 @@ def _payload(shard: Shard, column: Column, root: str | None) -> list[Any]:
 
 
 def _small_values(shard: Shard, column: Column) -> list[Any]:
+    if isinstance(shard, ParquetShard) and holds_bytes(type_of(shard.parquet.schema, column.names[0])):
+        why = f"{column.names[0]!r} holds bytes inside lists or structs. Give them a column each, or use --only."
+        return [ExampleError(why)] * len(shard.listing)
     values = shard.small_values(column)
     return list(values.to_pylist() if isinstance(values, pa.Array) else values)
 
@@ -156,31 +156,62 @@ def _textual(shard: Shard) -> set[str]:
     return {name for name in numeric if str in map(type, _small_values(shard, Column((name,), "number")))}
 
 
-def _columns(shard: Shard, textual: set[str], root: str | None) -> dict[str, list[Any]]:
+def _is_foreign_table(listing: Listing) -> bool:
+    """Its keys are only our reading of its columns. In the hub's TIMIT, `id` names the sentence."""
+    return listing.is_table and not listing.ours
+
+
+class _Survey(NamedTuple):
+    """What must be known of all shards before the first entry."""
+
+    textual: set[str]
+    ids_repeat: bool  # In the foreign tables.
+
+    @staticmethod
+    def of(shards: StoredShards) -> "_Survey":
+        textual: set[str] = set()
+        hashes = [np.zeros(0, np.uint64)]
+        for number in range(len(shards.files)):
+            shard = shards.index(number, [], verify=True).shard
+            textual |= _textual(shard)
+            if _is_foreign_table(shard.listing):
+                keys = (key.encode() for key in shard.listing.keys.drop_null().to_pylist())
+                hashes.append(np.fromiter(map(xxhash.xxh3_64_intdigest, keys), np.uint64))
+        ordered = np.sort(np.concatenate(hashes))
+        return _Survey(textual, bool((ordered[1:] == ordered[:-1]).any()))
+
+
+def _columns(shard: Shard, survey: _Survey, root: str | None) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {}
+    keeps_ids = survey.ids_repeat and _is_foreign_table(shard.listing)
     for name, kind in shard.listing.kinds.items():
-        if name == shard.listing.key_column:
+        if name == shard.listing.key_column and not keeps_ids:
             continue
         column = Column((name,), kind)
         columns[name] = _small_values(shard, column) if kind in SMALL_KINDS else _payload(shard, column, root)
-        if name in textual:
+        if name in survey.textual:
             columns[name] = [str(value) if type(value) is int else value for value in columns[name]]
     return columns
 
 
 def entries_of(shards: StoredShards, context: Context) -> Iterator[Entry]:
-    numbers = range(len(shards.files))
-    textual = {name for number in numbers for name in _textual(shards.index(number, [], verify=True).shard)}
+    survey = _Survey.of(shards)
     count = 0
-    for number in numbers:
+    for number in range(len(shards.files)):
         shard = shards.index(number, []).shard
         listing = shard.listing
         context.rates |= {output_name(name): rate for name, rate in listing.rates.items()}
-        columns = _columns(shard, textual, context.intake.root)
-        for row, key in enumerate(listing.keys.to_pylist()):
+        columns = _columns(shard, survey, context.intake.root)
+        if listing.key_column in columns:
+            context.report.notice(f"The column {listing.key_column!r} repeats, so it is kept as a field too.")
+        for row, stored_key in enumerate(listing.keys.to_pylist()):
             values = {name: column[row] for name, column in columns.items() if column[row] is not None}
-            values |= {name: Broken(str(value)) for name, value in values.items() if isinstance(value, ExampleError)}
+            for name, value in values.items():
+                if isinstance(value, ExampleError):
+                    values[name] = Broken(str(value), _ANY_KIND)
             if not listing.is_table:
                 values = column_values(values)
-            yield Entry(str(count) if key is None else key, f"{shard.file.name}: row {row}", values)
+            key = str(count) if stored_key is None else stored_key
+            longer_key = key if _is_foreign_table(listing) else None
+            yield Entry(key, f"{shard.file.name}: row {row}", values, longer_key)
             count += 1

@@ -13,7 +13,7 @@ from streambatch.formats.waves import CODECS, Codec, Wave, encode_wave
 from streambatch.formats.writing import Keyed, Values
 from streambatch.manifests.entry import Entry
 from streambatch.manifests.labels import labels_of
-from streambatch.manifests.links.base import Link
+from streambatch.manifests.links.base import Link, Payload
 from streambatch.manifests.links.cuts import audio_ref, decode, samples_at
 from streambatch.storage.files import Blob
 
@@ -60,7 +60,7 @@ def _piece_values(values: Values, segments: list[Segment], start: float, end: fl
 
 
 def _loaded(value: Any) -> Any:
-    loaded = value.load() if isinstance(value, Link) else value
+    loaded = value.load() if isinstance(value, Payload) else value
     return encode_wave(loaded) if isinstance(loaded, Wave) else loaded
 
 

@@ -123,11 +123,14 @@ class Found:
     def _has_shards_below(self, folder: Path) -> bool:
         from streambatch.corpus.editions import Editions  # Plain shards need not wait for the readers.
         from streambatch.manifests.context import Context
+        from streambatch.manifests.layouts import AISHELL_TRANSCRIPTS
         from streambatch.manifests.readers import detected
 
         # An edition spares the search, which would take long in a tree of a million clips.
         self._edition = Editions(self._all_paths(), self.intake, self._storage).current()
         if self._edition or detected([folder], Context([folder], self.intake), described_only=True):
+            return False
+        if (folder / AISHELL_TRANSCRIPTS).is_file():  # Its clips are unpacked from archives that stay beside them.
             return False
         return holds_shards(str(folder), unless_beside=_DESCRIBING)
 

@@ -12,7 +12,7 @@ from streambatch.errors import OptionError, ShardError, choices
 from streambatch.formats.kinds import output_name, suffix_kind
 from streambatch.formats.writing import Notes
 from streambatch.manifests.entry import Entry
-from streambatch.manifests.links.base import Broken, Link, LinkKind
+from streambatch.manifests.links.base import Broken, LinkKind, Payload
 
 _TAKEN = ("key", "json")  # By the writers.
 
@@ -44,7 +44,7 @@ class _Column:
     def learn(self, value: Any, where: str) -> None:
         if isinstance(value, Broken):
             self.meant = value.kind
-        elif isinstance(value, Link):
+        elif isinstance(value, Payload):
             self.kinds.setdefault(value.kind, where)
         elif isinstance(value, np.ndarray | bytes):  # From a shard that is converted, and so of a settled type.
             self.kinds.setdefault("array", where)

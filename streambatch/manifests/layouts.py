@@ -11,6 +11,8 @@ from streambatch.fields.supervisions import Segment
 from streambatch.formats.textfiles import lines
 from streambatch.storage.files import File
 
+AISHELL_TRANSCRIPTS = "transcript/aishell_transcript_v0.8.txt"
+
 _TIMIT_RATE = 16_000
 _TIMIT_SPAN = re.compile(r"(\d+)\s+(\d+)\s+(.*)")
 
@@ -105,7 +107,7 @@ LAYOUTS = (
     Layout(
         "AISHELL-1",
         r"(?P<speaker>S\d+)/[^/]+",
-        (Transcripts("../../../transcript/aishell_transcript_v0.8.txt", {"text": str}),),
+        (Transcripts(f"../../../{AISHELL_TRANSCRIPTS}", {"text": str}),),
         needs_labels=True,
     ),
     Layout(

@@ -21,7 +21,33 @@ FIELD_OF_KIND: dict[LinkKind, str] = {"audio": "audio", "array": "features"}  # 
 
 
 @dataclass(frozen=True)
-class Link(ABC):
+class Payload(ABC):
+    """What a conversion needs of a value that it loads only when it writes it."""
+
+    @property
+    @abstractmethod
+    def kind(self) -> LinkKind: ...
+
+    @abstractmethod
+    def load(self) -> bytes | AnyArray | Wave | None:
+        """None if the example turns out to have no such value. Raises ExampleError if it is bad."""
+
+    @abstractmethod
+    def written_bytes(self) -> int:
+        """About what the value takes in a shard. Raises ExampleError if it is plainly bad."""
+
+    @property
+    def is_size_rough(self) -> bool:
+        """Whether `written_bytes` may be so far off that some values should be loaded to correct it."""
+        return False
+
+    def cluster(self) -> str | None:
+        """Equal for values that are cheap only together. A shuffled conversion keeps them in one shard."""
+        return None
+
+
+@dataclass(frozen=True)
+class Link(Payload):
     """Says how to get a value that lies outside its manifest. Making one touches no file."""
 
     @abstractmethod
@@ -42,17 +68,7 @@ class Link(ABC):
         return self
 
     def written_bytes(self) -> int:
-        """About what the value takes in a shard. Raises ExampleError if it is plainly bad."""
         return int(self.open().data.size)
-
-    @property
-    def is_size_rough(self) -> bool:
-        """Whether `written_bytes` may be so far off that some values should be loaded to correct it."""
-        return False
-
-    def cluster(self) -> str | None:
-        """Equal for values that are cheap only together. A shuffled conversion keeps them in one shard."""
-        return None
 
     def load(self) -> bytes | AnyArray | Wave:
         ref = self.open()
