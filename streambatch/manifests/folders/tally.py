@@ -120,4 +120,4 @@ class Tally:
 
 
 def _counted(counts: Counter[str]) -> str:
-    return "; ".join(f"{count:,} {fate}" for fate, count in counts.most_common())
+    return "; ".join(f"{count:,} {fate}" for fate, count in sorted(counts.items(), reverse=True))
