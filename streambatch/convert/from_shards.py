@@ -72,7 +72,9 @@ def _row_group(path: str, version: str, root: str | None, group: int) -> dict[st
     return {name: _column(held, name) for name, kind in held.listing.kinds.items() if kind not in SMALL_KINDS}
 
 
-_ANY_KIND: LinkKind = "array"  # Whatever a shard holds is passed on, and one may hold as samples what another has encoded.
+_ANY_KIND: LinkKind = (
+    "array"  # Whatever a shard holds is passed on, and one may hold as samples what another has encoded.
+)
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,13 @@ LAYOUTS = (
         (Sidecar("../../txt/{speaker}/{_prompt}.txt", "text"),),
     ),
     Layout("TIMIT", r"(?P<dialect>dr[1-8])/(?P<speaker>[^/]+)/[^/]+", _TIMIT_LABELS, has_copies=True),
-    Layout("TIMIT", r"(?:[^/]*_)??(?:(?P<speaker>[fm][a-z]{3}\d)[/_-])?s[aix]\d+", _TIMIT_LABELS, needs_labels=True, has_copies=True),
+    Layout(
+        "TIMIT",
+        r"(?:[^/]*_)??(?:(?P<speaker>[fm][a-z]{3}\d)[/_-])?s[aix]\d+",
+        _TIMIT_LABELS,
+        needs_labels=True,
+        has_copies=True,
+    ),
     Layout(
         "AISHELL-1",
         r"(?P<speaker>S\d+)/[^/]+",

@@ -109,7 +109,9 @@ def test_columns_mean_what_they_do_in_parquet(tmp_path, options):
 
 
 def test_views_and_dictionaries_that_change(tmp_path):
-    schema = pa.schema({"text": pa.string_view(), "speaker": pa.dictionary(pa.int32(), pa.string()), "x": pa.list_(pa.int8())})
+    schema = pa.schema(
+        {"text": pa.string_view(), "speaker": pa.dictionary(pa.int32(), pa.string()), "x": pa.list_(pa.int8())}
+    )
     texts = ["a text that is too long to lie inline", "b"]
     with pa.ipc.new_stream(tmp_path / "a.arrow", schema) as out:
         for number, text in enumerate(texts):

@@ -71,7 +71,7 @@ CORPORA = {
             "dev-clean/84/12/84_12_000007_000001.normalized.txt": "Mister Li.",
             "dev-clean/84/12/84_12_000007_000001.original.txt": "Mr. Li.",
             "dev-clean/84/12/84_12_000008_000000.wav": None,
-            "dev-clean/84/12/84_12.trans.tsv": "84_12_000007_000001\tMr. Li.\tMister Li.\n84_12_000008_000000\t2\ttwo\n",
+            "dev-clean/84/12/84_12.trans.tsv": "84_12_000007_000001\tOld.\tOld.\n84_12_000008_000000\t2\ttwo\n",
         },
         "dev-clean",
         "dev-clean/84/12",
@@ -173,7 +173,10 @@ def test_timit_has_text_words_and_phones_and_each_clip_once(tmp_path, spelt):
         "text": "2 kettles.",
         "speaker": spelt("mbbb0"),
         "dialect": spelt("dr1"),
-        "words": [{"start": 0.25, "duration": 0.5, "text": "two"}, {"start": 0.75, "duration": 0.25, "text": "kettles"}],
+        "words": [
+            {"start": 0.25, "duration": 0.5, "text": "two"},
+            {"start": 0.75, "duration": 0.25, "text": "kettles"},
+        ],
         "phones": [{"start": 0, "duration": 0.25, "text": "h#"}],
     }
     assert report(tmp_path).fates["*.wav"] == "2 read as 'audio'; 2 left out"
@@ -202,7 +205,10 @@ def test_several_splits_need_one_chosen(tmp_path, names):
 
 
 def test_stray_words_are_no_splits(tmp_path):
-    assert list(both(tree(tmp_path, {"mic_test.wav": None, "train_whistle.wav": None}))) == ["mic_test", "train_whistle"]
+    assert list(both(tree(tmp_path, {"mic_test.wav": None, "train_whistle.wav": None}))) == [
+        "mic_test",
+        "train_whistle",
+    ]
 
 
 def test_folders_at_several_depths_are_no_classes(tmp_path):

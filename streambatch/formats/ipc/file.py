@@ -117,9 +117,11 @@ class ArrowFile(TableFile):
                 wanted[-1] = False
         if len(wanted) != len(buffers):
             raise ValueError(f"the record batch at byte {message.offset:,} does not match the schema")
-        return buffers[np.array(wanted, bool)]
+        return np.compress(wanted, buffers, axis=0)
 
-    def _read(self, group: int, names: Sequence[str] | None, *, with_values: bool = True) -> tuple[pa.RecordBatch, AnyArray]:
+    def _read(
+        self, group: int, names: Sequence[str] | None, *, with_values: bool = True
+    ) -> tuple[pa.RecordBatch, AnyArray]:
         """With the memory that it lies in, which ends with the body. What is not read of that takes no pages."""
         message, dictionaries = self._contents.groups[group]
         earlier = [self.file.read(own.offset, own.size) for own in dictionaries]

@@ -84,6 +84,6 @@ def refuse_several_splits(folder: str, files: Sequence[File], beside: Beside) ->
     names = [path.rpartition("/")[2] for path in _by_folder(files)]
     if len(names) > 1 and beside(f"{folder.rstrip('/')}/", _SPLITS):
         raise OptionError(
-            f"{files[0].name.rsplit('/', 2)[0]} holds the splits {', '.join(names)}. Choose one with --split {names[0]} "
-            f"or sb.Source(..., split={names[0]!r}), or name its subfolder."
+            f"{files[0].name.rsplit('/', 2)[0]} holds the splits {', '.join(names)}. Choose one with "
+            f"--split {names[0]} or sb.Source(..., split={names[0]!r}), or name its subfolder."
         )

@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from streambatch.errors import ExampleError
 from streambatch.formats.parquet import columns
-from streambatch.formats.parquet.table import READ_BYTES, TableFile
 from streambatch.formats.parquet.listrows import flat_numbers
 from streambatch.formats.parquet.pages import CODECS, Page, decompress
 from streambatch.formats.parquet.structs import held_values, sample_rows
+from streambatch.formats.parquet.table import READ_BYTES, TableFile
 from streambatch.formats.waves import Wave, float_wav
 from streambatch.storage import bounds
 from streambatch.storage.buffer import Extent

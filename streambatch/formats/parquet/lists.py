@@ -10,10 +10,10 @@ import pyarrow as pa
 from streambatch.arrays import Floats, Ints
 from streambatch.errors import ExampleError
 from streambatch.formats.parquet.extents import ExtentList, Laying
-from streambatch.formats.parquet.table import TableFile
 from streambatch.formats.parquet.listrows import Rows, list_rows
 from streambatch.formats.parquet.pages import Page
 from streambatch.formats.parquet.structs import sample_rows
+from streambatch.formats.parquet.table import TableFile
 from streambatch.formats.refs import RAW, Form, Refs, checksum_column
 from streambatch.formats.waves import as_rate, has_scale
 from streambatch.storage.checksums import checksum_of

@@ -12,8 +12,8 @@ from streambatch.formats.names import PARQUET_KEYS
 from streambatch.formats.own import own_record
 from streambatch.formats.parquet import columns
 from streambatch.formats.parquet.file import PAGED_ROW_BYTES
-from streambatch.formats.parquet.table import TableFile
 from streambatch.formats.parquet.listrows import list_rows
+from streambatch.formats.parquet.table import TableFile
 
 OURS = b"streambatch"  # Names our record in the schema's metadata.
 

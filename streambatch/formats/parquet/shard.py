@@ -18,9 +18,9 @@ from streambatch.formats.parquet import columns
 from streambatch.formats.parquet.blobs import locate_bytes, locate_files
 from streambatch.formats.parquet.extents import ColumnExtent, ExtentList, PageExtent
 from streambatch.formats.parquet.file import ParquetFile
-from streambatch.formats.parquet.table import HeldRows, TableFile
 from streambatch.formats.parquet.lists import locate_lists
 from streambatch.formats.parquet.scan import falls_back, list_table
+from streambatch.formats.parquet.table import HeldRows, TableFile
 from streambatch.formats.refs import Linked, Measurer, Ref, RefOrFault, Refs
 from streambatch.formats.shard import Origin, Record, Shard
 from streambatch.formats.small import follow, parse_json

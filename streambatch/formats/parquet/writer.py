@@ -77,7 +77,10 @@ class _BytesColumn:
         data = strings(values, pa.binary())
         if not self.audio:
             return data
-        paths = [f"{key}.{usual_suffix(self.name, value)}" if value else value for key, value in zip(keys, values, strict=True)]
+        paths = [
+            f"{key}.{usual_suffix(self.name, value)}" if value else value
+            for key, value in zip(keys, values, strict=True)
+        ]
         return pa.StructArray.from_arrays([data, strings(paths, pa.string())], ["bytes", "path"], mask=_nulls(values))
 
 

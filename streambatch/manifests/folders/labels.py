@@ -103,7 +103,9 @@ class Labeller:
                 _cells(source, line)
             except ValueError:
                 expected = ", ".join(source.fields)
-                raise ShardError(f"{where}: {key!r} is not followed by {expected}, with tabs between. Correct it.") from None
+                raise ShardError(
+                    f"{where}: {key!r} is not followed by {expected}, with tabs between. Correct it."
+                ) from None
             yield where, key, line
 
     def _listed(self, source: Transcripts, wanted: str, stem: str) -> dict[str, Any]:

@@ -99,7 +99,9 @@ class Tally:
         shown = [f"{some.count:,} {_pattern(suffix)} ({some.first})" for suffix, some in ranked[:_SHOWN_SUFFIXES]]
         if rest := sum(some.count for _, some in ranked[_SHOWN_SUFFIXES:]):
             shown.append(f"{rest:,} more")
-        self._context.report.notice(f"Files that are neither a clip nor its labels are left out: {', '.join(shown)}.{remedy}")
+        self._context.report.notice(
+            f"Files that are neither a clip nor its labels are left out: {', '.join(shown)}.{remedy}"
+        )
 
     def report(self, *, lacks_ffmpeg: bool) -> None:
         self._report_fates()
@@ -112,7 +114,9 @@ class Tally:
             notice(f"{unused.count:,} line(s) of transcripts have no clip and are left out, as in {unused.first}.")
         if 0 < self._textless.count < self._clips:
             textless = self._textless
-            notice(f"{textless.count:,} of {self._clips:,} clips have no text, such as {textless.first}. They are kept.")
+            notice(
+                f"{textless.count:,} of {self._clips:,} clips have no text, such as {textless.first}. They are kept."
+            )
         known = f"no transcripts were found where {' or '.join(self._layouts)} has any, and " if self._layouts else ""
         self._context.why_none["text"] = (
             f"{known}no clip has a .txt or .lab of its own name beside it. If a table has the text, give or join that."
