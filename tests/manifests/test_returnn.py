@@ -141,7 +141,7 @@ def test_what_returnn_writes_is_read_as_it_reads_it(tmp_path, seed):
     data = [{name: rng.integers(0, 9, rng.integers(2, 9)).astype("i4") for name in names} for _ in range(4)]
     dumped = returnn.HDFDatasetWriter(str(tmp_path / "dumped.hdf"))
     dims = dict.fromkeys(names, (9, 1))
-    dumped.dump_from_dataset(static(data, ["alpha", "zeta"], dims), use_progress_bar=False)
+    dumped.dump_from_dataset(static(data, ["alpha", "zeta"], output_dim=dims), use_progress_bar=False)
     dumped.close()
     with returnn.SimpleHDFWriter(str(tmp_path / "simple.hdf"), dim=3) as simple:
         for n, values in enumerate(data):
@@ -163,3 +163,9 @@ def test_a_stream_of_strings_is_text(tmp_path):
     with h5py.File(path, "a") as file:
         file.create_dataset("targets/data/orth", data=["zwölf", "two words"], dtype=h5py.string_dtype())
     assert column(both(path), "orth") == ["zwölf", "two words"]
+
+
+def test_a_file_that_the_program_has_open_too(tmp_path):
+    path = hdf(tmp_path / "x.hdf", [[4, 0], [3, 0]], INPUTS, chunks=True)
+    with h5py.File(path):
+        np.testing.assert_equal(column(examples(path), "features"), INPUTS)

@@ -155,6 +155,8 @@ class Sides(contextlib.ExitStack):
             raise _NoField("there is no utt2spk to give the speakers")
         if owner in ("utterance", "speaker") or (owner and self._recordings is not None):
             return owner
+        if path.suffix == ".txt" and path.stem in self._utterances:
+            raise _NoField("it is of one utterance only")
         return self._owner_by_keys(path)
 
     def _add_labels(self, path: Path) -> None:

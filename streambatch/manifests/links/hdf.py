@@ -17,7 +17,13 @@ from streambatch.storage.files import stamp_of
 
 
 def open_hdf(path: str) -> Any:
-    return need("h5py", "returnn").File(path, "r", locking=False)
+    h5py = need("h5py", "returnn")
+    try:
+        return h5py.File(path, "r", locking=False)  # Network disks often have no locks.
+    except OSError as error:
+        if "locking" not in str(error):
+            raise
+    return h5py.File(path, "r")  # This process has it open already, and HDF5 wants the same flags.
 
 
 @functools.lru_cache(32)
