@@ -15,7 +15,7 @@ from streambatch.manifests.decoders import piped, plain_decoder
 from streambatch.manifests.links.base import Broken, Link, LinkKind
 from streambatch.manifests.links.cuts import Cut, Stacked
 from streambatch.manifests.links.kaldi import KaldiMatrix
-from streambatch.manifests.links.stored import Stored
+from streambatch.manifests.links.stored import Stored, not_local
 from streambatch.manifests.paths import name_of
 from streambatch.storage.files import File, is_url
 
@@ -115,9 +115,7 @@ class Script:
         if not name:
             return Broken(f"its line in {self.path} names no file. Fill it in.", usual)
         if is_url(name):
-            return Broken(
-                f"it names the URL {name!r:.100}, and a manifest's files must be local. Download them.", usual
-            )
+            return not_local(name, usual)
         if inside := _IN_ARCHIVE.fullmatch(name):
             return self._archived(inside).link
         path = self._root.path(name)

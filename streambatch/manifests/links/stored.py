@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from streambatch.errors import ExampleError, ShardError
 from streambatch.formats.refs import RAW, Form, Ref
-from streambatch.manifests.links.base import Link, LinkKind
+from streambatch.manifests.links.base import Broken, Link, LinkKind
 from streambatch.storage.files import Blob, LocalFile
 
 
@@ -14,6 +14,10 @@ def _missing(path: str) -> ExampleError:
     folder = os.path.dirname(path)
     what = path if os.path.isdir(folder) else f"{path} is missing: the folder {folder}"
     return ExampleError(f"{what} does not exist. If paths start elsewhere, give that folder as --root or root=.")
+
+
+def not_local(url: str, meant: LinkKind = "audio") -> Broken:
+    return Broken(f"it names the URL {url!r:.100}, and a manifest's files must be local. Download them.", meant)
 
 
 def _status(path: str) -> LocalFile:

@@ -14,7 +14,7 @@ from streambatch.manifests.arks import ark_value
 from streambatch.manifests.context import Context
 from streambatch.manifests.links.base import Broken, Link
 from streambatch.manifests.links.cuts import Cut, Span
-from streambatch.manifests.links.stored import Stored
+from streambatch.manifests.links.stored import Stored, not_local
 from streambatch.manifests.paths import stem, without_suffix
 from streambatch.manifests.roots import AUDIO_FOLDERS, Root
 from streambatch.manifests.tables.cells import IN_ARK, PLACEHOLDER, RANGED, file_in
@@ -64,7 +64,7 @@ class Files:
         name = PLACEHOLDER.sub("", cell.strip()).removeprefix("file://")
         if ":" in name:
             if is_url(name):
-                return Broken(f"it names the URL {name!r:.100}, and a manifest's files must be local. Download them.")
+                return not_local(name)
             if ranged := RANGED.fullmatch(name):
                 return self._ranged(self.root.path(ranged["path"]), int(ranged["start"]), int(ranged["count"]))
             if inside := IN_ARK.fullmatch(name):
