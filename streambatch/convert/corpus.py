@@ -88,7 +88,7 @@ def _with_progress(shards: Iterable[Written], entries: int) -> Iterator[Written]
             yield shard
 
 
-def _summary(source_format: str, notices: list[str], shards: list[Written]) -> Summary:
+def _summary(source_format: str, notices: list[str], shards: list[Written], *, in_order: bool) -> Summary:
     examples = sum(shard.examples for shard in shards)
     skipped = [problem for shard in shards for problem in shard.skipped]
     if not examples:
@@ -100,6 +100,7 @@ def _summary(source_format: str, notices: list[str], shards: list[Written]) -> S
         "shards": [shard.name for shard in shards],
         "skipped": len(skipped),
         "notices": notices,
+        "in_order": in_order,
     }
 
 
@@ -164,4 +165,6 @@ def convert(
         work = (Lot(lot.number, list(lot.entries)) for lot in lots(dealer.placed(listed, parts, _SHARD_ENTRIES)))
         written = run_jobs(partial(_write_shard, writer), work, jobs=jobs, ray=ray)
         notices = listed.report.notices if keeping.only else [*listed.report.notices, *listed.report.lacks]
-        return writer.write(_with_progress(written, len(listed)), partial(_summary, source_format, notices))
+        in_order = seed is None and source_format != "shards"  # Shards may have been shuffled before.
+        summarise = partial(_summary, source_format, notices, in_order=in_order)
+        return writer.write(_with_progress(written, len(listed)), summarise)

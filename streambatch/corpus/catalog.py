@@ -88,6 +88,9 @@ class Catalog:
     def __len__(self) -> int:
         return int(self.summary.firsts[-1])
 
+    def with_fields(self, fields: Mapping[str, Field]) -> "Catalog":
+        return Catalog(self.shards, fields, self._key.stored if self._key else None, self._blocks)
+
     def _drop_wrong_lengths(self, own: OwnLengths) -> bool:
         """Whether the cached lengths of some suspect were not what the user's code gives today."""
         examples = np.array(self.summary.suspects, np.int64)

@@ -5,59 +5,34 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from streambatch.arrays import Ints
-from streambatch.corpus.cache import remembered_array
+from streambatch.corpus.binder import Binder
 from streambatch.corpus.catalog import Catalog, small_values
+from streambatch.corpus.matching import UNMATCHED, matches
 from streambatch.corpus.shards import Shards
-from streambatch.corpus.sides import Binder, Side
-from streambatch.corpus.source import Source, join_entries, untagged, wanted_fields
+from streambatch.corpus.sides import Side
+from streambatch.corpus.source import Source, untagged, wanted_fields
 from streambatch.corpus.summary import NO_OUTPUT, BlockSize, Outputs
 from streambatch.corpus.values import Pick
 from streambatch.errors import OptionError
 from streambatch.fields.base import Field, SequenceField
 from streambatch.fields.tokens import Tokens
 from streambatch.fields.values import Value
-from streambatch.formats.arrow import numbers
-
-_UNMATCHED = -1
-
-
-def _distinct_keys(catalog: Catalog) -> pa.Array:
-    import pyarrow.compute as pc  # Its import takes longer than a first batch.
-
-    keys = pa.array(catalog.keys(np.arange(len(catalog))), pa.large_string())
-    repeats = np.flatnonzero(numbers(pc.index_in(keys, keys)) != np.arange(len(keys)))
-    if len(repeats):
-        raise OptionError(
-            f"{catalog.describe(int(repeats[0]))} comes twice, so the join is ambiguous. "
-            "Keep one of them, or name a column of distinct keys with key=."
-        )
-    return keys
-
-
-def _matches(main: Catalog, side: Catalog) -> Ints:
-    def compute() -> Ints:
-        import pyarrow.compute as pc
-
-        return numbers(pc.index_in(_distinct_keys(main), _distinct_keys(side)).fill_null(_UNMATCHED))
-
-    return remembered_array(main.shards.storage, "matched", (main.identity, side.identity), compute)
 
 
 class _Home(NamedTuple):
     """Where some fields lie."""
 
     catalog: Catalog
-    match: Ints | None = None  # In a side: for each example, the side's row with its key, or _UNMATCHED.
+    match: Ints | None = None  # In a side: for each example, the side's row with its key, or UNMATCHED.
 
     def in_order(self, column: Ints, absent: int) -> Ints:
         """A column of its catalog, in the order of the source's examples."""
         if self.match is None:
             return column
         ordered = np.full(len(self.match), absent, column.dtype)
-        matched = self.match != _UNMATCHED
+        matched = self.match != UNMATCHED
         ordered[matched] = column[self.match[matched]]
         return ordered
 
@@ -71,9 +46,14 @@ class Joined:
         self.tags = dict(source.tags)
         self.where = source.where
         self.name = source.name or shards.name
-        sides = [Side(entry, source, shards.storage) for entry in join_entries(source.join)]
-        self._binder = Binder(shards, sides)
         wanted = wanted_fields(source, shared)
+        key = source.key
+        sides: list[Side] = []
+        if source.join is not None:
+            from streambatch.corpus.joining import open_sides  # Plain shards need not wait for the readers.
+
+            key, sides = open_sides(source, shards, wanted, blocks)
+        self._binder = Binder(shards, sides)
         self.inferred = wanted is None
         if wanted is None:
             everything = self._binder.everything()
@@ -83,11 +63,11 @@ class Joined:
             self._bound = {name: self._binder.bind(name, field) for name, field in wanted.items()}
         self.fields = {name: own.field for name, own in self._bound.items()}
         self.sequences = {name: field for name, field in self.fields.items() if isinstance(field, SequenceField)}
-        self.main = Catalog(shards, self._fields_in(None), source.key, blocks)
+        self.main = Catalog(shards, self._fields_in(None), key, blocks)
         self._homes: dict[Side | None, _Home] = {None: _Home(self.main)}
         for side in sides:
             catalog = Catalog(side.shards, self._fields_in(side), side.key, blocks)
-            self._homes[side] = _Home(catalog, _matches(self.main, catalog))
+            self._homes[side] = _Home(catalog, matches(self.main, catalog, side.fields))
 
     def __getstate__(self) -> dict[str, Any]:
         """`where` has been applied by now, and is often a lambda, which does not pickle."""
@@ -137,7 +117,7 @@ class Joined:
             return None
         if match is None:
             return values
-        return [None if row == _UNMATCHED else values[row] for row in match.tolist()]
+        return [None if row == UNMATCHED else values[row] for row in match.tolist()]
 
     def block_bytes(self) -> Ints:
         """With an even share of the payload that is joined."""
@@ -154,7 +134,7 @@ class Joined:
         for catalog, match in self._homes.values():
             unusable = catalog.summary.unusable
             if match is not None:
-                unusable = np.flatnonzero(np.isin(match, np.append(unusable, _UNMATCHED)))
+                unusable = np.flatnonzero(np.isin(match, np.append(unusable, UNMATCHED)))
             found.append(unusable)
         return np.unique(np.concatenate(found))
 
@@ -163,7 +143,7 @@ class Joined:
         where = self.main.describe(example)
         for catalog, match in self._homes.values():
             row = example if match is None else int(match[example])
-            if row == _UNMATCHED:
+            if row == UNMATCHED:
                 return (
                     f"{where}: its key is missing from {catalog.shards.name}. Add it there, "
                     "or leave it out with where= or on_error='skip'."

@@ -1,21 +1,17 @@
-"""The files that are joined to a source: what their columns are called, and which of them serves each field."""
+"""What is joined to a source, and what its columns are called."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
-from typing import NamedTuple
 
-from streambatch.corpus.shards import Shards, StoredShards
-from streambatch.corpus.sidefiles import as_shard, is_side_file
-from streambatch.corpus.source import JoinEntry, Source
+from streambatch.corpus.shards import StoredShards
 from streambatch.errors import OptionError
 from streambatch.fields.base import Field, SequenceField
-from streambatch.fields.binding import column_of, reading, unknown_field
-from streambatch.fields.infer import RESERVED, infer_fields, is_batch_entry, small_names
+from streambatch.fields.binding import reading
+from streambatch.fields.infer import infer_fields
+from streambatch.fields.supervisions import Supervisions
 from streambatch.fields.tokens import Tokens
-from streambatch.fields.values import Text, Value
-from streambatch.formats.kinds import SMALL_KINDS, output_name
-from streambatch.formats.locations import find_shards
-from streambatch.storage.settings import Storage
+from streambatch.fields.values import Value
+from streambatch.formats.kinds import output_name
 
 
 def _plain_name(stored: str) -> str:
@@ -26,14 +22,15 @@ def _plain_name(stored: str) -> str:
 class Side:
     """With a `name`, its lead goes by that name, and each other column by `<name>_<column>`."""
 
-    def __init__(self, entry: JoinEntry, source: Source, storage: Storage) -> None:
-        if entry.name in RESERVED:
-            raise OptionError(f"A join cannot be called {entry.name!r}: batches use that name themselves. Rename it.")
-        self.name = entry.name
-        found = find_shards(entry.files, storage)
-        files = [as_shard(file, storage, source.key, self.name) if is_side_file(file) else file for file in found]
-        self.shards = StoredShards(files, storage, source.dots)
-        self.key = source.key if source.key and self.shards.bind("key", Value(source.key)) else None
+    def __init__(
+        self, name: str | None, shards: StoredShards, key: str | None, *, is_text: bool, is_timed: bool
+    ) -> None:
+        """`is_text` holds for side files, and `is_timed` for those whose one column has segments."""
+        self.name = name
+        self.shards = shards
+        self.key = key
+        self._is_text = is_text
+        self._is_timed = is_timed
 
     def _lead(self, fields: Mapping[str, Field]) -> str | None:
         if self.name in fields:
@@ -51,6 +48,8 @@ class Side:
     def fields(self) -> dict[str, Field]:
         """All that it holds, by the names that it is joined under."""
         fields = infer_fields(self.shards.listings)
+        if self._is_timed:
+            fields = {name: Supervisions(field.stored) for name, field in fields.items()}
         if self.name is None:
             return fields
         lead = self._lead(fields)
@@ -61,6 +60,8 @@ class Side:
         stored = wanted.stored or name
         replaced = _plain_name(in_main.stored or name) if in_main else None
         if self.name is None:
+            if in_main and wanted.inputs.likeliest == "audio" and self._is_text:
+                return None  # A column of that name holds only the paths.
             found = self.shards.bind(name, reading(wanted, stored))
             if not found and replaced and isinstance(wanted, Value | Tokens):
                 found = self.shards.bind(name, reading(wanted, replaced))
@@ -76,98 +77,3 @@ class Side:
             f"The field {name!r} has the name of what is joined from {self.shards.name}, which has no {stored!r}. "
             "Leave out the stored name, or rename the field."
         )
-
-
-class Bound(NamedTuple):
-    """A field with its stored name settled, and where it is read from."""
-
-    field: Field
-    side: Side | None = None  # None for the source's own shards.
-
-
-class Binder:
-    """Text and small values come from the last side that has them. Only a join by name replaces payload."""
-
-    def __init__(self, main: Shards, sides: Sequence[Side]) -> None:
-        self.main = main
-        self.sides = sides
-
-    def shards_of(self, bound: Bound) -> Shards:
-        return bound.side.shards if bound.side else self.main
-
-    def _is_payload(self, bound: Bound) -> bool:
-        if isinstance(bound.field, Text | Tokens):
-            return False
-        columns = (column_of(bound.field, listing) for listing in self.shards_of(bound).listings)
-        return any(column.kind not in SMALL_KINDS for column in columns if column)
-
-    def is_metadata(self, bound: Bound) -> bool:
-        return isinstance(bound.field, Value) and not self._is_payload(bound)
-
-    def metadata_names(self) -> list[str]:
-        """Those that hold text or small values."""
-        names = small_names(self.main.listings)
-        for side in self.sides:
-            if side.name is None:
-                names += small_names(side.shards.listings)
-            else:
-                names += [name for name, field in side.fields.items() if self.is_metadata(Bound(field, side))]
-        return names
-
-    def _ambiguous(self, name: str, earlier: Bound, later: Bound) -> OptionError:
-        return OptionError(
-            f"{name!r} could be {earlier.field.stored!r} of {self.shards_of(earlier).name}, or "
-            f"{later.field.stored!r} of {self.shards_of(later).name}. Name the join: join={{'other': ...}} gives "
-            f"both, and join={{{name!r}: ...}} only the second."
-        )
-
-    def _replaced(self, name: str, asked: str, earlier: Bound | None, field: Field, side: Side) -> Bound:
-        """The side's field, if it may take the place of `earlier`. Both answer to the stored name `asked`."""
-        later = Bound(field, side)
-        if earlier is None or not self._is_payload(earlier):
-            return later
-        # A prefixed name is not of the user's choosing, so it may clash by chance.
-        is_meant = side.name is not None and (asked == side.name or asked not in side.fields)
-        if not is_meant:
-            raise self._ambiguous(name, earlier, later)
-        if earlier.side and earlier.side.name == side.name:
-            raise OptionError(
-                f"{earlier.side.shards.name} and {side.shards.name} are both joined as {side.name!r}. "
-                "Rename one, or give each Source its own join and the dataset none."
-            )
-        return later
-
-    def everything(self) -> dict[str, Bound]:
-        """For a user who names no fields."""
-        bound = {name: Bound(field) for name, field in infer_fields(self.main.listings).items()}
-        for side in self.sides:
-            for name, field in side.fields.items():
-                bound[name] = self._replaced(name, name, bound.get(name), field, side)
-        fields = {name: own.field for name, own in bound.items()}
-        return {f"{name}_" if is_batch_entry(name, fields) else name: own for name, own in bound.items()}
-
-    def bind(self, name: str, wanted: Field) -> Bound:
-        asked = wanted.stored or name
-        by_name = self.main.bind(name, reading(wanted, asked))
-        in_main = by_name or self.main.bind(name, wanted)
-        bound = Bound(by_name) if by_name else None
-        for side in self.sides:
-            if field := side.bind(name, wanted, in_main):
-                bound = self._replaced(name, asked, bound, field, side)
-        return bound or self._bind_by_kind(name, wanted, in_main)
-
-    def _bind_by_kind(self, name: str, wanted: Field, in_main: Field | None) -> Bound:
-        """For a field whose name is nowhere: the only thing of its kind, or a member that the sampled shards lack."""
-        holders = [Bound(in_main)] if in_main else []
-        holders += [Bound(field, side) for side in self.sides if (field := side.shards.bind(name, wanted))]
-        # What is joined by name goes by that name, unless there is nothing else.
-        holders = [own for own in holders if not (own.side and own.side.name)] or holders
-        if len(holders) > 1:
-            raise self._ambiguous(name, holders[0], holders[1])
-        if holders:
-            return holders[0]
-        if self.main.may_hide(wanted):
-            return Bound(reading(wanted, wanted.stored or name))
-        searched = [self.main, *(side.shards for side in self.sides)]
-        where = " or ".join(shards.name for shards in searched)
-        raise unknown_field(name, wanted, where, [listing for shards in searched for listing in shards.listings])

@@ -1,9 +1,8 @@
 """A source as the user describes it."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Union
 
 import numpy as np
 
@@ -18,7 +17,8 @@ from streambatch.storage.files import Location, Locations
 
 Stream = Iterable[Mapping[str, object]] | Callable[[], Iterable[Mapping[str, object]]] | IO[bytes]
 Where = Callable[[Mapping[str, np.ndarray]], np.ndarray] | np.ndarray | Sequence[bool]
-Join = Locations | Mapping[str, Locations] | Sequence[str | os.PathLike[str] | Mapping[str, Locations]]
+Joinable = Union[Locations, "Source"]
+Join = Joinable | Mapping[str, Joinable] | Sequence[Joinable | Mapping[str, Joinable]]
 
 
 class JoinEntry(NamedTuple):
@@ -49,8 +49,8 @@ class Source:
         fields: For a field of the dataset, this corpus's stored name, or a whole field.
         tags: Constants that each of its examples carries, as entries of the batch.
         where: A mask over its examples, or a function from the index table to one.
-        join: Side files or shards, matched by key. A dict names them.
-        key: The column that holds the keys.
+        join: Side files, shards, other corpora or Sources of them, matched by key. A dict names them.
+        key: The column that holds the keys, in this corpus or in what is joined to it.
         dots: Where the inner dots of tar member names belong: to the "field", as in WebDataset, or to the "key".
         columns: The names of a table's columns, in order. Or a dict that gives some columns new names, as
             `{"text": "raw_text"}` does. Names decide roles, and `{"start": None}` gives a role to no column.

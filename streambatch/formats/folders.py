@@ -77,6 +77,15 @@ def _written_names(record: File) -> set[str]:
         raise ShardError(f"{record.name} is damaged ({error}). Copy it again, or delete it.") from None
 
 
+def is_written_in_order(record: File) -> bool:
+    """Whether the examples beside it are known to lie as they were listed. Only `convert` names a source format."""
+    try:
+        summary = json.loads(record.blob().read())["summary"]
+    except (ValueError, LookupError, TypeError):
+        return False
+    return "source_format" not in summary or summary.get("in_order") is True
+
+
 def _remedy(folder: str, files: Sequence[File]) -> str:
     everything = _everything(folder, _inside(folder, files[0].location))
     return f"{_AS_GIVEN}, so {everything!r} reads the folder as it is."

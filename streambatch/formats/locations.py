@@ -69,7 +69,7 @@ def find_companion(location: str, storage: Storage) -> File | None:
         return None
 
 
-def _natural(location: str) -> list[tuple[str, int]]:
+def natural_order(location: str) -> list[tuple[str, int]]:
     return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d*)", location)]
 
 
@@ -169,15 +169,19 @@ def _matches(pattern: str, storage: Storage, split: str | None, *, one_split: bo
     return _whole_folder(pattern, storage, split, one_split=one_split)
 
 
+def common_folder(files: Sequence[File]) -> str:
+    folder = files[0].location.rpartition("/")[0]
+    while not all(file.location.startswith(f"{folder}/") for file in files):
+        folder = folder.rpartition("/")[0]
+    return folder
+
+
 def _named(files: list[File], split: str | None) -> list[File]:
     """Files that were named are taken as given, unless a split is asked for."""
     warn_of_caches(files)
     if not split or not files:
         return files
-    folder = files[0].location.rpartition("/")[0]
-    while not all(file.location.startswith(f"{folder}/") for file in files):
-        folder = folder.rpartition("/")[0]
-    return one_split_of(folder, files, split)
+    return one_split_of(common_folder(files), files, split)
 
 
 def holds_shards(folder: str, *, unless_beside: tuple[str, ...]) -> bool:
@@ -196,7 +200,7 @@ def holds_shards(folder: str, *, unless_beside: tuple[str, ...]) -> bool:
 
 def _shards_among(names: Iterable[str], *, named: bool) -> list[str]:
     """The shards among these files. If a glob `named` them and none looks like a shard, all of them."""
-    visible = sorted((name for name in names if not file_name(name).startswith(".")), key=_natural)
+    visible = sorted((name for name in names if not file_name(name).startswith(".")), key=natural_order)
     shards = [name for name in visible if is_shard_name(file_name(name))]
     return visible if named and not shards else shards
 

@@ -74,3 +74,6 @@ SPEAKER_NAMES = ("speaker", "speaker_id", "spk_id", "spk", "speaker_name", "clie
 
 # The field that each of Kaldi's files of labels stands for.
 KALDI_LABELS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language", "utt2category": "category"}
+
+# The field that each of fairseq's files of targets stands for, by suffix.
+FAIRSEQ_TARGETS = {"wrd": "text", "ltr": "letters", "phn": "phones", "km": "units"}

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from streambatch.errors import ShardError
+from streambatch.formats.names import FAIRSEQ_TARGETS
 from streambatch.formats.textfiles import aligned_lines, lines, raw_lines
 from streambatch.manifests.archives import kind_by_name
 from streambatch.manifests.context import Context
@@ -23,7 +24,6 @@ from streambatch.storage.files import File
 RANK = 40
 
 _LISTS = r".*\.tsv(\.gz)?"
-_TARGETS = {"wrd": "text", "ltr": "letters", "phn": "phones", "km": "units"}
 _TEXTS = ("wrd", "ltr", "phn", "txt")  # Even if they are all digits.
 _ROW = re.compile(r"(?P<path>[^\t]+\.\w+)(?::(?P<offset>\d+):(?P<size>\d+))?\s+\d+")
 _TRIED_LISTS = 16  # A folder may hold a table for each clip.
@@ -85,17 +85,17 @@ def _labels(path: Path, count: int, context: Context) -> dict[str, _Labels]:
     labels: dict[str, _Labels] = {}
     beside = context.disk.named_in(path.parent, rf"{re.escape(name)}\.(?!tsv)\w+(\.gz)?")
     by_suffix = {name_of(other).rpartition(".")[2]: other for other in beside if context.disk.is_file(other)}
-    for suffix, other in sorted(by_suffix.items(), key=lambda item: item[0] not in _TARGETS):
+    for suffix, other in sorted(by_suffix.items(), key=lambda item: item[0] not in FAIRSEQ_TARGETS):
         file = context.disk.file(other)
         try:
             values = (value for (value,) in aligned_lines([file], count, str(path)))
         except ShardError as error:
-            if suffix in _TARGETS:
+            if suffix in FAIRSEQ_TARGETS:
                 raise
             report.fates[other.name] = f"left out: {error}"
             report.notice(f"{other} is left out: {error}")
             continue
-        field = _TARGETS.get(suffix, suffix)
+        field = FAIRSEQ_TARGETS.get(suffix, suffix)
         if field in labels or field == "audio":
             field += "_"
         reading = AS_TEXT if suffix in _TEXTS else reading_of(values, has_list=suffix == "km")

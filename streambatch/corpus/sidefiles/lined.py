@@ -1,0 +1,103 @@
+"""Side files without keys, such as HuBERT's `.km`: line N belongs to example N."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from streambatch.corpus.sidefiles.request import Main, Request
+from streambatch.errors import OptionError, ShardError
+from streambatch.formats.folders import FINISHED, is_written_in_order
+from streambatch.formats.locations import file_name, find_companion, sibling
+from streambatch.formats.names import FAIRSEQ_TARGETS
+from streambatch.formats.textfiles import keyed_lines, raw_lines
+from streambatch.manifests.entry import Entry
+from streambatch.storage.files import File
+
+_TELLING_LINES = 10  # In fewer, the first units could all differ by chance, and so pass for numbered keys.
+
+
+def _field(file: File) -> str:
+    name = file_name(file.location).lower().removesuffix(".gz")
+    return FAIRSEQ_TARGETS.get(name.rpartition(".")[2], "text")
+
+
+def _value(where: str, text: str, field: str) -> Any:
+    if field != "units":
+        return text
+    try:
+        return np.array(text.split(), np.int64)
+    except (ValueError, OverflowError):
+        raise ShardError(f"{where}: units must be whole numbers, but the line is {text!r:.80}. Correct it.") from None
+
+
+def _has_keys(request: Request) -> bool:
+    """Whether each line starts with a key of its own after all, as ESPnet writes them."""
+    firsts = set()
+    has_values = False
+    for _, first, rest in itertools.chain.from_iterable(map(keyed_lines, request.files)):
+        if first in firsts:
+            return False
+        firsts.add(first)
+        has_values = has_values or bool(rest)
+    if len(firsts) < _TELLING_LINES and all(map(str.isdecimal, firsts)):
+        return False
+    return has_values and 2 * len(firsts & request.main.numbers.keys()) > len(request.main.keys)
+
+
+def _is_in_order(main: Main) -> bool:
+    """Shards that another program wrote are in the only order that is known."""
+    if not any(listing.ours and listing.format != "manifest" for listing in main.shards.listings):
+        return True
+    locations = {sibling(file.location, FINISHED) for file in main.shards.files}
+    records = (find_companion(location, main.shards.storage) for location in locations)
+    return all(record and is_written_in_order(record) for record in records)
+
+
+def _check_order(request: Request) -> None:
+    shards = request.main.shards
+    if not _is_in_order(request.main):
+        raise OptionError(
+            f"{request.title} has no keys, so it is joined by line. But `convert` has shuffled {shards.name}, or no "
+            f"{FINISHED} says that it has not. Join it to the list that it was made for, convert that with "
+            "--no-shuffle, or start each line with its key."
+        )
+    if getattr(shards, "format", None) == "folder":
+        request.report.notice(f"{request.title} is joined by line, to the files of {shards.name} sorted by name.")
+
+
+def _all_lines(request: Request) -> Iterator[tuple[File, int, str]]:
+    for file in request.files:
+        for number, line in enumerate(raw_lines(file), 1):
+            yield file, number, line.strip()
+
+
+def _check_count(request: Request) -> None:
+    """Blank lines count, except at the very end."""
+    filled = 0
+    total = 0
+    for _, _, text in _all_lines(request):
+        total += 1
+        if text:
+            filled = total
+    count = len(request.main.keys)
+    if not filled <= count <= total:
+        raise ShardError(
+            f"{request.title} has {filled:,} lines, but {request.main.shards.name} has {count:,} examples. They must "
+            "match line by line, so join it to the list that it was made for."
+        )
+
+
+def lined_entries(request: Request) -> Iterator[Entry]:
+    field = _field(request.files[0])
+    name = request.name or field
+    if _has_keys(request):
+        for where, key, text in itertools.chain.from_iterable(map(keyed_lines, request.files)):
+            yield Entry(key, where, {name: _value(where, text, field)})
+        return
+    _check_order(request)
+    _check_count(request)
+    for key, (file, number, text) in zip(request.main.keys, _all_lines(request), strict=False):
+        where = f"{file.name}:{number}"
+        yield Entry(key, where, {name: _value(where, text, field)})

@@ -1,0 +1,188 @@
+"""Side tables: CSV, TSV and JSON. Their columns keep their names, and paths in them stay text."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from streambatch.corpus.sidefiles.request import PATH_SPELLINGS, Request
+from streambatch.errors import OptionError, ShardError, choices
+from streambatch.fields.values import Value
+from streambatch.formats.locations import file_name
+from streambatch.formats.names import SIDE_FILE_KEYS
+from streambatch.formats.tables import (
+    SEPARATORS,
+    TITLE_LINES,
+    Layout,
+    Numbers,
+    Rows,
+    cell_rows,
+    cells_of,
+    find_header,
+    header_names,
+    number_in,
+    plain_name,
+    rows_under_header,
+)
+from streambatch.formats.textfiles import json_rows, lines, raw_lines
+from streambatch.manifests.entry import Entry
+from streambatch.manifests.tables.cells import names_clip
+from streambatch.manifests.tables.opening import Table, header_of, is_json, open_table, renamed, separator_of
+from streambatch.manifests.tables.profile import Profile
+from streambatch.manifests.tables.unnamed import names_by_content
+from streambatch.storage.files import File
+
+_TEXTS = ("text", "speaker")  # Never numbers.
+_ROW_NUMBERS = "__index__"  # The first column if it has no title, as pandas writes it.
+
+
+def _column_name(title: str) -> str:
+    return "_".join(title.strip('"').lower().replace("-", " ").split())
+
+
+def _key_names(request: Request) -> list[str]:
+    return [plain_name(request.key), *SIDE_FILE_KEYS] if request.key else list(SIDE_FILE_KEYS)
+
+
+def _first_full_line(file: File) -> Layout:
+    """For a header with no known name. A title is narrower than the rows are."""
+    separator = separator_of(file) or SEPARATORS[0]
+    start = [cells_of(line, separator) for line in itertools.islice(raw_lines(file), 2 * TITLE_LINES)]
+    widths = Counter(len(cells) for cells in reversed(start) if any(cells))
+    width = max(widths, key=widths.__getitem__, default=0)
+    full = (number for number, cells in enumerate(start) if len(cells) >= width and all(cells[1:2]) and any(cells))
+    return Layout(separator, next(full, 0))
+
+
+def _without_header(file: File, first: Sequence[str], request: Request) -> Table:
+    table = open_table(file, ())
+    if any(map(names_clip, first)) and not table.has_names:
+        return renamed(table, names_by_content(Profile(table), lambda _: False))
+    if request.name and len(first) == 2 and first[0] in request.main.numbers:
+        return open_table(file, ("key", request.name))
+    names = ["key" if cell in request.main.numbers else f"name{number}" for number, cell in enumerate(first, 1)]
+    raise OptionError(
+        f"{file.name} has no header to say what {list(first)!r:.200} are. Add one, or name the columns, as in "
+        f"join=sb.Source(..., columns={names})."
+    )
+
+
+def _separated(file: File, request: Request) -> Table:
+    keyed = find_header(file, _key_names(request))
+    layout = keyed or header_of(file) or _first_full_line(file)
+    where, titles = next(cell_rows(file, layout), ("", []))
+    if not titles:
+        return Table(file, lambda: iter(()), layout.separator)
+    if not keyed and any(names_clip(title) or title in request.main.numbers for title in titles):
+        return _without_header(file, titles, request)
+    names = header_names(where, [_column_name(titles[0]) or _ROW_NUMBERS, *map(_column_name, titles[1:])])
+    return Table(file, partial(rows_under_header, file, layout, names), layout.separator)
+
+
+def _new_names(table: Table, renames: Mapping[str, str | None]) -> dict[str, str]:
+    """By old name. A column whose name is given to another gets an underscore."""
+    columns = {plain_name(name): name for name in {name: None for _, row in table.rows() for name in row}}
+    names = {new: f"{new}_" for new in renames}
+    for new, old in renames.items():
+        if old is not None and plain_name(old) not in columns:
+            raise OptionError(f"{new}={old} names no column of {table.file.name}. {choices(old, columns.values())}")
+        if old is not None:
+            names[columns[plain_name(old)]] = new
+    return names
+
+
+def _open(file: File, request: Request) -> Table:
+    if request.intake.columns:
+        return open_table(file, request.intake.columns)
+    holds_json = ".json" in file_name(file.location).lower() or is_json(file)
+    table = Table(file, partial(json_rows, file)) if holds_json else _separated(file, request)
+    return renamed(table, _new_names(table, request.intake.renames)) if request.intake.renames else table
+
+
+def _rows(tables: Sequence[Table]) -> Rows:
+    return itertools.chain.from_iterable(table.rows() for table in tables)
+
+
+def _holders(tables: Sequence[Table], request: Request) -> dict[str, dict[int, int]]:
+    """For each column that holds any of the source's keys: the row of each example that it names."""
+    numbers = request.main.numbers
+    holders: dict[str, dict[int, int]] = {}
+    for at, (_, row) in enumerate(_rows(tables)):
+        for name, cell in row.items():
+            if type(cell) not in (str, int):
+                continue
+            keys = [spell(cell) for spell in PATH_SPELLINGS] if names_clip(cell) else [str(cell)]
+            if (example := next((numbers[key] for key in keys if key in numbers), None)) is not None:
+                holders.setdefault(name, {}).setdefault(example, at)
+    if len(holders) > 1:
+        holders.pop(_ROW_NUMBERS, None)
+    return holders
+
+
+def _column_of_keys(tables: Sequence[Table], request: Request) -> str:
+    """Where no name tells. Another column may hold a few keys by chance, or the same ones."""
+    where, first = next(_rows(tables))
+    holders = _holders(tables, request)
+    if not holders:
+        raise OptionError(
+            f"{where}: none of the columns in {first!r:.200} holds keys of {request.main.shards.name}, such as "
+            f"{request.main.keys[0]!r}. Add one, or name a column that both have with key=."
+        )
+    best = max(holders, key=lambda name: (len(holders[name]), names_clip(first.get(name))))
+    for name, rows in holders.items():
+        if 2 * len(rows) > len(holders[best]) and not rows.items() <= holders[best].items():
+            raise OptionError(
+                f"{where}: the key could be {best!r} or {name!r}, which are {first.get(best)!r} and "
+                f"{first.get(name)!r} here. Choose with key={best!r} or key={name!r}."
+            )
+    return best
+
+
+class _Keys:
+    """Takes the key out of each row. Rows of JSON may call it by several names."""
+
+    def __init__(self, tables: Sequence[Table], request: Request) -> None:
+        self._request = request
+        self._names = _key_names(request)
+        self._column = functools.lru_cache(self._column_among)
+        _, first = next(_rows(tables))
+        column = self._column_among(tuple(first))
+        request.has_key = request.key is not None and plain_name(column or "") == self._names[0]
+        if column is None:
+            column = _column_of_keys(tables, request)
+            self._names = [plain_name(column)]
+        # A path says more than its key does. It must not hide what the source has under that name.
+        is_path = names_clip(first[column]) and plain_name(column) not in SIDE_FILE_KEYS
+        self._is_kept = is_path and not request.main.shards.bind(column, Value(column))
+
+    def _column_among(self, columns: tuple[str, ...]) -> str | None:
+        spelt = {plain_name(name): name for name in columns}
+        return next((spelt[name] for name in self._names if name in spelt), None)
+
+    def split(self, where: str, row: dict[str, Any]) -> Entry:
+        column = self._column(tuple(row))
+        key = None if column is None else row[column]
+        if column is None or key is None or key == "":
+            raise ShardError(f"{where}: the row {row!r:.200} has no key, unlike the others. Fill it in, or remove it.")
+        if not self._is_kept:
+            del row[column]
+        if row.pop(_ROW_NUMBERS, None):
+            self._request.report.notice(f"In {self._request.title}, the first column has no title, and is left out.")
+        return Entry(str(key), where, row)
+
+
+def table_entries(request: Request) -> Iterator[Entry]:
+    tables = [_open(file, request) for file in request.files if any(lines(file))]  # A rank may have had nothing to do.
+    if not any(_rows(tables)):
+        return
+    keys = _Keys(tables, request)
+    numbers = Numbers(next(filter(None, (table.separator for table in tables)), None))
+    for _, row in _rows(tables):
+        numbers.learn(row)
+    numeric = [name for name in numbers.columns() if plain_name(name) not in _TEXTS]
+    for where, row in _rows(tables):
+        entry = keys.split(where, row)
+        entry.values.update((name, number_in(row[name])) for name in numeric if name in row)
+        yield entry
