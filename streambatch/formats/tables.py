@@ -19,6 +19,7 @@ TITLE_LINES = 20
 Rows = Iterator[tuple[str, dict[str, Any]]]  # Each with its file and line.
 
 _HIDDEN_RETURN = "\0"  # Stands for a carriage return inside a line, at which the csv module would stop.
+_MINUS = "\N{MINUS SIGN}"
 _MISSING = frozenset(["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"])
 # `007`, `1e5` and more digits than 64 bits hold are names, not numbers.
 _NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:e[-+]\d{1,3})?|-?inf", re.I | re.A)
@@ -204,12 +205,13 @@ class Numbers:
     def __init__(self, separator: str | None = None) -> None:
         """Without a `separator` the rows are JSON, where text that looks like a number is text."""
         self._separator = separator
-        self._others: set[str] = set()
+        self.others: dict[str, Any] = {}  # The columns that are no numbers, each with the cell that showed it.
         self._numeric: set[str] = set()
         self._with_commas: set[str] = set()  # As spreadsheets that separate by semicolons write fractions.
         self._surely_fractions: set[str] = set()
 
     def _is_number(self, name: str, cell: str) -> bool:
+        cell = cell.replace(_MINUS, "-")
         if self._separator == ";" and "," in cell and "." not in cell:
             self._with_commas.add(name)
             if not _THOUSANDS.fullmatch(cell):
@@ -218,15 +220,15 @@ class Numbers:
         return self._separator is not None and _NUMBER.fullmatch(cell) is not None
 
     def learn(self, row: Mapping[str, Any]) -> None:
-        for name in row.keys() - self._others:
+        for name in row.keys() - self.others.keys():
             value = row[name]
             if type(value) in (int, float) or (type(value) is str and self._is_number(name, value)):
                 self._numeric.add(name)
             elif value is not None and (type(value) is not str or value.lower() not in _MISSING):
-                self._others.add(name)
+                self.others[name] = value
 
     def columns(self) -> set[str]:
-        return self._numeric - self._others - (self._with_commas - self._surely_fractions)
+        return self._numeric - self.others.keys() - (self._with_commas - self._surely_fractions)
 
 
 def number_in(value: Any) -> int | float | None:
@@ -235,6 +237,7 @@ def number_in(value: Any) -> int | float | None:
         return None if type(value) is float and math.isnan(value) else value
     if value.lower() in _MISSING:
         return None
+    value = value.replace(_MINUS, "-")
     return int(value) if value.lstrip("-").isdecimal() else float(value.replace(",", "."))
 
 

@@ -24,6 +24,8 @@ _SCALAR_TYPES: dict[type, SmallType] = {bool: "bool", int: "int", float: "float"
 
 def _small_type(value: Any) -> SmallType | None:
     """None for payload, and for values that say nothing about their column."""
+    if type(value) is str:  # The commonest by far.
+        return "str"
     if not isinstance(value, bool | int | float | str | dict | list) or value == []:
         return None
     if isinstance(value, int) and abs(value) >= 2**63:
@@ -50,7 +52,7 @@ class Notes:
     def learn(self, values: Values) -> None:
         for name, value in values.items():
             own = _small_type(value)
-            if own is not None:
+            if own is not None and own != self.types.get(name):
                 self.types[name] = _holding_both(own, self.types.get(name, own))
 
 

@@ -36,12 +36,17 @@ class _Column:
     empty: AnyArray | None = None  # While all are lists of numbers with one frame shape: their type and that shape.
     small_at: str | None = None  # Where a value was something else.
     notes: Notes = field(default_factory=Notes)
+    _last_scalar: type | None = None
 
     @property
     def kind(self) -> LinkKind | None:
         return next(iter(self.kinds), self.meant)
 
     def learn(self, value: Any, where: str) -> None:
+        if type(value) is self._last_scalar:  # It would teach nothing.
+            return
+        if type(value) in (str, float, bool):
+            self._last_scalar = type(value)
         if isinstance(value, Broken):
             self.meant = value.kind
         elif isinstance(value, Payload):

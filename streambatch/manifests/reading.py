@@ -106,8 +106,8 @@ class Listed:
         self._spool = Spool(self._learnt(entries, columns), standing)
         if not self._spool.count:
             raise ShardError(
-                f"{context.sources[0]} holds no examples, read as {format!r}. {' '.join(self.report.notices)} "
-                "Check the path, or name its format with --from or format=."
+                f"{context.sources[0]} holds no examples, read as {format!r}. Check the path, or name its format "
+                f"with --from or format=. {' '.join(self.report.notices)}".rstrip()
             )
         self.settled = columns.settled(context.renames)
         self.settled.notes.rates |= {self.settled.names.get(name, name): rate for name, rate in context.rates.items()}

@@ -65,6 +65,11 @@ def test_other_columns_keep_their_names_and_numbers_stay_numbers(read):
     assert rows["b"]["Noise-Type"] == "NA"
 
 
+def test_a_cell_that_spoils_a_column_of_numbers_is_named(read, caplog):
+    assert column(read("path,snr\na.wav,1.5\nb.flac,#DIV/0!\nlong.flac,2\n"), "snr") == ["1.5", "#DIV/0!", "2"]
+    assert "'snr' is no column of numbers, because one cell is '#DIV/0!'" in caplog.text
+
+
 def test_a_spreadsheet_with_semicolons_may_write_decimal_commas(read, sounds):
     rows = read("id;path;start;end;score\nu;long.flac;0,5;2;0,25\n")
     np.testing.assert_array_equal(rows["u"]["audio"], sounds["long"][4000:16_000])
@@ -78,6 +83,8 @@ def test_a_spreadsheet_with_semicolons_may_write_decimal_commas(read, sounds):
         ("a.wav|p225|Good morning.\nb.flac|p226|It is late.\n", [("Good morning.", "p225"), ("It is late.", "p226")]),
         ("a.wav\t3\t你好\nb.flac\t4\t再见\n", [("你好", "3"), ("再见", "4")]),
         ("My list\n\na.wav,text\nb.flac,key\n", [("text", None), ("key", None)]),
+        ("Transcript\na.wav|one two|\nb.flac|three|\n", [("one two", None), ("three", None)]),
+        ("a|As it is|\nb|the 2nd|the second\n", [("As it is", None), ("the second", None)]),
         ("a.wav good morning\nb.flac it is, late\n", [("good morning", None), ("it is, late", None)]),
         ("a|No. 1|number 1\nb|the 2nd|the second\n", [("number 1", None), ("the second", None)]),
     ],
@@ -116,6 +123,7 @@ def test_names_replace_a_header_and_a_dict_renames(read, sounds):
         ("path,Text,text\na.wav,x,y\n", "two columns called"),
         ("path,text\na.wav,x\n,y\n", r"t\.csv:3.*its path is empty"),
         ("path,start,end\nlong.flac,0,8000\n", r"as milliseconds they are 0 to 8 s \(--field start_ms=start.*0 to 1 s"),
+        ("path,start,end\na.wav,0,1\nlong.flac,NaN,2\n", r"t\.csv:3.*its start is empty"),
         ("path,channel\ncall.wav,1\n", "channel_from_0=channel"),
         ("path,t0,t1\nlong.flac,0.5,2\nlong.flac,3,5\n", "--field start=t0 --field end=t1"),
         ("path,text\nhttps://example.invalid/a.wav,x\n", "must be local"),

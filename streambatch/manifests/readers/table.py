@@ -18,7 +18,7 @@ from streambatch.manifests.paths import name_of
 from streambatch.manifests.tables.cells import names_clip
 from streambatch.manifests.tables.entries import Entries
 from streambatch.manifests.tables.files import files_by_id
-from streambatch.manifests.tables.opening import Table, header_of, is_json, open_table, renamed, separator_of
+from streambatch.manifests.tables.opening import Table, as_spoken, header_of, is_json, open_table, renamed, separator_of
 from streambatch.manifests.tables.profile import Profile
 from streambatch.manifests.tables.roles import settle_roles
 from streambatch.manifests.tables.unnamed import names_by_content
@@ -115,10 +115,12 @@ def _named(table: Table, path: Path, context: Context) -> Table:
             return files_by_id(path, profile.cells_of(column), context) is not None
 
         names = names_by_content(profile, are_ids)
-        if len(names) > 2:
-            read_as = ", ".join(names[number] for number in profile.columns)
-            context.report.notice(f"{path} has no header, and its columns are read as {read_as}.")
+        read_as = [names[number] for number in profile.columns if names[number]]
+        if len(read_as) > 2:
+            context.report.notice(f"{path} has no header, and its columns are read as {', '.join(read_as)}.")
         table = renamed(table, names)
+        if "raw_text" in read_as:
+            table = as_spoken(table)
     if renames := context.take_renames():
         columns = dict.fromkeys(name for _, cells in table.rows() for name in cells)
         table = renamed(table, _new_names(renames, columns, path))

@@ -43,6 +43,8 @@ class Table:
 
 
 def is_json(file: File) -> bool:
+    if file.name.lower().removesuffix(".gz").endswith((".json", ".jsonl")):
+        return True
     first = next((line for line in raw_lines(file) if line.strip()), "")
     return re.match(r"""\s*(\{\s*($|["}])|\[\s*($|[{\]]))""", first) is not None
 
@@ -98,14 +100,23 @@ def _header_above_clips(file: File, separator: str) -> Layout | None:
     return Layout(separator, above[-1]) if are_titles and is_filled else None
 
 
+def _has_several_cells(lines: Sequence[str], separator: str) -> bool:
+    """Whether the first line with a path holds more than that."""
+    first = next((line for line in lines if _has_clip(line, separator)), "")
+    return len(cells_of(first, separator)) > 1
+
+
 def header_of(file: File) -> Layout | None:
     known = find_header(file, KNOWN)
+    separator = separator_of(file)
     if known:
         first_clip = _first_clip_line(file, known.separator)
-        if first_clip is None or first_clip > known.skipped_lines:
-            is_one_column = known.separator not in _start(file)[known.skipped_lines]
+        start = _start(file)
+        is_one_column = known.separator not in start[known.skipped_lines]
+        is_above_rows = first_clip is None or first_clip > known.skipped_lines
+        is_title = is_one_column and separator and _has_several_cells(start, separator)
+        if is_above_rows and not is_title:
             return known._replace(separator=SEPARATORS[0]) if is_one_column else known
-    separator = separator_of(file)
     return _header_above_clips(file, separator) if separator else None
 
 
@@ -197,9 +208,19 @@ def open_table(file: File, names: Sequence[str]) -> Table:
 
 def _renamed_rows(rows: Callable[[], Rows], names: Mapping[str, str]) -> Iterator[tuple[str, dict[str, Any]]]:
     for where, row in rows():
-        yield where, {names.get(name, name): value for name, value in row.items()}
+        yield where, {new: value for name, value in row.items() if (new := names.get(name, name))}
+
+
+def _spoken_rows(rows: Callable[[], Rows]) -> Rows:
+    for where, row in rows():
+        yield where, row | {"text": row.get("text") or row.get("raw_text")}
+
+
+def as_spoken(table: Table) -> Table:
+    """In LJSpeech's form, an empty second text means the first."""
+    return Table(table.file, partial(_spoken_rows, table.rows), table.separator)
 
 
 def renamed(table: Table, names: Mapping[str, str]) -> Table:
-    """`names` has the new name of some columns."""
+    """`names` has the new name of some columns, or "" for one that holds nothing."""
     return Table(table.file, partial(_renamed_rows, table.rows, names), table.separator) if names else table

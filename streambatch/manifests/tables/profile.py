@@ -78,6 +78,8 @@ class Profile:
             numbers.learn(cells)
             self._learn(Row(where, cells))
         self.numeric = numbers.columns()
+        self._others = numbers.others
+        self._separator = table.separator
         self.sample = [Row(where, self.typed(cells)) for _, (where, cells) in self._sample]
 
     def _learn(self, row: Row) -> None:
@@ -108,6 +110,16 @@ class Profile:
         """Some filled cells from all over a column, as they are written."""
         spread = (row.cells.get(name) for _, row in self._sample)
         return [*self.columns[name].firsts, *(cell for cell in spread if cell not in (None, ""))]
+
+    def spoiler_of(self, name: str) -> str | None:
+        """The cell that keeps a column of mostly numbers from being one. `007` makes a column of names."""
+        spoiler = self._others.get(name)
+        if not isinstance(spoiler, str) or (spoiler.isascii() and spoiler.isalnum() and spoiler[0].isdigit()):
+            return None
+        cells = self.cells_of(name)
+        numbers = Numbers(self._separator)
+        numbers.learn({str(number): cell for number, cell in enumerate(cells)})
+        return spoiler if 2 * len(numbers.columns()) > len(cells) else None
 
     def come_together(self, one: str, other: str) -> bool:
         return any(one in layout and other in layout for layout in self.layouts)

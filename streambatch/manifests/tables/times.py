@@ -104,20 +104,23 @@ class Times:
         """None for the whole recording. Raises ExampleError if a time is no number."""
         start = _time(cells, self.start)
         end = _time(cells, self.end)
-        if start is None and (self.is_nemo or end is not None):
+        if start is None and end is not None:
+            raise ExampleError(f"its {self.start} is empty, but its {self.end} is not. Fill in both, or neither.")
+        if start is None and self.is_nemo:
             start = 0
         if start is None or start == -1:
             return None
-        span = Span(self._in_unit(start), in_samples=self.unit == SAMPLES, slack=self.slack)
-        if self.is_nemo:
-            span = replace(span, floors=True, may_overshoot=start == 0)
-        if end is not None:
-            is_open = end <= 0 or (self.is_speechbrain and end == start)
-            return span if is_open else replace(span, end=self._in_unit(end))
-        duration = _time(cells, self.duration)
-        if duration is None or duration <= 0:
-            return span
-        return replace(span, duration=duration * (self.duration_unit.seconds or 1))
+        duration = _time(cells, self.duration) if end is None else None
+        is_open = end is not None and (end <= 0 or (self.is_speechbrain and end == start))
+        return Span(
+            start=self._in_unit(start),
+            end=None if end is None or is_open else self._in_unit(end),
+            duration=duration * (self.duration_unit.seconds or 1) if duration and duration > 0 else None,
+            in_samples=self.unit == SAMPLES,
+            floors=self.is_nemo,
+            slack=self.slack,
+            may_overshoot=self.is_nemo and start == 0,
+        )
 
     def in_unit(self, unit: Unit) -> "Times":
         return replace(self, unit=unit, duration_unit=unit)

@@ -74,13 +74,13 @@ def _unclear(profile: Profile, lead: str | None) -> OptionError:
         readings.append(f"--columns {','.join(names.values())} takes {what}")
     return OptionError(
         f"{where}: the table has no header, and its rows do not tell which column is which in "
-        f"{list(cells.values())!r:.300}. Add a header, or name them: {', and '.join(readings)}. "
+        f"{list(map(str, cells.values()))!r:.300}. Add a header, or name them: {', and '.join(readings)}. "
         "In Python, that is sb.Source(..., columns=[...])."
     )
 
 
 def names_by_content(profile: Profile, are_ids_of_clips: Callable[[str], bool]) -> dict[str, str]:
-    """The name of each numbered column."""
+    """The name of each numbered column, or "" if it is empty."""
     numbered = list(profile.columns)
     lead = next((name for name in numbered if profile.columns[name].names_clips), None)
     after_id = lead is None and are_ids_of_clips(numbered[0])
@@ -90,5 +90,5 @@ def names_by_content(profile: Profile, are_ids_of_clips: Callable[[str], bool]) 
     labels = _labels(profile, others, after_id=after_id) if lead else None
     if lead is None or labels is None:
         raise _unclear(profile, lead)
-    empty = {name: f"column{int(name) + 1}" for name in numbered}
+    empty = dict.fromkeys(numbered, "")
     return {**empty, lead: "audio", **dict(zip(others, labels, strict=True))}
