@@ -13,6 +13,7 @@ from streambatch.errors import OptionError, ShardError
 from streambatch.formats.locations import find_shards, holds_shards, patterns_of
 from streambatch.formats.opening import is_shard, is_shard_name
 from streambatch.formats.textfiles import lines
+from streambatch.manifests.layouts import keeps_its_archives
 from streambatch.manifests.options import Intake
 from streambatch.manifests.paths import local_paths, name_of, refuse_repeats
 from streambatch.storage.files import File, LocalFile, is_url
@@ -74,6 +75,8 @@ def _is_shard_folder(folder: Path) -> bool | None:
         return True
     if any(name.lower().startswith(_DESCRIBING) for name in names):
         return False
+    if keeps_its_archives(folder):
+        return False
     return any(map(is_shard_name, names)) or None
 
 
@@ -123,14 +126,11 @@ class Found:
     def _has_shards_below(self, folder: Path) -> bool:
         from streambatch.corpus.editions import Editions  # Plain shards need not wait for the readers.
         from streambatch.manifests.context import Context
-        from streambatch.manifests.layouts import AISHELL_TRANSCRIPTS
         from streambatch.manifests.readers import detected
 
         # An edition spares the search, which would take long in a tree of a million clips.
         self._edition = Editions(self._all_paths(), self.intake, self._storage).current()
         if self._edition or detected([folder], Context([folder], self.intake), described_only=True):
-            return False
-        if (folder / AISHELL_TRANSCRIPTS).is_file():  # Its clips are unpacked from archives that stay beside them.
             return False
         return holds_shards(str(folder), unless_beside=_DESCRIBING)
 

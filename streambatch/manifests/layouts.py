@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from streambatch.errors import ShardError
@@ -11,8 +12,7 @@ from streambatch.fields.supervisions import Segment
 from streambatch.formats.textfiles import lines
 from streambatch.storage.files import File
 
-AISHELL_TRANSCRIPTS = "transcript/aishell_transcript_v0.8.txt"
-
+_AISHELL_TRANSCRIPTS = "transcript/aishell_transcript_v0.8.txt"
 _TIMIT_RATE = 16_000
 _TIMIT_SPAN = re.compile(r"(\d+)\s+(\d+)\s+(.*)")
 
@@ -113,7 +113,7 @@ LAYOUTS = (
     Layout(
         "AISHELL-1",
         r"(?P<speaker>S\d+)/[^/]+",
-        (Transcripts(f"../../../{AISHELL_TRANSCRIPTS}", {"text": str}),),
+        (Transcripts(f"../../../{_AISHELL_TRANSCRIPTS}", {"text": str}),),
         needs_labels=True,
     ),
     Layout(
@@ -136,3 +136,9 @@ SIDECARS = (
     Sidecar("{stem}.original.txt", "text"),
     Sidecar("{stem}.original.txt", "original_text"),
 )
+
+
+def keeps_its_archives(folder: Path) -> bool:
+    """Whether the tars in or below a folder are AISHELL's, which stay beside the clips that come out of them."""
+    tops = [folder.parent] if folder.name == "wav" else [folder, folder / "data_aishell"]
+    return any((top / _AISHELL_TRANSCRIPTS).is_file() for top in tops)

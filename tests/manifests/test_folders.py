@@ -187,6 +187,17 @@ def test_timit_outside_its_tree_still_loses_the_sample_numbers(tmp_path):
     assert labels(both(tmp_path)) == {"FAAA0_SX13.WAV": {"text": "Yes.", "speaker": "FAAA0"}, "a": {"text": "0 9 no"}}
 
 
+@pytest.mark.parametrize("source", [".", "data_aishell/wav"])
+def test_aishells_archives_are_no_shards(tmp_path, source):
+    files, split, _, expected = CORPORA["AISHELL-1"]
+    tree(tmp_path / "data_aishell", files)
+    assert labels(examples(sb.Source(tmp_path / source, split=split))) == expected
+
+
+def test_the_files_of_another_split_need_no_notice(tmp_path):
+    assert report(tree(tmp_path, CORPORA["MLS"][0]), split="dev").notices == []
+
+
 def test_named_files_get_their_layouts_labels(tmp_path):
     files, _, _, expected = CORPORA["LibriSpeech"]
     assert labels(both(f"{tree(tmp_path, files)}/dev-clean/*/*/*.flac")) == expected

@@ -34,6 +34,12 @@ def _are_classes(shelves: Sequence[Shelf]) -> bool:
     return len(names) > 1 and len(depths) == 1 and not any(shelf.layout for shelf in filled)
 
 
+def _holders(shelves: Sequence[Shelf]) -> set[str]:
+    """The folders that have some of these clips in or below them."""
+    paths = [Path(shelf.path) for shelf in shelves if shelf.names]
+    return {str(folder) for path in paths for folder in (path, *path.parents)}
+
+
 class _Reading:
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -69,7 +75,7 @@ class _Reading:
         for whole, shelf in zip(shelves, chosen, strict=True):
             self._tally.note_shelf(whole, shelf)
             yield from self._entries(shelf, top, is_class=are_classes)
-        of_other_splits = {shelf.path for shelf in chosen if not shelf.names}
+        of_other_splits = _holders(shelves) - _holders(chosen)
         for folder in folders:
             self._tally.count(folder, is_of_split=folder.path not in of_other_splits, is_top=folder is folders[0])
 
