@@ -67,7 +67,7 @@ def test_other_columns_keep_their_names_and_numbers_stay_numbers(read):
 
 def test_a_cell_that_spoils_a_column_of_numbers_is_named(read, caplog):
     assert column(read("path,snr\na.wav,1.5\nb.flac,#DIV/0!\nlong.flac,2\n"), "snr") == ["1.5", "#DIV/0!", "2"]
-    assert "'snr' is no column of numbers, because one cell is '#DIV/0!'" in caplog.text
+    assert "'snr' is no column of numbers, as one cell is '#DIV/0!'" in caplog.text
 
 
 def test_a_spreadsheet_with_semicolons_may_write_decimal_commas(read, sounds):

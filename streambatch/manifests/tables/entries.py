@@ -83,7 +83,7 @@ class Entries:
         for name in self._plain:
             if spoiler := self._profile.spoiler_of(name):
                 report.notice(
-                    f"In {self._path}, {name!r} is no column of numbers, because one cell is {spoiler!r:.60}."
+                    f"In {self._path}, {name!r} is no column of numbers, as one cell is {spoiler!r:.60}."
                 )
         columns = ", ".join(map(repr, self._profile.columns))
         self._context.why_none |= {
