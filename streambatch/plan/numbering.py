@@ -176,7 +176,7 @@ class Numbering:
         return self._rows(ids, ids, np.zeros_like(ids), speed=min(self.recipe.speeds), crop_seed=0)
 
     def of_example(self, example: int) -> Rows:
-        """The rows of an example at its own speed: none if it belongs to another table."""
+        """The rows of an example, at its own speed unless all rows get one: none if it belongs to another table."""
         own = example - self._first_example
         if not 0 <= own < len(self.table):
             ids = np.arange(0)
@@ -184,7 +184,9 @@ class Numbering:
             ids = np.array([own])
         else:
             ids = np.arange(int(self._first_rows[own]), int(self._first_rows[own + 1]))
-        return self._rows(ids, ids, np.zeros_like(ids), speed=NORMAL_SPEED, crop_seed=0)
+        speeds = self.recipe.speeds
+        speed = speeds[0] if len(speeds) == 1 else NORMAL_SPEED
+        return self._rows(ids, ids, np.zeros_like(ids), speed=speed, crop_seed=0)
 
     def block_amounts(self) -> Ints:
         """What each block adds to a mix."""
