@@ -3,6 +3,7 @@
 import json
 import tarfile
 
+import kaldiio
 import lhotse
 import numpy as np
 import pytest
@@ -165,6 +166,15 @@ def test_features_of_every_storage(tmp_path, storage):
     assert len(sb.BatchDataset(path, max_duration=12.0, where=lambda table: table["key"] == "long")) == 1
 
 
+def test_features_in_kaldi_archives(tmp_path):
+    matrix = np.random.default_rng(0).normal(size=(100, 3)).astype("f4")
+    kaldiio.save_ark(str(tmp_path / "f.ark"), {"other": -matrix, "m": matrix}, scp=str(tmp_path / "f.scp"))
+    places = ["f.scp", (tmp_path / "f.scp").read_text().split()[-1]]
+    stored = [lhotse.Features("kaldi-fbank", 100, 3, 0.01, 8000, 0, 1.0, "kaldiio", place, "m") for place in places]
+    cuts = [MonoCut(f"c{n}", 0.25, 0.5, 0, features=features) for n, features in enumerate(stored)]
+    np.testing.assert_equal(column(both(saved(tmp_path / "cuts.jsonl", cuts)), "features"), [matrix[25:75]] * 2)
+
+
 def test_a_link_lists_only_the_chunks_that_it_needs(tmp_path):
     own = Recording("r", [AudioSource("file", [0], "r.wav")], 8000, 8000 * 36000, 36000.0)
     key = ",".join(["0", *["23456"] * 7200])
@@ -278,6 +288,8 @@ def test_words_count_from_the_cut_and_move_with_it(tmp_path):
     assert rows["c"]["supervisions"][0]["alignment"] == {"word": [["one", 0.75, 0.5, 0.5]]}
     assert by_row() == [[[0.75, 0.5], [3, 0.5]], [[1.75, 0.5], [4, 0.5]]]
     assert by_row(transforms=[sb.Speed([1.25])])[0] == [[0.6, 0.4], [2.4, 0.4]]
+    chosen = sb.BatchDataset(path, max_cuts=1, transforms=[sb.Speed([1.25])]).batch(["c"])
+    assert (words(chosen["supervisions"][0]), chosen["audio"].shape) == ([[0.6, 0.4], [2.4, 0.4]], (1, 25600))
     assert by_row(chunking="8000:8000")[:4] == [[[0.75, 0.25]], [[0, 0.25]], [], [[0, 0.5]]]
     (packed,) = by_row(max_cuts=None, max_duration=20, packing=sb.Packing(80000))
     assert packed in ([[0.75, 0.5], [3, 0.5], [5.75, 0.5], [8, 0.5]], [[1.75, 0.5], [4, 0.5], [5.75, 0.5], [8, 0.5]])

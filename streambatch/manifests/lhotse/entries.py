@@ -179,6 +179,10 @@ class CutValues:
                 value = self._custom_link(name, field, by_name[name])
             elif isinstance(value, dict) and "storage_type" in value:
                 self._report.notice(f"{name!r} is neither a recording nor an array, so only its manifest is served.")
+            if value is None:
+                continue
+            if values.get(field) not in (None, value):
+                self._report.notice(f"Where a cut has a custom {name!r}, that is the field, and not its supervisions'.")
             found[field] = value
         return found
 

@@ -54,17 +54,19 @@ def _kind_of(path: Path, disk: Disk) -> Kind | None:
     return "supervisions" if _TIMING <= first.keys() <= _OF_SUPERVISION else None
 
 
+def _kind_if_sound(path: Path, disk: Disk) -> Kind | None:
+    """For a file that may be anything."""
+    try:
+        return _kind_of(path, disk)
+    except ShardError:
+        return None
+
+
 def is_lhotse(path: Path, disk: Disk) -> bool:
     candidates = [path]
     if disk.is_folder(path):
         candidates = disk.named_in(path, _NAMED) + disk.named_in(path, _ANY)[:_TRIED_FILES]
-    for candidate in candidates:
-        try:
-            if _kind_of(candidate, disk):
-                return True
-        except ShardError:  # Whichever reader takes the file says what is wrong with it.
-            continue
-    return False
+    return any(_kind_if_sound(candidate, disk) for candidate in candidates)
 
 
 def _twin(path: Path, kind: Kind, other: Kind) -> Path:
@@ -105,7 +107,9 @@ def _no_manifest(path: Path) -> OptionError:
 
 def of_folder(folder: Path, context: Context, others: list[Path]) -> list[Chosen]:
     """Adds to `others` the JSON files that are no manifests."""
-    found = {path: _kind_of(path, context.disk) for path in context.disk.named_in(folder, f"{_NAMED}|{_ANY}")}
+    disk = context.disk
+    named = {path: _kind_of(path, disk) for path in disk.named_in(folder, _NAMED)}
+    found = named | {path: _kind_if_sound(path, disk) for path in disk.named_in(folder, _ANY) if path not in named}
     kinds = {path: kind for path, kind in found.items() if kind}
     if not kinds:
         raise _no_manifest(folder)

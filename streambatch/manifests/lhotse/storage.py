@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,16 +14,21 @@ from streambatch.formats.textfiles import json_rows
 from streambatch.manifests.archives import tar_members
 from streambatch.manifests.context import Context
 from streambatch.manifests.decoders import piped, plain_decoder
+from streambatch.manifests.kaldi.scripts import Script
 from streambatch.manifests.lhotse.cuts import ROUNDING, Manifest, feature_frames
 from streambatch.manifests.links.base import Broken, Link
 from streambatch.manifests.links.cuts import Cut
 from streambatch.manifests.links.frames import Frames, LhotseHdf, Lilcom
+from streambatch.manifests.links.kaldi import KaldiMatrix
 from streambatch.manifests.links.lhotse import half_up
 from streambatch.manifests.links.stored import Stored
 from streambatch.manifests.roots import Root
 
 _HDF_STORAGE = ("numpy_hdf5", "lilcom_hdf5", "chunked_lilcom_hdf5")
+_LOCAL_STORAGE = ("numpy_files", "lilcom_files", "lilcom_chunky", "kaldiio", *_HDF_STORAGE)
+_IN_ARCHIVE = re.compile(r":(?P<offset>\d+)(\[(?P<ranges>.*)\])?$")  # After the path of a Kaldi archive.
 _CHUNK_FRAMES = 500  # Of lilcom_chunky.
+_KALDI_FLOAT = "<f4"
 _SCANNED_ROWS = 2000
 _IN_TAR = ".tar/"
 
@@ -31,7 +37,7 @@ def _array_path(array: Manifest) -> str:
     path = str(array.get("storage_path") or "")
     if str(array["storage_type"]).endswith("_files"):
         return f"{path}/{array.get('storage_key')}" if path else str(array.get("storage_key"))
-    return path
+    return _IN_ARCHIVE.sub("", path) if array["storage_type"] == "kaldiio" else path
 
 
 def _paths_in(data: Any) -> Iterator[str]:
@@ -39,9 +45,10 @@ def _paths_in(data: Any) -> Iterator[str]:
         if "storage_type" in data:
             yield _array_path(data)
         elif data.get("type") == "file":
-            tar, is_inside, _ = str(data.get("source")).partition(_IN_TAR)
-            yield str(data.get("source"))
-            yield f"{tar}.tar" if is_inside else ""
+            path = str(data.get("source"))
+            yield path
+            if _IN_TAR in path:
+                yield f"{path.partition(_IN_TAR)[0]}.tar"
         elif data.get("type") == "command" and (decoding := plain_decoder(str(data.get("source")))):
             yield decoding.path
         data = list(data.values())
@@ -65,6 +72,7 @@ class Storage:
         self._manifest = manifest
         self._context = context
         self._tars: dict[str, dict[str, Stored]] = {}
+        self._scripts: dict[str, dict[str, Link]] = {}
 
     @functools.cached_property
     def root(self) -> Root:
@@ -102,6 +110,22 @@ class Storage:
             raise _unreadable("audio", source["type"], place)
         return self._audio_file(self._path(place))
 
+    def _kaldi_matrix(self, path: str, array: Manifest) -> Link:
+        if inside := _IN_ARCHIVE.search(array["storage_path"]):
+            return KaldiMatrix(path, int(inside["offset"]), inside["ranges"] or "", _KALDI_FLOAT)
+        if not path.endswith(".scp") or not self._context.disk.is_file(path):
+            return KaldiMatrix(path, dtype=_KALDI_FLOAT)
+        if path not in self._scripts:
+            script = Script(Path(path), self._context)
+            script.dtype = _KALDI_FLOAT
+            self._scripts[path] = {key: script.link(line) for _, key, line in script.rows()}
+        link = self._scripts[path].get(array["storage_key"], Broken(f"{array['storage_key']!r} is not in {path}. Add it."))
+        if isinstance(link, Broken):
+            raise ExampleError(link.why)
+        if link.kind != "array":
+            raise ExampleError(f"its line in {path} names no matrix. Correct it.")
+        return link
+
     def array(self, array: Manifest) -> Link:
         """All of an array, or of a matrix of features."""
         type = array["storage_type"]
@@ -109,9 +133,11 @@ class Storage:
         if isinstance(key, Link):  # A Shar has filled it in.
             return key
         name = _array_path(array)
-        if "://" in name or type not in ("numpy_files", "lilcom_files", "lilcom_chunky", *_HDF_STORAGE):
+        if "://" in name or type not in _LOCAL_STORAGE:
             raise _unreadable("array", type, name)
         path = self._path(name)
+        if type == "kaldiio":
+            return self._kaldi_matrix(path, array)
         if type in _HDF_STORAGE:
             return LhotseHdf(path, key)
         if type == "lilcom_chunky":
