@@ -61,19 +61,26 @@ def small_names(listings: Sequence[Listing]) -> list[str]:
     return names
 
 
+def _with_other_suffixes(output: str, own: StoredName, other: StoredName | None) -> StoredName:
+    """`x.wav` here and `x.flac` there are both read as `x`."""
+    is_other_suffix = other is not None and other.kind == own.kind and other.name != own.name
+    return StoredName(output, own.kind) if is_other_suffix else own
+
+
 def _members_by_output(listing: Listing, kinds: Mapping[str, Kind]) -> dict[str, StoredName]:
     """Members with one output name are one field (wav here, flac there), unless an example has several of them."""
     held = Counter[tuple[str, Kind]]()
     for name, kind in kinds.items():
         held[output_name(name), kind] += listing.counts[name]
     kinds_of_output = Counter(output for output, _ in held)
-    found = {}
+    found: dict[str, StoredName] = {}
     for name, kind in kinds.items():
         output = output_name(name)
         if held[output, kind] > len(listing) or kinds_of_output[output] > 1:
             found[name] = StoredName(name, kind)
         else:
-            found[output] = StoredName(name if "." in name else output, kind)
+            own = StoredName(name if "." in name else output, kind)
+            found[output] = _with_other_suffixes(output, own, found.get(output))
     if listing.ours and "json" in found:
         del found["json"]
         found |= {name: StoredName(name, kind) for name, kind in listing.json_names.items()}
@@ -94,7 +101,8 @@ def stored_by_output(listing: Listing) -> dict[str, StoredName]:
 def infer_fields(listings: Sequence[Listing]) -> dict[str, Field]:
     found: dict[str, StoredName] = {}
     for listing in reversed(listings):
-        found |= stored_by_output(listing)
+        for output, own in stored_by_output(listing).items():
+            found[output] = _with_other_suffixes(output, own, found.get(output))
     counts = Counter(own.kind for own in found.values())
     has_one_sequence = sum(counts[kind] for kind in _SEQUENCE_KINDS) == 1
     fields: dict[str, Field] = {}

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import streambatch as sb
+from tests.corpora import encoded, signal
 
 
 def batch_of(shards):
@@ -32,3 +33,14 @@ def test_a_generator_may_fill_one_array_again(tmp_path, format):
 def test_what_parquet_cannot_hold_is_refused(tmp_path, values):
     with pytest.raises(sb.ExampleError, match=r"Example '0': 'x' is .* Use tar"):
         sb.write([{"x": value} for value in values], tmp_path, format="parquet")
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_named_field_may_be_wav_here_and_flac_there(tmp_path, apart):
+    sounds = [encoded(signal(99, 0), 8000, format) for format in ("WAV", "FLAC")]
+    examples = [{"key": str(n), "audio": sound, "target": sound} for n, sound in enumerate(sounds)]
+    parts = [[example] for example in examples] if apart else [examples]
+    for number, part in enumerate(parts):
+        sb.write(part, tmp_path / str(number))
+    (batch,) = sb.BatchDataset(str(tmp_path / "*" / "*.tar"), max_cuts=2)
+    assert batch["target_lens"].tolist() == [99, 99]
