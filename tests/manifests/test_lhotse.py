@@ -261,6 +261,27 @@ def test_shar_gives_every_side_field(tmp_path, shard_size):
         assert "'units' is left out of cuts where the Shar has no tars" in listed(shar)[1]
 
 
+def test_what_a_shar_left_behind_is_served_only_where_it_is_still_right(tmp_path):
+    whole, part = with_custom(tmp_path, 2)
+    whole = lhotse.fastcopy(whole, duration=1.0)
+    shar = tmp_path / "shar"
+    shar.mkdir()
+    CutSet.from_cuts([whole, part]).to_shar(shar, {"recording": "flac"})
+    rows = both(shar)
+    check_custom(rows[whole.id], whole)
+    np.testing.assert_array_equal(rows[part.id]["vector"], part.load_custom("vector"))
+    assert rows[part.id]["target"].size == rows[part.id]["units"].size == 0
+    assert "'target' is left out of cuts where it was not exported" in listed(shar)[1]
+
+
+def test_folders_may_use_the_same_relative_paths(tmp_path):
+    sounds = [clip(tmp_path / name / "r.wav", 4000, seed) for seed, name in enumerate("ab")]
+    own = Recording("r", [AudioSource("file", [0], "r.wav")], 8000, 4000, 0.5)
+    for name in "ab":
+        saved(tmp_path / name / "cuts.jsonl", [spoken(own, name)])
+    np.testing.assert_equal(column(both(tmp_path), "audio"), sounds)
+
+
 def aligned(tmp_path):
     own = recording(tmp_path / "r.wav", 80000)
     said = [

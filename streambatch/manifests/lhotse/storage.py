@@ -79,7 +79,7 @@ class Storage:
         rows = itertools.islice(json_rows(self._context.disk.file(self._manifest)), _SCANNED_ROWS)
         return self._context.root_of(self._manifest, (path for _, row in rows for path in _paths_in(row)))
 
-    def _path(self, name: str) -> str:
+    def path(self, name: str) -> str:
         return name if os.path.isabs(name) else self.root.path(name)
 
     def _audio_file(self, path: str) -> Stored:
@@ -108,7 +108,7 @@ class Storage:
             return printed.recording if printed == Cut(printed.recording) else printed
         if source["type"] != "file" or "://" in place:
             raise _unreadable("audio", source["type"], place)
-        return self._audio_file(self._path(place))
+        return self._audio_file(self.path(place))
 
     def _kaldi_matrix(self, path: str, array: Manifest) -> Link:
         if inside := _IN_ARCHIVE.search(array["storage_path"]):
@@ -119,7 +119,8 @@ class Storage:
             script = Script(Path(path), self._context)
             script.dtype = _KALDI_FLOAT
             self._scripts[path] = {key: script.link(line) for _, key, line in script.rows()}
-        link = self._scripts[path].get(array["storage_key"], Broken(f"{array['storage_key']!r} is not in {path}. Add it."))
+        key = array["storage_key"]
+        link = self._scripts[path].get(key) or Broken(f"{key!r} is not in {path}. Add it.")
         if isinstance(link, Broken):
             raise ExampleError(link.why)
         if link.kind != "array":
@@ -135,7 +136,7 @@ class Storage:
         name = _array_path(array)
         if "://" in name or type not in _LOCAL_STORAGE:
             raise _unreadable("array", type, name)
-        path = self._path(name)
+        path = self.path(name)
         if type == "kaldiio":
             return self._kaldi_matrix(path, array)
         if type in _HDF_STORAGE:

@@ -55,7 +55,7 @@ class _Reading:
             damaged = Broken(f"it is not a whole Lhotse manifest ({error!r}). Write it again.")
             return Entry(str(row.get("id", where)), where, {"audio": damaged})
         if self._doubles:
-            self._doubles.note(cut, series_of(path), where)
+            self._doubles.note(cut, storage, series_of(path), where)
         return Entry(key, where, values)
 
     def _filler(self, path: Path) -> Filler:
