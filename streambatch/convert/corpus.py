@@ -44,9 +44,10 @@ class _Making:
 
     recoding: Recoding
     keeping: Keeping
+    timed: tuple[str, ...] = ()  # The arrays that have a frame rate.
 
     def examples(self, entry: Entry) -> list[Keyed]:
-        made = self.recoding.examples(entry)
+        made = self.recoding.examples(entry, self.timed)
         kept = ((key, {name: value for name, value in own.items() if value is not None}) for key, own in made)
         return [(key, self.keeping.narrowed(values)) for key, values in kept]
 
@@ -153,6 +154,7 @@ def convert(
     dealer = Dealer(seed, skip_bad=skip_bad)
     with Listed(context, source_format, keeping.chosen(entries, intake.renames), dealer.standing) as listed:
         notes = _notes(listed, making)
+        making = replace(making, timed=tuple(notes.rates))
         parts = math.ceil(dealer.size * _growth(listed, making) / shard_bytes)
         writer = Writer(
             Destination(out, Storage(dict(storage_options or {}))),

@@ -1,6 +1,7 @@
 """Loads an entry, and changes its audio as asked: channels, rate, codec, splitting and features."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -100,8 +101,8 @@ class Recoding:
         if self.keep_audio and not self.fbank:
             raise OptionError("--keep-audio goes with --fbank. Without it, audio is kept anyway.")
 
-    def examples(self, entry: Entry) -> list[Keyed]:
-        """What an entry becomes. Raises ExampleError if it is bad."""
+    def examples(self, entry: Entry, timed: Sequence[str]) -> list[Keyed]:
+        """What an entry becomes. `timed` names the arrays that have a frame rate. Raises ExampleError if it is bad."""
         values = {name: _loaded(value) for name, value in entry.values.items()}
         sounds = {
             name: _measured(value, entry.values[name])
@@ -114,6 +115,11 @@ class Recoding:
         rate = self.rate or sounds[lead].form.rate
         if self.max_seconds and samples_at(sounds[lead], self.rate) > self.max_seconds * rate:
             most = max(int(self.max_seconds * rate), 1)
+            if name := next((name for name in timed if name in values), None):
+                raise ExampleError(
+                    f"it is longer than --max-seconds, but its {name!r} cannot be split. Raise the limit, or leave "
+                    "that out with --only."
+                )
             return self._pieces(entry.key, values, sounds, lead, most)
         for name, audio in sounds.items():
             if self._changes(audio) or (self.fbank and name == lead):

@@ -223,6 +223,12 @@ def test_custom_values_are_fields(tmp_path):
     assert [batch["keys"] for batch in chunks] == [[cut.id] for cut in cuts]
 
 
+def test_splitting_does_not_copy_a_timed_array_into_each_piece(tmp_path, capsys):
+    path = saved(tmp_path / "cuts.jsonl", with_custom(tmp_path, 1))
+    assert main(["convert", str(path), str(tmp_path / "out"), "--max-seconds", "0.2", "-j", "1"]) != 0
+    assert "its 'units' cannot be split" in capsys.readouterr().err
+
+
 def test_custom_values_of_mixed_cuts(tmp_path):
     a, b, _ = with_custom(tmp_path)
     for cut in (a, b):
