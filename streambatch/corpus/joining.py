@@ -56,7 +56,7 @@ def _open(name: str | None, side: Source, key: str | None, main: Main, *, lacks_
     storage = main.shards.storage.under(side.root)
     found = find_source(side, storage if side.root or not main.has_own_root else replace(storage, root=None))
     wants_audio = lacks_audio or bool(name or side.root or side.format)
-    if text := side_files(side, found, storage, name, wants_audio=wants_audio):
+    if text := side_files(side, found, main, name, wants_audio=wants_audio):
         request = Request(files=text.files, name=name, key=key, intake=found.intake, _main=main)
         return SideShards(text.kind, request, storage, main.identity)
     if found.paths or found.intake.renames:

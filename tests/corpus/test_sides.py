@@ -349,3 +349,12 @@ def test_units_replace_those_beside_a_fairseq_list(clean, tmp_path):
     for path, wanted in ((tmp_path / "train.km", [[1, 2], [3]]), (tmp_path / "layer9" / "train.km", [[4], [5, 6]])):
         put(path, "".join(" ".join(map(str, units)) + "\n" for units in wanted))
         assert [units.tolist() for units in joined(listing, path, "units")] == wanted
+
+
+def test_each_example_may_have_a_file_of_its_name(listed, tmp_path):
+    for number, key in enumerate(KEYS):
+        put(tmp_path / "texts" / f"{key}.txt", f"a, says\n{key}\n")
+        put(tmp_path / "km" / f"{key}.km", f"{number}\n")
+    rows = examples(listed, join=[tmp_path / "texts", tmp_path / "km"])
+    assert column(rows, "text") == ["a, says c", "a, says a", "a, says b"]
+    assert [units.item() for units in column(rows, "units")] == [2, 0, 1]

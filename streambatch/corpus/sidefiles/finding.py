@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 from streambatch.corpus.opening import Found
 from streambatch.corpus.sidefiles.keyed import kaldi_field
-from streambatch.corpus.sidefiles.kinds import BY_LINE, KALDI, TABLE, kind_by_name, one_kind, suffix_of
+from streambatch.corpus.sidefiles.kinds import BY_FILE, BY_LINE, KALDI, TABLE, kind_by_name, one_kind, suffix_of
+from streambatch.corpus.sidefiles.lined import OWN_FILE_SUFFIXES, are_named_by_keys
+from streambatch.corpus.sidefiles.request import Main
 from streambatch.corpus.source import Source
 from streambatch.errors import OptionError
 from streambatch.formats.folders import one_split_of
@@ -66,7 +68,7 @@ def _parts_in(folder: Path, context: Context) -> list[str] | None:
                 families[_family(name)].append(os.path.join(inner.path, name))
     others = families.pop(None, [])
     if not families:
-        return [path for path in others if suffix_of(path) == ".txt"] or None
+        return [path for path in others if suffix_of(path) in OWN_FILE_SUFFIXES] or None
     parts, *further = families.values()
     if further and detected([folder], context, described_only=True):
         return None
@@ -134,27 +136,28 @@ def _remote_files(patterns: Sequence[str], storage: Storage) -> list[File] | Non
     return None if is_shard_name(file_name(first.location)) or is_shard(first) or holds_tar(first) else files
 
 
-def _kind(files: Sequence[File], found: Found, name: str | None) -> str:
+def _kind(files: Sequence[File], found: Found, name: str | None, main: Main) -> str:
     intake = found.intake
     if intake.columns or intake.renames or intake.format == TABLE:
         return TABLE
+    if are_named_by_keys(files, main):
+        return BY_FILE
     return BY_LINE if intake.format == BY_LINE else one_kind(files, is_named=name is not None)
 
 
-def side_files(
-    side: Source, found: Found, storage: Storage, name: str | None, *, wants_audio: bool
-) -> SideFiles | None:
+def side_files(side: Source, found: Found, main: Main, name: str | None, *, wants_audio: bool) -> SideFiles | None:
     """None for what is opened as any source is. Only if it `wants_audio`, a table of paths is that too."""
     intake = found.intake
     is_one_text = intake.format == BY_LINE and len(found.paths) == 1
     if intake.format not in (None, TABLE) and not is_one_text:
         return None
     context = Context(found.paths, intake)
+    storage = main.shards.storage
     patterns = patterns_of(side.shards)
     files = _local_files(patterns, storage, context) if found.paths else _remote_files(patterns, storage)
     if files is None:
         return None
-    kind = _kind(files, found, name)
+    kind = _kind(files, found, name, main)
     if intake.split or (kind == BY_LINE and found.paths and found.paths[0].is_dir()):
         files = one_split_of(common_folder(files), files, intake.split)
     if kind == TABLE and found.paths:

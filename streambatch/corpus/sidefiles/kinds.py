@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from streambatch.corpus.sidefiles.keyed import kaldi_field, keyed_entries
-from streambatch.corpus.sidefiles.lined import lined_entries
+from streambatch.corpus.sidefiles.lined import lined_entries, own_file_entries
 from streambatch.corpus.sidefiles.request import Request
 from streambatch.corpus.sidefiles.tables import table_entries
 from streambatch.corpus.sidefiles.timed import RTTM_TYPES, TIMED, timed_entries
@@ -23,6 +23,7 @@ from streambatch.storage.files import File
 TABLE = "table"
 KALDI = "kaldi"
 BY_LINE = "parallel"
+BY_FILE = "files"
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".psv", ".jsonl", ".json", ".ndjson")
 _PLAIN_SUFFIXES = ("", ".txt")
@@ -98,4 +99,5 @@ def one_kind(files: Sequence[File], *, is_named: bool) -> str:
 def entries_of(kind: str, request: Request) -> Iterator[Entry]:
     if kind in TIMED:
         return timed_entries(kind, request)
-    return {TABLE: table_entries, KALDI: keyed_entries, BY_LINE: lined_entries}[kind](request)
+    readers = {TABLE: table_entries, KALDI: keyed_entries, BY_LINE: lined_entries, BY_FILE: own_file_entries}
+    return readers[kind](request)

@@ -1,7 +1,7 @@
-"""Side files without keys, such as HuBERT's `.km`: line N belongs to example N."""
+"""Side files without keys, such as HuBERT's `.km`. Line N belongs to example N, or a file to that of its name."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,12 @@ from streambatch.errors import OptionError, ShardError
 from streambatch.formats.folders import FINISHED, is_written_in_order
 from streambatch.formats.locations import file_name, find_companion, sibling
 from streambatch.formats.names import FAIRSEQ_TARGETS
-from streambatch.formats.textfiles import keyed_lines, raw_lines
+from streambatch.formats.textfiles import keyed_lines, lines, raw_lines
 from streambatch.manifests.entry import Entry
+from streambatch.manifests.paths import stem
 from streambatch.storage.files import File
+
+OWN_FILE_SUFFIXES = (".txt", ".lab", *(f".{suffix}" for suffix in FAIRSEQ_TARGETS))
 
 _TELLING_LINES = 10  # In fewer, the first units could all differ by chance, and so pass for numbered keys.
 
@@ -101,3 +104,18 @@ def lined_entries(request: Request) -> Iterator[Entry]:
     for key, (file, number, text) in zip(request.main.keys, _all_lines(request), strict=False):
         where = f"{file.name}:{number}"
         yield Entry(key, where, {name: _value(where, text, field)})
+
+
+def are_named_by_keys(files: Sequence[File], main: Main) -> bool:
+    """Whether each example has a file of its own. Those that ranks write could be called like a few examples."""
+    names = [file_name(file.location) for file in files]
+    if len(names) < 2 or not all(name.lower().endswith(OWN_FILE_SUFFIXES) for name in names):
+        return False
+    return 2 * len(set(map(stem, names)) & main.numbers.keys()) > len(main.keys)
+
+
+def own_file_entries(request: Request) -> Iterator[Entry]:
+    for file in request.files:
+        field = _field(file)
+        text = " ".join(line for _, line in lines(file))
+        yield Entry(stem(file_name(file.location)), file.name, {request.name or field: _value(file.name, text, field)})
