@@ -42,6 +42,10 @@ class _Column:
     def kind(self) -> LinkKind | None:
         return next(iter(self.kinds), self.meant)
 
+    @property
+    def is_array(self) -> bool:
+        return self.empty is not None and self.small_at is None
+
     def learn(self, value: Any, where: str) -> None:
         if type(value) is self._last_scalar:  # It would teach nothing.
             return
@@ -110,7 +114,7 @@ class Columns:
         served: dict[str, str] = {}
         for name, wanted in names.items():
             column = self._columns[name]
-            own = _storable(wanted, is_payload=column.kind is not None or column.small_at is None)
+            own = _storable(wanted, is_payload=column.kind is not None or column.is_array)
             while own in served.values():
                 own += "_"
             served[name] = own
@@ -123,7 +127,7 @@ class Columns:
             name = settled.names[listed]
             if column.kind:
                 settled.linked[name] = column.kind
-            elif column.empty is not None and column.small_at is None:
+            elif column.empty is not None and column.is_array:
                 settled.notes.arrays[name] = column.empty
             elif column.notes.types:
                 settled.notes.types[name] = column.notes.types[""]

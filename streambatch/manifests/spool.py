@@ -91,7 +91,8 @@ class Spool:
         if twice is None:
             return "longer_key"
         first, second = self._places(twice)
-        raise repeated_key(second, twice, first)
+        remedy = "If a table's ids are no keys, give --field key= with nothing after it, or columns={'key': None}."
+        raise ShardError(f"{repeated_key(second, twice, first)} {remedy}")
 
     def _select(self, which: str) -> Iterator[Sized]:
         rows = self._database.execute(f"SELECT {self._key_column}, place, size, pickled FROM t {which}")

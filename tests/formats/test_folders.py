@@ -77,7 +77,7 @@ def folder_of(tmp_path, names):
 def test_a_folder_of_several_splits_is_an_error(tmp_path, names):
     with pytest.raises(sb.OptionError, match=r"several splits.*glob or a list") as refusal:
         served(folder_of(tmp_path, names))
-    assert served(str(refusal.value).split("'")[1]) == once(2)
+    assert served(str(refusal.value).split("'")[-2]) == once(2)
     assert main(["index", str(tmp_path)]) == main(["check", str(tmp_path)]) == 0
 
 

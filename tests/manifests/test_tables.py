@@ -124,6 +124,7 @@ def test_names_replace_a_header_and_a_dict_renames(read, sounds):
         ("path,text\na.wav,x\n,y\n", r"t\.csv:3.*its path is empty"),
         ("path,start,end\nlong.flac,0,8000\n", r"as milliseconds they are 0 to 8 s \(--field start_ms=start.*0 to 1 s"),
         ("path,start,end\na.wav,0,1\nlong.flac,NaN,2\n", r"t\.csv:3.*its start is empty"),
+        ("path,start_time\na.wav,130\nb.flac,40\nlong.flac,5\n", r"t\.csv:2.*as in most rows.*--field start= "),
         ("path,channel\ncall.wav,1\n", "channel_from_0=channel"),
         ("path,t0,t1\nlong.flac,0.5,2\nlong.flac,3,5\n", "--field start=t0 --field end=t1"),
         ("path,text\nhttps://example.invalid/a.wav,x\n", "must be local"),
@@ -253,6 +254,38 @@ def test_a_table_with_no_audio_or_no_text_says_why(tmp_path, caplog):
     assert "gives no audio" in caplog.text and "--field text=COLUMN" in caplog.text
     found = both(table, columns={"audio": "id", "text": "said"})
     np.testing.assert_equal(found, {"u1": {"audio": wanted, "text": "hello"}})
+
+
+def test_a_header_of_unknown_names_is_told_by_the_numbers_below_it(read, sounds):
+    text = "fname,labels,votes\na,dog,3\n"
+    assert read(text) == {"t-0": {"fname": "a", "labels": "dog", "votes": 3}}
+    for columns in ({"audio": "fname"}, ["audio", "labels", "votes"]):
+        np.testing.assert_equal(read(text, columns=columns), {"a": {"audio": sounds["a"], "labels": "dog", "votes": 3}})
+
+
+def test_words_before_a_path_are_columns(read):
+    with pytest.raises(sb.OptionError, match="--columns speaker,audio takes no text"):
+        read("id1 a.wav\n", "list.txt")
+    assert column(read("# Speakers\nid1 a.wav\n", "list.txt", columns=["speaker", "audio"]), "speaker") == ["id1"]
+
+
+def test_gigaspeech_lists_segments_inside_recordings(read, sounds):
+    segments = [{"sid": "s1", "begin_time": 1, "end_time": 2.5, "text": "one"}]
+    (row,) = read(json.dumps({"audios": [{"aid": "x", "path": "long.flac", "segments": segments}]}), "t.json").values()
+    np.testing.assert_equal((row["audio"], row["text"], row["aid"]), (sounds["long"][8000:20_000], "one", "x"))
+
+
+def test_a_name_may_start_with_a_space_and_other_paths_above_the_clips(tmp_path):
+    wanted = clip(tmp_path / "wavs" / " x.wav", seed=1)
+    clip(tmp_path / "wavs" / "y.wav")
+    prompt = clip(tmp_path / "prompts" / "p.wav", seed=2)
+    rows = both(put(tmp_path / "t.csv", "file_name,prompt\n x.wav,prompts/p.wav\ny.wav,prompts/p.wav\n"))
+    np.testing.assert_equal(rows["x"], {"audio": wanted, "prompt": prompt})
+
+
+def test_a_column_that_cannot_have_the_role_it_is_given_is_refused(read):
+    with pytest.raises(sb.OptionError, match=r"'said' holds values such as .* not a text"):
+        read(jsonl({"audio": "a.wav", "said": [{"w": "x"}]}), "t.jsonl", columns={"text": "said"})
 
 
 def test_one_clip_may_have_several_rows_but_a_given_key_may_not(read):

@@ -17,15 +17,25 @@ from streambatch.manifests.entry import Entry
 from streambatch.manifests.paths import name_of
 from streambatch.manifests.tables.cells import names_clip
 from streambatch.manifests.tables.entries import Entries
-from streambatch.manifests.tables.files import files_by_id
-from streambatch.manifests.tables.opening import Table, as_spoken, header_of, is_json, open_table, renamed, separator_of
+from streambatch.manifests.tables.files import files_by_id, find_files
+from streambatch.manifests.tables.opening import (
+    YAML,
+    Table,
+    as_spoken,
+    header_of,
+    is_json,
+    open_table,
+    renamed,
+    separator_of,
+    split_at_spaces,
+)
 from streambatch.manifests.tables.profile import Profile
 from streambatch.manifests.tables.roles import settle_roles
 from streambatch.manifests.tables.unnamed import names_by_content
 
 RANK = 60
 
-_SUFFIXES = (".csv", ".tsv", ".psv", ".jsonl", ".json", ".list")
+_SUFFIXES = (".csv", ".tsv", ".psv", ".jsonl", ".json", ".list", *YAML)
 _OF_FOLDER = r"(metadata\.(csv|tsv|jsonl)|tarred_audio_manifest\.json)(\.gz)?"
 _OF_COMMON_VOICE = r"(train|dev|test|validated|invalidated|other)\.tsv(\.gz)?"
 _OF_NEMO_SHARDS = r"manifest_\d+\.json"
@@ -104,12 +114,22 @@ def _new_names(renames: Mapping[str, str | None], columns: Collection[str], path
     return {name: f"{name}_" for name in columns if plain_name(name) in taken} | names
 
 
+def _has_words_before_paths(path: Path, profile: Profile, context: Context) -> bool:
+    (name, column), *others = profile.columns.items()
+    if others or not column.names_clips or column.spaced < column.filled:
+        return False
+    return not find_files(path, profile.cells_of(name), (), context, search=False).are_found
+
+
 def _named(table: Table, path: Path, context: Context) -> Table:
     """With the names that decide the roles."""
     if not table.has_names:
         profile = Profile(table)
         if not profile.count:
             return table
+        if _has_words_before_paths(path, profile, context):
+            table = split_at_spaces(table)
+            profile = Profile(table)
 
         def are_ids(column: str) -> bool:
             return files_by_id(path, profile.cells_of(column), context) is not None
@@ -128,7 +148,8 @@ def _named(table: Table, path: Path, context: Context) -> Table:
 
 
 def _entries(path: Path, context: Context) -> Iterator[Entry]:
-    table = _named(open_table(context.disk.file(path), context.intake.columns), path, context)
+    named = filter(None, context.intake.renames.values())
+    table = _named(open_table(context.disk.file(path), context.intake.columns, named), path, context)
     profile = Profile(table)
     if not profile.count:
         return iter(())

@@ -98,8 +98,7 @@ def _are_as_long(one: Sequence[Seen], other: Sequence[Seen]) -> bool:
 
 
 def settle_clips(
-    columns: Sequence[str],
-    files: Files,
+    columns: Mapping[str, Files],
     profile: Profile,
     context: Context,
     barred: Collection[str],
@@ -108,7 +107,7 @@ def settle_clips(
     """The first of `columns` leads. Its times also cut those others that have none, if their files are as long."""
     settled: list[Clips] = []
     lead_evidence = None
-    for column in columns:
+    for column, files in columns.items():
         has_lists = profile.columns[column].clip_lists > 0
         clips = Clips(column, files, lists_clips=has_lists and not plain_name(column).endswith(_CHANNEL_LISTS))
         evidence = cache(partial(_seen, clips, profile, context))

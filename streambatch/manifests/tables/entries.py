@@ -68,6 +68,8 @@ class Entries:
         roles = self._roles
         report = self._context.report
         fates = {name: f"the field {field!r}" for name, field in self._plain.items()}
+        nulls = [name for name in self._plain if self._profile.columns[name].is_null]
+        fates |= dict.fromkeys(nulls, "left out, as it is null in every row")
         fates |= dict.fromkeys(roles.key, "the key")
         for field, columns in (("text", roles.text), ("speaker", roles.speaker), (self._lead_field, roles.lead)):
             fates |= dict.fromkeys(columns, f"the field {field!r}")
@@ -82,9 +84,7 @@ class Entries:
         report.fates |= {f"column {name!r}": fates[name] for name in self._profile.columns}
         for name in self._plain:
             if spoiler := self._profile.spoiler_of(name):
-                report.notice(
-                    f"In {self._path}, {name!r} is no column of numbers, as one cell is {spoiler!r:.60}."
-                )
+                report.notice(f"In {self._path}, {name!r} is no column of numbers, as one cell is {spoiler!r:.60}.")
         columns = ", ".join(map(repr, self._profile.columns))
         self._context.why_none |= {
             "audio": f"none of its columns {columns} names audio files that were found. If one holds their names, "

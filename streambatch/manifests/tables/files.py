@@ -42,6 +42,15 @@ class Files:
     def are_found(self) -> bool:
         return self.root.is_found
 
+    @cached_property
+    def _spaced(self) -> dict[str, str]:
+        """Cells are stripped, but some of Clotho's files start with a space. A missing file is watched anyway."""
+        try:
+            names = set(os.listdir(self.root.folder))
+        except OSError:
+            return {}
+        return {name.lstrip(): name for name in names if name.startswith(" ") and name.lstrip() not in names}
+
     def holds_any(self, cells: Iterable[str]) -> bool:
         return any(self._context.disk.is_file(self.root.path(file_in(cell))) for cell in cells)
 
@@ -69,7 +78,7 @@ class Files:
                 return self._ranged(self.root.path(ranged["path"]), int(ranged["start"]), int(ranged["count"]))
             if inside := IN_ARK.fullmatch(name):
                 return self._archived(self.root.path(inside["path"]), int(inside["offset"]))
-        return _whole(self.root.path(name + self._suffix))
+        return _whole(self.root.path(self._spaced.get(name, name) + self._suffix))
 
 
 def _in_two_places(cell: str, paths: Sequence[str]) -> str:

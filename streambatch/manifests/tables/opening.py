@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,8 +28,11 @@ from streambatch.manifests.tables.cells import names_clip
 from streambatch.storage.files import File
 
 KNOWN = frozenset([*AUDIO_NAMES, *TEXT_NAMES, *SPEAKER_NAMES, *TABLE_KEYS])
+YAML = (".yaml", ".yml")
 
 _JUDGED_LINES = 200
+_TITLE = re.compile(r"[^\W\d][\w ()/-]{0,63}")
+_NUMBER = re.compile(r"-?[\d.]+")
 _PATH_NAMES = ("path", "file", "files", "audio_filepath")  # In a cell that is a JSON object.
 _OPTIONS = re.compile(r"(start|stop):(\d+)")  # In SpeechBrain's `wav_opts`.
 
@@ -59,7 +62,7 @@ def _has_clip(line: str, separator: str) -> bool:
 
 def separator_of(file: File, width: int = 0) -> str | None:
     """For a file in which no header shows it. It is in most lines, and best of all it sets off a path."""
-    filled = [line for line in _start(file) if line.strip()]
+    filled = [line for line in _start(file) if line.strip() and not line.startswith("# ")]
 
     def holds_in_most(test: Callable[[str], bool]) -> bool:
         return 2 * sum(map(test, filled)) >= len(filled) > 0
@@ -88,15 +91,16 @@ def _first_clip_line(file: File, separator: str) -> int | None:
 def _header_above_clips(file: File, separator: str) -> Layout | None:
     """A line with no path, right above the first that has one, names the columns if it has as many cells."""
     first = _first_clip_line(file, separator)
-    if first is None or separator == SPACES:
+    if first is None:
         return None
     start = [cells_of(line, separator) for line in _start(file)[: first + 1]]
     above = [number for number in range(first) if any(start[number])]
     if not above or any(any(cells) and len(cells) == len(start[first]) > 1 for cells in start[: above[-1]]):
         return None
     titles = start[above[-1]]
-    are_titles = all(len(title) < 64 and not re.fullmatch(r"[\d.]+", title) for title in titles)
-    is_filled = all(titles[1:]) and len(titles) == len(start[first])
+    are_titles = all(len(title) < 64 and not _NUMBER.fullmatch(title) for title in titles)
+    is_comment = len(titles) == 1 and titles[0].startswith("# ")
+    is_filled = not is_comment and all(titles[1:]) and len(titles) == len(start[first])
     return Layout(separator, above[-1]) if are_titles and is_filled else None
 
 
@@ -106,8 +110,19 @@ def _has_several_cells(lines: Sequence[str], separator: str) -> bool:
     return len(cells_of(first, separator)) > 1
 
 
-def header_of(file: File) -> Layout | None:
-    known = find_header(file, KNOWN)
+def _header_above_numbers(file: File, separator: str) -> Layout | None:
+    """A first line of words names the columns, if one of them has only numbers below it."""
+    start = [(number, cells_of(line, separator)) for number, line in enumerate(_start(file)) if line.strip()]
+    (number, titles), *rows = start
+    if not rows or len(titles) < 2 or not all(map(_TITLE.fullmatch, titles)) or any(map(names_clip, titles)):
+        return None
+    columns = zip(*(cells for _, cells in rows), strict=False)
+    return Layout(separator, number) if any(all(map(_NUMBER.fullmatch, cells)) for cells in columns) else None
+
+
+def header_of(file: File, named: Iterable[str] = ()) -> Layout | None:
+    """The user has `named` some of its columns."""
+    known = find_header(file, KNOWN.union(map(plain_name, named)))
     separator = separator_of(file)
     if known:
         first_clip = _first_clip_line(file, known.separator)
@@ -117,15 +132,18 @@ def header_of(file: File) -> Layout | None:
         is_title = is_one_column and separator and _has_several_cells(start, separator)
         if is_above_rows and not is_title:
             return known._replace(separator=SEPARATORS[0]) if is_one_column else known
-    return _header_above_clips(file, separator) if separator else None
+    if separator is None or separator == SPACES:
+        return None
+    return _header_above_clips(file, separator) or _header_above_numbers(file, separator)
 
 
 def _below_title(file: File, separator: str) -> Layout:
-    """Single cells above the first row with a path are a title, if rows have several."""
+    """Comments are a title. So are single cells above the first row with a path, if rows have several."""
+    comments = len(list(itertools.takewhile(lambda line: line.startswith("# ") or not line.strip(), _start(file))))
     first = _first_clip_line(file, separator) or 0
     start = [cells_of(line, separator) for line in _start(file)[: first + 1]]
     is_title = separator != SPACES and len(start[-1]) > 1 and all(sum(map(bool, row)) < 2 for row in start[:-1])
-    return Layout(separator, first if is_title else 0)
+    return Layout(separator, first if is_title else comments)
 
 
 def _under_names(file: File, names: Sequence[str]) -> Table:
@@ -144,10 +162,10 @@ def _under_names(file: File, names: Sequence[str]) -> Table:
     return Table(file, lambda: named_rows(cell_rows(file, layout, len(names)), names), layout.separator)
 
 
-def _numbered_rows(file: File, layout: Layout) -> Rows:
+def _numbered_rows(file: File, layout: Layout, width: int = 2) -> Rows:
     """With no header, only rows of one width show that no text holds the separator."""
     first: tuple[str, list[str]] | None = None
-    for where, cells in cell_rows(file, layout, 2):
+    for where, cells in cell_rows(file, layout, width):
         if first is None and len(cells) > 1:
             first = where, cells
         if first and len(cells) not in (1, len(first[1])):
@@ -157,6 +175,20 @@ def _numbered_rows(file: File, layout: Layout) -> Rows:
                 "with --columns or columns=."
             )
         yield where, {str(number): cell for number, cell in enumerate(cells)}
+
+
+def split_at_spaces(table: Table) -> Table:
+    """For lines such as `speaker path.wav`, which at first look like a path with a space in it."""
+    return Table(table.file, partial(_numbered_rows, table.file, Layout(SPACES), 0), SPACES, has_names=False)
+
+
+def _segments(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """GigaSpeech and WenetSpeech list recordings, each with the segments that are the examples."""
+    segments = row.get("segments")
+    if not isinstance(segments, list) or "aid" not in row:
+        return [row]
+    shared = {name: value for name, value in row.items() if name != "segments"}
+    return [shared | segment if isinstance(segment, dict) else shared for segment in segments]
 
 
 def _flattened(row: dict[str, Any]) -> dict[str, Any]:
@@ -183,7 +215,8 @@ def _holds_clips(value: Any, name: str) -> bool:
 
 def _json_rows(file: File) -> Rows:
     for where, row in json_rows(file):
-        yield where, _flattened(row)
+        for own in _segments(row):
+            yield where, _flattened(own)
 
 
 def _with_options(rows: Callable[[], Rows]) -> Rows:
@@ -193,14 +226,17 @@ def _with_options(rows: Callable[[], Rows]) -> Rows:
         yield where, row
 
 
-def open_table(file: File, names: Sequence[str]) -> Table:
+def open_table(file: File, names: Sequence[str], named: Iterable[str] = ()) -> Table:
+    """The user has given all columns new `names`, or has `named` some by their own."""
+    if file.name.lower().endswith(YAML):
+        raise OptionError(f"{file.name} is YAML, which is not read. Write its rows as JSON lines or as a table.")
     if is_json(file):
         if names:
             raise OptionError(f"{file.name} is JSON, which has names. To change one, use --field NAME=COLUMN.")
         return Table(file, partial(_json_rows, file))
     if names:
         return _under_names(file, names)
-    if header := header_of(file):
+    if header := header_of(file, named):
         return Table(file, partial(_with_options, partial(rows_under_header, file, header)), header.separator)
     layout = _below_title(file, separator_of(file) or SEPARATORS[0]) if any(_start(file)) else Layout(SPACES)
     return Table(file, partial(_numbered_rows, file, layout), layout.separator, has_names=False)

@@ -23,6 +23,7 @@ class Row(NamedTuple):
 
 @dataclass
 class Column:
+    is_null: bool = True  # In every row.
     filled: int = 0
     files: Counter[str] = field(default_factory=Counter)  # The cells that name files, by `file_kind`.
     clip_lists: int = 0  # The cells that are lists of paths.
@@ -85,7 +86,10 @@ class Profile:
     def _learn(self, row: Row) -> None:
         for name, cell in row.cells.items():
             column = self.columns.get(name) or self._new_column(name, row.where)
-            if cell is not None and cell != "":
+            if cell is None:
+                continue
+            column.is_null = False
+            if cell != "":
                 column.learn(cell)
         if len(self.layouts) < _MOST_LAYOUTS:
             self.layouts.add(tuple(row.cells))

@@ -1,12 +1,15 @@
 """Which columns of a table hold the key, the audio, the text and the speaker."""
 
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from streambatch.errors import OptionError
 from streambatch.formats.names import AUDIO_NAMES, SPEAKER_NAMES, TABLE_KEYS, TEXT_FILE_NAMES, TEXT_NAMES
 from streambatch.formats.tables import plain_name
 from streambatch.manifests.context import Context
+from streambatch.manifests.roots import AUDIO_FOLDERS, Root
 from streambatch.manifests.tables.clips import SHARD_COLUMN, Clips, paths_in, settle_clips
 from streambatch.manifests.tables.files import Files, files_by_id, find_files
 from streambatch.manifests.tables.profile import Profile
@@ -79,18 +82,31 @@ class _Choice:
         by_id = files_by_id(self._table, self._cells(key), self._context) if key else None
         return (list(key), by_id) if by_id else ([], None)
 
-    def with_files(self, columns: Sequence[str], files: Files) -> list[str]:
+    def with_files(self, columns: Sequence[str], files: Files) -> dict[str, Files]:
         """Those whose files are there. The others may only say where a clip came from."""
-        kept = []
+        places = [files]
+        above, folder = os.path.split(files.root.folder)
+        if folder in AUDIO_FOLDERS:  # The lead's names are bare, and the root is really the folder above.
+            places.append(Files(Root(above), self._context))
+        kept = {}
         for column in columns:
-            if files.holds_any(self._cells([column])):
-                kept.append(column)
+            if found := next((place for place in places if place.holds_any(self._cells([column]))), None):
+                kept[column] = found
             else:
                 self._context.report.notice(
                     f"In {self._table}, the column {column!r} names audio that is not in {files.root.folder}, so it "
                     "stays text."
                 )
         return kept
+
+    def refuse_unfit(self, role: str, chosen: Sequence[str], wanted: str) -> None:
+        """A column that the user has named for a role must not be served as something else."""
+        if self._context.intake.renames.get(role) and not chosen:
+            cell = next(iter(self._profile.cells_of(role)), None)
+            raise OptionError(
+                f"In {self._table}, {self._context.intake.renames[role]!r} holds values such as {cell!r:.80}, not "
+                f"{wanted}. Write a table with one row for each example, and that in a column."
+            )
 
     def text_files(self, text: Sequence[str], files: Files | None) -> Files | None:
         if not text or not self._profile.columns[text[0]].names_texts:
@@ -113,11 +129,13 @@ def settle_roles(table: Path, profile: Profile, context: Context, barred: Collec
     free = [name for name in flat if name not in lead and name not in by_content]
     text = choice.named("text", [*TEXT_NAMES, *TEXT_FILE_NAMES], free)
     speaker = choice.named("speaker", SPEAKER_NAMES, free)
+    choice.refuse_unfit("audio", lead, "a path")
+    choice.refuse_unfit("text", text, "a text")
     clips: list[Clips] = []
     if files:
         further = choice.with_files([name for name in by_content if name not in lead and name not in key], files)
         others = [name for name in free if name not in (*key, *text, *speaker)]
-        clips = settle_clips([lead[0], *further], files, profile, context, barred, others)
+        clips = settle_clips({lead[0]: files, **further}, profile, context, barred, others)
     return Roles(
         key=key,
         text=text,

@@ -211,6 +211,19 @@ def _unit(times: Times, readings: Mapping[Unit, Sequence[_Stretch]], *, counts_f
     return credible[0]
 
 
+def _refuse_misfits(times: Times, stretches: Sequence[_Stretch]) -> None:
+    """A few are bad rows. If most are, the times may be of something else, and then even those that fit are wrong."""
+    misfits = [own for own in stretches if not own.fits]
+    if len(misfits) > 1 and 2 * len(misfits) > len(stretches):
+        seen = misfits[0].seen
+        written = {name: seen.row.cells.get(name) for name in times.columns}
+        raise OptionError(
+            f"{seen.row.where}: {written} lies outside its {seen.seconds:g} s of audio, as in most rows. If the clips "
+            "are cut already, give --field start= with nothing after it, or in Python sb.Source(..., "
+            "columns={'start': None}). Else correct the times."
+        )
+
+
 def _named_columns(profile: Profile, prefix: str, barred: Collection[str]) -> dict[str, _Named]:
     """The columns that hold times, by role: "start", "end" and "duration"."""
     found = []
@@ -271,6 +284,8 @@ def settle_times(
     counts_frames = last.unit.startswith("frame") and any(readings.values())
     unit = units[0] if len(units) == 1 else _unit(times, readings, counts_frames=counts_frames)
     times = times.in_unit(unit)
+    if not times.is_nemo:
+        _refuse_misfits(times, readings[unit])
     if unit != SECONDS:
         times = replace(times, slack=0)
     if duration and not end:

@@ -42,7 +42,8 @@ def _are_one_text(profile: Profile, written: str, spoken: str) -> bool:
 def _labels(profile: Profile, others: list[str], *, after_id: bool) -> list[str] | None:
     if len(others) == 1:
         (only,) = others
-        is_unclear = only in profile.numeric or profile.columns[only].names_clips
+        is_id = only == "0" and _is_label(profile, only)  # Or a speaker.
+        is_unclear = is_id or only in profile.numeric or profile.columns[only].names_clips
         return None if is_unclear else ["text"]
     if len(others) != 2:
         return None if others else []
@@ -60,22 +61,28 @@ def _numbers_words(profile: Profile, numbers: str, words: str) -> bool:
     return numbers in profile.numeric and words not in profile.numeric and not profile.columns[words].files
 
 
-def _unclear(profile: Profile, lead: str | None) -> OptionError:
+def _is_spelt_out(cell: str) -> bool:
+    words = cell.split()
+    return len(words) > 1 and all(len(word) == 1 for word in words)
+
+
+def _unclear(profile: Profile, lead: str) -> OptionError:
     where, cells = profile.sample[0]
     others = [name for name in profile.columns if name != lead]
     by_length = sorted(others, key=lambda name: -len(str(cells.get(name, ""))))
+    by_length.sort(key=lambda name: _is_spelt_out(str(cells.get(name, ""))))
     texts = by_length[:2] if len(others) > 1 else [*others, None]
     readings = []
     for text in texts:
         names = {name: f"column{int(name) + 1}" for name in profile.columns}
-        names |= {name: "speaker" for name in others if len(others) <= 2 and lead}
+        names |= {name: "speaker" for name in others if len(others) <= 2 and _is_speaker(profile, name)}
         names |= {own: role for own, role in ((lead, "audio"), (text, "text")) if own}
         what = f"{cells.get(text)!r:.80} as the text" if text else "no text"
         readings.append(f"--columns {','.join(names.values())} takes {what}")
     return OptionError(
         f"{where}: the table has no header, and its rows do not tell which column is which in "
-        f"{list(map(str, cells.values()))!r:.300}. Add a header, or name them: {', and '.join(readings)}. "
-        "In Python, that is sb.Source(..., columns=[...])."
+        f"{list(map(str, cells.values()))!r:.300}. Add a header, or name them. With {cells.get(lead)!r:.80} as the "
+        f"audio, {', and '.join(readings)}. In Python, that is sb.Source(..., columns=[...])."
     )
 
 
@@ -89,6 +96,6 @@ def names_by_content(profile: Profile, are_ids_of_clips: Callable[[str], bool]) 
     others = [name for name in numbered if name != lead and profile.columns[name].filled]
     labels = _labels(profile, others, after_id=after_id) if lead else None
     if lead is None or labels is None:
-        raise _unclear(profile, lead)
+        raise _unclear(profile, lead or numbered[0])
     empty = dict.fromkeys(numbered, "")
     return {**empty, lead: "audio", **dict(zip(others, labels, strict=True))}
