@@ -27,11 +27,11 @@ def seeds():
                 yield out.getvalue()
 
 
-def parse(data):
-    with tempfile.NamedTemporaryFile(suffix=".parquet") as file:
+def parse(data, format=ParquetShard):
+    with tempfile.NamedTemporaryFile(suffix=format.suffixes[0]) as file:
         file.write(data)
         file.flush()
-        shard = ParquetShard.scan(LocalFile.at(file.name), Storage())
+        shard = format.scan(LocalFile.at(file.name), Storage())
         for name, kind in shard.listing.kinds.items():
             column = Column((name,), kind)
             if kind == "value":

@@ -196,12 +196,22 @@ def _columns(shard: Shard, survey: _Survey, root: str | None) -> dict[str, list[
     return columns
 
 
+def _nullable(shard: Shard) -> set[str]:
+    """The columns of payload in which a table may have a null."""
+    if not isinstance(shard, ParquetShard):
+        return set()
+    table = shard.parquet
+    names = [name for name, kind in shard.listing.kinds.items() if kind not in SMALL_KINDS]
+    return {name for name in names if any(table.may_have_nulls(group, name) for group in table.groups)}
+
+
 def entries_of(shards: StoredShards, context: Context) -> Iterator[Entry]:
     survey = _Survey.of(shards)
     count = 0
     for number in range(len(shards.files)):
         shard = shards.index(number, []).shard
         listing = shard.listing
+        context.may_be_null |= _nullable(shard)
         context.rates |= {output_name(name): rate for name, rate in listing.rates.items()}
         columns = _columns(shard, survey, context.intake.root)
         if listing.key_column in columns:

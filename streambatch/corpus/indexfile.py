@@ -42,6 +42,8 @@ def _listing_section(listing: Listing) -> Section:
     else:
         meta |= {"counts": listing.counts, "ours": listing.ours, "rates": listing.rates}
         meta |= {"unpacked_size": listing.unpacked_size, "dots": listing.dots, "json": listing.json_names}
+    if listing.optional:
+        meta["optional"] = listing.optional
     columns = {"key": listing.keys}
     for name, members in listing.members.items():
         columns |= {f"{name}:offset": members.offset, f"{name}:size": members.size, f"{name}:gzip": members.gzip}
@@ -66,6 +68,7 @@ def _load_listing(section: Section) -> Listing:
         "kinds": meta["stored"],
         "ours": meta["ours"],
         "rates": meta["rates"],
+        "optional": tuple(meta.get("optional", ())),
     }
     if "groups" in meta:
         return Listing(**common, nested=meta["nested"], key_column=meta["key"], groups=meta["groups"])

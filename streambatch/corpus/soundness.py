@@ -78,6 +78,7 @@ def _check_listing(listing: Listing, size: int) -> None:
     require(_is_dict_of(is_text, listing.kinds), "'stored'")
     require(type(listing.ours) is bool, "'ours'")
     require(_is_dict_of(_is_rate, listing.rates), "'rates'")
+    require(all(map(is_text, listing.optional)), "'optional'")
     if listing.groups is None:
         _check_members(listing, size)
         return

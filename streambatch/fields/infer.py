@@ -117,5 +117,6 @@ def infer_fields(listings: Sequence[Listing]) -> dict[str, Field]:
             name = f"{name}_"
         # An example may lack any field but its only sequence, or in Parquet a null list.
         is_needed = is_the_audio or (kind in ("array", "video") and has_one_sequence)
-        fields[name] = make(stored, optional=not is_needed)
+        may_lack = any(name in listing.optional for listing in listings)
+        fields[name] = make(stored, optional=may_lack or not is_needed)
     return fields

@@ -63,6 +63,7 @@ class Listing:
     nested: Mapping[str, Kind] = field(default_factory=dict)  # The members of structs, by dotted name.
     ours: bool = False  # Whether streambatch wrote it.
     rates: Mapping[str, float] = field(default_factory=dict)  # Frames a second, by stored name.
+    optional: Sequence[str] = ()  # The fields that its writer says some examples lack.
 
     # For a table, whose names are those of columns.
     groups: Sequence[int] | None = None  # The rows in each row group.

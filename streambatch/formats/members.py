@@ -71,6 +71,7 @@ def list_grouped(
         json_names=UNREAD,
         ours=own is not None,
         rates=own.rates if own else {},
+        optional=own.optional if own else (),
     )
 
 

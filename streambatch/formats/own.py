@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from streambatch.errors import ShardError
@@ -12,6 +13,12 @@ SHARD_VERSION = 2  # Every earlier one stays readable.
 class OwnRecord(NamedTuple):
     version: int
     rates: dict[str, float]  # Frames a second, by stored name.
+    optional: tuple[str, ...]  # The sequence fields that some examples of the corpus lack.
+
+
+def record_text(rates: Mapping[str, float], optional: Collection[str], **more: object) -> str:
+    said = {"optional": sorted(optional)} if optional else {}
+    return json.dumps({"version": SHARD_VERSION, **more, "rates": rates, **said})
 
 
 def own_record(text: str | bytes | None, name: str) -> OwnRecord | None:
@@ -20,7 +27,7 @@ def own_record(text: str | bytes | None, name: str) -> OwnRecord | None:
         return None
     try:
         stored = json.loads(text)
-        record = OwnRecord(stored["version"], stored["rates"])
+        record = OwnRecord(stored["version"], stored["rates"], tuple(map(str, stored.get("optional", ()))))
         sound = all(isinstance(rate, int | float) and 0 < rate < math.inf for rate in record.rates.values())
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         sound = False

@@ -47,6 +47,7 @@ class Notes:
 
     rates: dict[str, float] = field(default_factory=dict)  # Frames a second, by array field.
     types: dict[str, SmallType] = field(default_factory=dict)  # So that all Parquet shards agree on small columns.
+    optional: set[str] = field(default_factory=set)  # The sequence fields that some examples lack.
     arrays: dict[str, AnyArray] = field(default_factory=dict)  # Empty ones, for lists that some shards may lack.
 
     def learn(self, values: Values) -> None:

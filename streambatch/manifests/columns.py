@@ -31,6 +31,7 @@ def _as_array(value: list[Any]) -> AnyArray | None:
 class _Column:
     """What the values under one name have been so far."""
 
+    count: int = 0  # Of those that are not missing.
     kinds: dict[LinkKind, str] = field(default_factory=dict)  # Of its sound links, each with where one was.
     meant: LinkKind | None = None  # By its broken ones.
     empty: AnyArray | None = None  # While all are lists of numbers with one frame shape: their type and that shape.
@@ -47,6 +48,7 @@ class _Column:
         return self.empty is not None and self.small_at is None
 
     def learn(self, value: Any, where: str) -> None:
+        self.count += value is not None
         if type(value) is self._last_scalar:  # It would teach nothing.
             return
         if type(value) in (str, float, bool):
@@ -94,8 +96,10 @@ def _storable(name: str, *, is_payload: bool) -> str:
 class Columns:
     def __init__(self) -> None:
         self._columns: dict[str, _Column] = {}
+        self._count = 0
 
     def learn(self, entry: Entry) -> None:
+        self._count += 1
         for name, value in entry.values.items():
             column = self._columns.get(name)
             if column is None:
@@ -125,6 +129,8 @@ class Columns:
         for listed, column in self._columns.items():
             column.refuse_mixture(listed)
             name = settled.names[listed]
+            if (column.kind or column.is_array) and column.count < self._count:
+                settled.notes.optional.add(name)
             if column.kind:
                 settled.linked[name] = column.kind
             elif column.empty is not None and column.is_array:

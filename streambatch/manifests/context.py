@@ -23,6 +23,7 @@ class Context:
         self.disk = Disk()
         self.report = Report()
         self.rates: dict[str, float] = {}  # Frames a second, by array field.
+        self.may_be_null: set[str] = set()  # The fields whose links may load as None.
         self.why_none: dict[str, str] = {}  # For "audio" and "text", should the corpus end up without.
         self.shortened: dict[str, bool] = {}  # By folder: whether its SPHERE files need sph2pipe.
         self.has_split = False  # Whether the user's split has chosen among some files.

@@ -111,6 +111,7 @@ class Listed:
             )
         self.settled = columns.settled(context.renames)
         self.settled.notes.rates |= {self.settled.names.get(name, name): rate for name, rate in context.rates.items()}
+        self.settled.notes.optional |= {self.settled.names.get(name, name) for name in context.may_be_null}
         self._report()
 
     def __enter__(self) -> Self:

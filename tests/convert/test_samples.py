@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 import streambatch as sb
 from streambatch.cli.main import main
@@ -69,24 +70,30 @@ def test_shards_are_read_in_place(case, samples, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["tar", "parquet"])
-@pytest.mark.cases(EXPECTED, lambda case: case["examples"] and "apache" not in case["id"])
-def test_corpora_convert(case, samples, tmp_path, format):
-    def run():
-        convert(
-            [samples / case["source"]],
-            tmp_path,
-            intake=Intake.of(root=case["root"] and samples / case["root"]),
-            format=format,
-            seed=None,
-            jobs=1,
-        )
+@pytest.mark.cases(EXPECTED, lambda case: True)
+def test_corpora_give_the_same_examples_in_place_as_converted(case, samples, tmp_path, format):
+    source = samples / case["source"]
+    root = case["root"] and samples / case["root"]
 
-    if "error" in case or case["id"].endswith("feats_ascii.scp"):
-        with pytest.raises(sb.Error, match=r"train-clean-100/\S+ does not exist|slice2' is repeated"):
-            run()
-    else:
-        run()
-        compare(case, tmp_path)
+    def converted():
+        convert([source], tmp_path, intake=Intake.of(root=root), format=format, seed=None, jobs=1)
+        return tmp_path
+
+    if "error" in case or not case["examples"] or case["id"].endswith("feats_ascii.scp"):
+        for attempt in (converted, lambda: in_order(source, root=root)):
+            with pytest.raises(sb.Error, match=r"does not exist|is repeated|lies outside|no samples|holds no examples"):
+                attempt()
+        return
+    compare(case, sb.Source(source, root=root))
+    compare(case, converted())
+    for ours, theirs in zip(examples(in_order(source, root=root)), examples(in_order(tmp_path)), strict=True):
+        ours |= ours.pop("json", None) or {}  # Converting takes that member apart.
+        assert ours.keys() == theirs.keys()
+        for name, value in ours.items():
+            if isinstance(value, torch.Tensor):  # Lhotse's own resampling differs in its last bit between threads.
+                torch.testing.assert_close(value, theirs[name], atol=1e-7, rtol=0, equal_nan=True)
+            else:
+                assert (value.isoformat() if hasattr(value, "isoformat") else value) == theirs[name]
 
 
 @pytest.mark.cases(EXPECTED, lambda case: case["kind"] in ("tar", "parquet") and case["examples"])
@@ -104,7 +111,7 @@ def test_a_stream_gives_what_the_index_gives_or_refuses(case, samples):
 
 
 @pytest.mark.parametrize("format", ["tar", "parquet"])
-@pytest.mark.parametrize(("source", "chunking"), [("fsdd", "2000:1500"), ("LibriSpeech", "16000:8000")])
+@pytest.mark.parametrize(("source", "chunking"), [("fsdd", "2000:1500"), ("LibriSpeech/dev-clean", "16000:8000")])
 def test_converted_speech_streams_as_soundfile_reads_it(samples, tmp_path, source, chunking, format):
     folder = samples / "speech" / source
     assert main(["convert", str(folder), str(tmp_path), "--format", format, "--shard-size", "400k"]) == 0

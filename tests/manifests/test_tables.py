@@ -224,6 +224,12 @@ def test_lists_get_one_type_for_the_whole_table(read, shard_format):
     assert column(rows, "ragged") == [[1], [[1], [2, 3]]]
 
 
+@pytest.mark.parametrize("shard_format", ["tar", "parquet"])
+def test_a_corpus_whose_only_sequence_some_rows_lack_is_read_with_no_fields(read, shard_format):
+    rows = read(jsonl({"id": "u", "ids": [1, 2]}, {"id": "v"}), "t.jsonl", shard_format=shard_format)
+    assert [row["ids"].tolist() for row in rows.values()] == [[1, 2], []]
+
+
 def test_transcripts_may_lie_in_files(read, tmp_path):
     put(tmp_path / "txt" / "a.txt", "spoken\r\nwords\r\n")
     assert column(read("a.wav,txt/a.txt\n"), "text") == ["spoken words"]

@@ -101,6 +101,7 @@ def list_table(parquet: TableFile, format: str) -> Listing:
         nested={name: kind for name, kind in kinds.items() if name not in stored},
         ours=record is not None,
         rates=record.rates if record else {},
+        optional=record.optional if record else (),
         groups=list(parquet.groups.values()),
         key_column=key_column,
     )

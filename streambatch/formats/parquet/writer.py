@@ -4,7 +4,6 @@ Payload is stored plainly and uncompressed, so that a reader finds each example 
 """
 
 import io
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -20,7 +19,7 @@ from streambatch.errors import ExampleError
 from streambatch.formats.arrow import arrow, strings
 from streambatch.formats.dicts import value_bytes, value_kind
 from streambatch.formats.kinds import usual_suffix
-from streambatch.formats.own import SHARD_VERSION
+from streambatch.formats.own import record_text
 from streambatch.formats.parquet.scan import OURS
 from streambatch.formats.writing import Keyed, Notes, SmallType, Values, column_values, json_text
 from streambatch.plan.integers import edges_of, run_edges
@@ -155,7 +154,7 @@ def _table(keys: Sequence[str], rows: Sequence[Values], columns: Sequence[_Colum
     for column in columns:
         arrays[column.name] = column.build(keys, [row.get(column.name) for row in rows])
     as_json = [column.name for column in columns if isinstance(column, _SmallColumn) and column.type == "json"]
-    record = json.dumps({"version": SHARD_VERSION, "rates": notes.rates, "json": as_json})
+    record = record_text(notes.rates, notes.optional, json=as_json)
     return pa.table(arrays, metadata={OURS: record})
 
 

@@ -13,7 +13,7 @@ from streambatch.arrays import AnyArray
 from streambatch.errors import ExampleError
 from streambatch.formats.kinds import output_name, suffix_kind, usual_suffix
 from streambatch.formats.member_names import escape_key
-from streambatch.formats.own import SHARD_VERSION
+from streambatch.formats.own import record_text
 from streambatch.formats.tar import headers
 from streambatch.formats.waves import Wave, encode_wave
 from streambatch.formats.writing import Keyed, Notes, Values, json_text
@@ -103,7 +103,7 @@ def member_header(name: str, size: int, checksum: int) -> bytes:
 
 def _own_record(notes: Notes, contents: xxhash.xxh3_128, size: int) -> bytes:
     rates = {f"{name}.npy": rate for name, rate in notes.rates.items()}
-    record = json.dumps({"version": SHARD_VERSION, "seal": seal(contents, size), "rates": rates})
+    record = record_text(rates, notes.optional, seal=seal(contents, size))
     return tarfile.TarInfo.create_pax_global_header({headers.OURS: record})
 
 
