@@ -24,6 +24,8 @@ def storage_of(arguments: argparse.Namespace) -> Storage:
 
 
 def intake_of(arguments: argparse.Namespace) -> Intake:
+    if arguments.columns and arguments.renames:
+        raise OptionError("--columns names every column, so it needs no --field. Give one of the two.")
     intake = Intake.of(arguments.source_format, arguments.root, arguments.split, arguments.columns)
     return replace(intake, renames={name: column or None for name, column in arguments.renames})
 
@@ -36,8 +38,6 @@ def keeping_of(arguments: argparse.Namespace) -> Keeping:
 
 def source_of(arguments: argparse.Namespace, shards: str | list[str]) -> Source:
     intake = intake_of(arguments)
-    if intake.columns and intake.renames:
-        raise OptionError("--columns names every column, so it needs no --field. Give one of the two.")
     columns = list(intake.columns) or intake.renames or None
     return Source(shards, dots=arguments.dots, columns=columns, split=intake.split, format=arguments.source_format)
 

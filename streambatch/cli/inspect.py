@@ -159,7 +159,7 @@ def _opened(arguments: argparse.Namespace, fields: dict[str, Field] | None) -> C
 def _as_kept(corpus: Corpus, keeping: Keeping) -> dict[str, Field]:
     """The fields as a conversion with these options would give them."""
     keeping.check(corpus.fields)
-    fields = {name: field for name, field in corpus.fields.items() if name in (keeping.only or corpus.fields)}
+    fields = {name: field for name, field in corpus.fields.items() if keeping.keeps(name)}
     for name, field in fields.items():
         if isinstance(field, Array):
             stored = np.dtype(next(iter(corpus.outputs(name)), NO_FORM).dtype or "f4")
@@ -177,7 +177,7 @@ def _examples(corpus: Corpus) -> list[dict[str, Any]]:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     corpus = _opened(arguments, fields_of(arguments))
     keeping = keeping_of(arguments)
-    left_out = [name for name in corpus.fields if keeping.only and name not in keeping.only]
+    left_out = [name for name in corpus.fields if not keeping.keeps(name)]
     if keeping != Keeping():
         corpus = _opened(arguments, _as_kept(corpus, keeping))
     shards = corpus.sources[0].main.shards

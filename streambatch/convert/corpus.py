@@ -48,8 +48,7 @@ class _Making:
 
     def examples(self, entry: Entry) -> list[Keyed]:
         made = self.recoding.examples(entry, self.timed)
-        kept = ((key, {name: value for name, value in own.items() if value is not None}) for key, own in made)
-        return [(key, self.keeping.narrowed(values)) for key, values in kept]
+        return [(key, self.keeping.kept(values)) for key, values in made]
 
     def is_estimated_well(self, entry: Entry) -> bool:
         links = [value for value in entry.values.values() if isinstance(value, Payload)]
@@ -121,13 +120,19 @@ def _entries(sources: Sequence[Location], intake: Intake, dots: str) -> tuple[Co
 
 def _notes(listed: Listed, making: _Making) -> Notes:
     notes = listed.settled.notes
-    fields = listed.settled.served
+    fields = list(listed.settled.names.values())
     if making.recoding.fbank:
         notes.rates["features"] = _FBANK_RATE
         fields.append("features")
     making.keeping.check(fields)
-    rates = {name: rate for name, rate in notes.rates.items() if name in fields} | dict(making.keeping.rates)
-    return replace(notes, rates=rates, arrays=dict(making.keeping.narrowed(notes.arrays)))
+    keeps = making.keeping.keeps
+    rates = {name: rate for name, rate in notes.rates.items() if name in fields and keeps(name)}
+    return Notes(
+        rates=rates | dict(making.keeping.rates),
+        types={name: own for name, own in notes.types.items() if keeps(name)},
+        optional=set(filter(keeps, notes.optional)),
+        arrays=making.keeping.kept(notes.arrays),
+    )
 
 
 def convert(
@@ -152,7 +157,8 @@ def convert(
     context, source_format, entries = _entries(sources, intake, dots)
     making = _Making(recoding, keeping)
     dealer = Dealer(seed, skip_bad=skip_bad)
-    with Listed(context, source_format, keeping.chosen(entries, intake.renames), dealer.standing) as listed:
+    entries = keeping.loaded(entries, context, inputs=["audio"] if recoding.fbank else [])
+    with Listed(context, source_format, entries, dealer.standing) as listed:
         notes = _notes(listed, making)
         making = replace(making, timed=tuple(notes.rates))
         parts = math.ceil(dealer.size * _growth(listed, making) / shard_bytes)

@@ -1,5 +1,7 @@
 """Which fields a conversion keeps, at which frame rates and in which types."""
 
+import functools
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +12,7 @@ from streambatch.errors import ExampleError, OptionError, choices, positive
 from streambatch.fields.array import parse_dtype
 from streambatch.fields.casting import cast
 from streambatch.formats.writing import Values
+from streambatch.manifests.context import Context
 from streambatch.manifests.entry import Entry
 
 EVERY_FIELD = ""  # In place of a name: every array of the type's own kind, be that floats or whole numbers.
@@ -27,17 +30,22 @@ class Keeping:
         for dtype in self.dtypes.values():
             parse_dtype(dtype)
 
-    def chosen(self, entries: Iterable[Entry], renames: Mapping[str, str | None]) -> Iterator[Entry]:
-        """Before they are checked, so that a field which is left out may be bad. `renames` are still to come."""
-        if not self.only:
-            yield from entries
-            return
-        kept = {renames.get(name) or name for name in self.only}
-        names: dict[str, None] = {}
+    def loaded(self, entries: Iterable[Entry], context: Context, inputs: Collection[str]) -> Iterator[Entry]:
+        """Without the values that are neither kept nor `inputs` of what is, which may therefore be bad."""
+        wanted = set(map(_roughly, [*self.only, *inputs]))
+
+        @functools.cache
+        def is_wanted(listed: str) -> bool:
+            names = [new for new, old in context.renames.items() if old == listed] or [listed]
+            return _roughly(names[0]) in wanted
+
         for entry in entries:
-            names |= dict.fromkeys(entry.values)
-            yield entry._replace(values={name: value for name, value in entry.values.items() if name in kept})
-        _refuse_unknown("--only", kept, names)
+            if self.only:
+                entry.values.update({name: None for name in entry.values if not is_wanted(name)})
+            yield entry
+
+    def keeps(self, name: str) -> bool:
+        return not self.only or name in self.only
 
     def check(self, fields: Collection[str]) -> None:
         _refuse_unknown("--only", self.only, fields)
@@ -52,17 +60,21 @@ class Keeping:
             return None
         return general if (general.kind == "f") == (stored.kind == "f") else None
 
-    def narrowed(self, values: Values) -> Values:
-        if not self.dtypes:
-            return values
-        own = dict(values)
-        for name, value in values.items():
-            if isinstance(value, np.ndarray):
+    def kept(self, values: Values) -> dict[str, Any]:
+        """Those that are kept and not missing, in their types."""
+        own = {name: value for name, value in values.items() if value is not None and self.keeps(name)}
+        for name, value in own.items():
+            if self.dtypes and isinstance(value, np.ndarray):
                 try:
                     own[name] = cast(value, self.dtype_of(name, value.dtype))
                 except ExampleError as error:
                     raise ExampleError(f"{name!r}: {error}") from None
         return own
+
+
+def _roughly(name: str) -> str:
+    """Equal for a name as it is listed and as it is served, which is only known once all are listed."""
+    return re.sub(r"[\W_]", "", name)
 
 
 def _refuse_unknown(option: str, names: Iterable[str], known: Collection[str]) -> None:

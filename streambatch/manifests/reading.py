@@ -47,7 +47,7 @@ def _parts_of(path: Path, context: Context) -> list[tuple[Reader, Path]]:
 
 
 def _first_manifest(folder: Path, context: Context) -> Path:
-    """For messages."""
+    """What stands for the folder when a split is chosen, and in the message that asks for one."""
     named = context.disk.named_in(folder, r"metadata\..*|wav\.scp")
     return named[0] if named else folder / "*"
 

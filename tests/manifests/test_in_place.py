@@ -204,6 +204,23 @@ def test_convert_keeps_some_fields_notes_their_rates_and_narrows_them(tmp_path, 
     assert "Did you mean 'units'" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("format", ["tar", "parquet"])
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ("--field text=raw --only audio,text", ["audio", "text"]),
+        ("--field text=raw --only text_", ["text_"]),
+        ("--only wav_", ["wav_"]),
+        ("--fbank 20 --only features", ["features"]),
+    ],
+)
+def test_only_goes_by_the_names_that_are_served(tmp_path, options, kept, format):
+    clip(tmp_path / "a.wav")
+    table = put(tmp_path / "t.csv", "audio,wav,text,raw\na.wav,x,one,One!\n")
+    assert main(["convert", str(table), str(tmp_path / "out"), "--format", format, *options.split()]) == 0
+    assert sorted(examples(tmp_path / "out")["a"]) == kept
+
+
 def test_recoding_changes_every_audio_field_alike(tmp_path):
     clip(tmp_path / "a.wav", 24_000, 1)
     clip(tmp_path / "b.wav", 24_000, 2)
