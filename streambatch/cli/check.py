@@ -95,13 +95,13 @@ def _rule(files: list[File], storage: Storage, dots: str) -> NameRule:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     storage = storage_of(arguments)
     found = found_of(arguments)
-    files = list(found.open().files) if found.paths else found.shard_files(one_split=False)
+    files = list(found.open().files) if found.is_in_place else found.shard_files(one_split=False)
     share = math.ceil((arguments.jobs or usable_cores()) / len(files))  # Few large shards still keep every core busy.
     work = []
     for file in files:
-        count = share if found.paths else min(share, file.size // _PORTION_BYTES + 1)
+        count = share if found.is_in_place else min(share, file.size // _PORTION_BYTES + 1)
         work += [Portion(file, number, count) for number in range(count)]
-    rule = PART_RULE if found.paths else _rule(files, storage, arguments.dots)
+    rule = PART_RULE if found.is_in_place else _rule(files, storage, arguments.dots)
     job = partial(check_portion, storage, rule)
     results = list(Progress(run_jobs(job, work, jobs=arguments.jobs), "Checking", len(work), delay=1, leave=False))
     return {

@@ -26,8 +26,11 @@ def storage_of(arguments: argparse.Namespace) -> Storage:
 def intake_of(arguments: argparse.Namespace) -> Intake:
     if arguments.columns and arguments.renames:
         raise OptionError("--columns names every column, so it needs no --field. Give one of the two.")
+    renames = {name: column or None for name, column in arguments.renames}
+    if len(renames) < len(set(arguments.renames)):
+        raise OptionError("--field gives one name to two columns. Give each its own.")
     intake = Intake.of(arguments.source_format, arguments.root, arguments.split, arguments.columns)
-    return replace(intake, renames={name: column or None for name, column in arguments.renames})
+    return replace(intake, renames=renames)
 
 
 def keeping_of(arguments: argparse.Namespace) -> Keeping:

@@ -74,7 +74,7 @@ def index_part(storage: Storage, file: File) -> Written:
 def _jobs(arguments: argparse.Namespace) -> tuple[Callable[[File], Written], Sequence[File]]:
     storage = storage_of(arguments)
     found = found_of(arguments)
-    if found.paths:
+    if found.is_in_place:
         if arguments.force:
             found.forget()
         return partial(index_part, storage), found.open().files

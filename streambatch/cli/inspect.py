@@ -158,7 +158,7 @@ def _opened(arguments: argparse.Namespace, fields: dict[str, Field] | None) -> C
 
 def _as_kept(corpus: Corpus, keeping: Keeping) -> dict[str, Field]:
     """The fields as a conversion with these options would give them."""
-    keeping.check(corpus.fields)
+    keeping.check(corpus.fields, [name for name, field in corpus.fields.items() if isinstance(field, Array)])
     fields = {name: field for name, field in corpus.fields.items() if keeping.keeps(name)}
     for name, field in fields.items():
         if isinstance(field, Array):

@@ -108,7 +108,7 @@ def _entries(sources: Sequence[Location], intake: Intake, dots: str) -> tuple[Co
     """With the name of their format."""
     storage = Storage(root=intake.root)
     found = Found(sources, intake, storage)
-    if found.paths:
+    if found.is_in_place:
         context = Context(found.paths, intake)
         return context, *find_entries(context)
     files = found.shard_files()
@@ -119,12 +119,14 @@ def _entries(sources: Sequence[Location], intake: Intake, dots: str) -> tuple[Co
 
 
 def _notes(listed: Listed, making: _Making) -> Notes:
-    notes = listed.settled.notes
-    fields = list(listed.settled.names.values())
+    notes = listed.schema.notes
+    fields = list(listed.schema.names.values())
+    arrays = listed.schema.arrays
     if making.recoding.fbank:
+        arrays.append("features")
         notes.rates["features"] = _FBANK_RATE
         fields.append("features")
-    making.keeping.check(fields)
+    making.keeping.check(fields, arrays)
     keeps = making.keeping.keeps
     rates = {name: rate for name, rate in notes.rates.items() if name in fields and keeps(name)}
     return Notes(
@@ -168,7 +170,7 @@ def convert(
             notes,
             examples_of=making.examples,
             skip_bad=skip_bad,
-            job=digest(dealer.fingerprint, format, parts, seed, making, listed.settled.names),
+            job=digest(dealer.fingerprint, format, parts, seed, making, listed.schema.names),
         )
         work = (Lot(lot.number, list(lot.entries)) for lot in lots(dealer.placed(listed, parts, _SHARD_ENTRIES)))
         written = run_jobs(partial(_write_shard, writer), work, jobs=jobs, ray=ray)

@@ -9,8 +9,9 @@ from streambatch.convert.writer import Placed
 from streambatch.errors import ExampleError
 from streambatch.formats.dicts import value_bytes
 from streambatch.manifests.entry import Entry
-from streambatch.manifests.links.base import Payload
+from streambatch.manifests.links.base import Link, Payload
 from streambatch.manifests.spool import Sized, Standing
+from streambatch.storage.files import stamp_of
 
 _HEADER_BYTES = 768  # A tar header and half a block of padding.
 _OBJECT_BYTES = 48  # What a small value takes in memory, but not in a shard.
@@ -50,7 +51,8 @@ class Dealer:
                 if not self._skip_bad:
                     raise entry.refusal(error) from None
         name = entry.longer_key or entry.key
-        self._hasher.update(f"{name}\0{size}\0{entry.values!r}\n".encode(errors="replace"))
+        stamp = stamp_of(path for value in entry.values.values() if isinstance(value, Link) for path in value.files)
+        self._hasher.update(f"{name}\0{size}\0{stamp}\0{entry.values!r}\n".encode(errors="replace"))
         self.size += size
         return Standing(self._rank(cluster or name), self._rank(name), size)
 

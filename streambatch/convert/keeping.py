@@ -47,10 +47,13 @@ class Keeping:
     def keeps(self, name: str) -> bool:
         return not self.only or name in self.only
 
-    def check(self, fields: Collection[str]) -> None:
+    def check(self, fields: Collection[str], arrays: Collection[str]) -> None:
         _refuse_unknown("--only", self.only, fields)
-        _refuse_unknown("--field-rate", self.rates, fields)
-        _refuse_unknown("--dtype", self.dtypes.keys() - {EVERY_FIELD}, fields)
+        for option, names in (("--field-rate", self.rates), ("--dtype", self.dtypes.keys() - {EVERY_FIELD})):
+            _refuse_unknown(option, names, fields)
+            for name in names:
+                if name not in arrays:
+                    raise OptionError(f"{option} is for arrays, and {name!r} is none. For audio, use --codec.")
 
     def dtype_of(self, name: str, stored: np.dtype[Any]) -> np.dtype[Any] | None:
         if name in self.dtypes:

@@ -1,4 +1,4 @@
-"""The cache's listings of manifests. An edition is a folder that never changes, so a new one disturbs no job."""
+"""The cache's listings of manifests. Each is an edition: a folder whose parts never change."""
 
 import itertools
 import json
@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from streambatch.corpus.cache import cached_name
-from streambatch.corpus.looks import save_looks, still_hold
-from streambatch.corpus.parts import FAULTS_SUFFIX, WHERE, Part
+from streambatch.corpus.inquiries import save_inquiries, still_hold
+from streambatch.corpus.parts import FAULTS_SUFFIX, Part
 from streambatch.formats.kinds import Kind
 from streambatch.formats.parquet.writer import write_parquet
 from streambatch.formats.writing import Keyed
@@ -23,6 +23,7 @@ from streambatch.manifests.links.saving import save_link
 from streambatch.manifests.options import Intake
 from streambatch.manifests.reading import Listed, find_entries
 from streambatch.manifests.report import Report
+from streambatch.manifests.schema import WHERE
 from streambatch.storage.files import LocalFile
 from streambatch.storage.settings import Storage, replacing
 
@@ -33,9 +34,9 @@ _LINKED_ROWS = 1024
 _PLAIN_ROWS = 32_768
 
 _WATCHED_EXAMPLES = 256  # Whose files are looked at on every start. Those of the others are as they are read.
-_KEPT_EDITIONS = 4
+_KEPT_EDITIONS = 4  # A job that is running goes on with its own, until so many newer ones have been made.
 _ABOUT = "about.json"  # It is written last.
-_LOOKS = "looks"
+_INQUIRIES = "inquiries"
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,9 @@ def _in_parts(entries: Iterable[Entry], rows: int) -> Iterator[list[Entry]]:
 
 
 def _write_parts(folder: Path, listed: Listed) -> int:
-    settled = listed.settled
-    notes = replace(settled.notes, types={**settled.notes.types, **dict.fromkeys(settled.linked, "str")})
-    rows = _LINKED_ROWS if settled.linked else _PLAIN_ROWS
+    schema = listed.schema
+    notes = replace(schema.notes, types={**schema.notes.types, **dict.fromkeys(schema.linked, "str")})
+    rows = _LINKED_ROWS if schema.linked else _PLAIN_ROWS
     count = 0
     for part in _in_parts((entry for _, entry in listed), rows):
         with replacing(Path(_part_path(folder, count))) as out:
@@ -93,10 +94,10 @@ def _write(folder: Path, sources: Sequence[Path], intake: Intake) -> None:
             "name": str(sources[0]) if len(sources) == 1 else f"{sources[0]} and {len(sources) - 1} more",
             "format": listed.format,
             "parts": _write_parts(folder, listed),
-            "linked": listed.settled.linked,
+            "linked": listed.schema.linked,
             "report": asdict(listed.report),
         }
-    save_looks(folder / _LOOKS, context.disk.answers)
+    save_inquiries(folder / _INQUIRIES, context.disk.answers)
     with replacing(folder / _ABOUT) as out:
         out.write(json.dumps(about).encode())
 
@@ -121,7 +122,7 @@ class Editions:
         for folder in self._folders():
             try:
                 faults = [folder / name for name in os.listdir(folder) if name.endswith(FAULTS_SUFFIX)]
-                if all(map(still_hold, [folder / _LOOKS, *faults])):
+                if all(map(still_hold, [folder / _INQUIRIES, *faults])):
                     return Edition.load(folder)
             except (OSError, ValueError):
                 continue
@@ -141,5 +142,5 @@ class Editions:
 
     def forget(self) -> None:
         """Jobs that run keep their parts."""
-        for looks in self._corpus.glob(f"*/{_LOOKS}"):
-            looks.unlink(missing_ok=True)
+        for inquiries in self._corpus.glob(f"*/{_INQUIRIES}"):
+            inquiries.unlink(missing_ok=True)

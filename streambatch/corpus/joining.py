@@ -64,7 +64,7 @@ def _open(name: str | None, side: Source, key: str | None, main: Main, *, lacks_
     return StoredShards(found.shard_files(), storage, side.dots)
 
 
-def _column_of_keys(shards: StoredShards, main: Main) -> str | None:
+def _parquet_key_column(shards: StoredShards, main: Main) -> str | None:
     """For Parquet whose column of keys has no known name: the only one that holds keys of the source."""
     listing = shards.listings[0]
     if not listing.is_table or listing.keys.null_count < len(listing):
@@ -104,7 +104,7 @@ def open_sides(source: Source, shards: Shards, wanted: Mapping[str, Field] | Non
             name = entry.name or (next(iter(infer_fields(own.listings))) if own.format == BY_LINE else None)
             sides.append(Side(name, own, None, is_text=True, is_timed=own.format in TIMED))
         else:
-            column = key if has_key else _column_of_keys(own, main)
+            column = key if has_key else _parquet_key_column(own, main)
             sides.append(Side(entry.name, own, column, is_text=False, is_timed=False))
     _refuse_clashing_segments(sides)
     return Sides(main_key if is_key_used else source.key, sides)

@@ -1,5 +1,6 @@
 """Tells shards from corpora that are read as they lie, and opens either."""
 
+import functools
 import itertools
 import logging
 import os
@@ -16,7 +17,7 @@ from streambatch.formats.textfiles import lines
 from streambatch.manifests.layouts import keeps_its_archives
 from streambatch.manifests.options import Intake
 from streambatch.manifests.paths import local_paths, name_of, refuse_repeats
-from streambatch.storage.files import File, LocalFile, is_url
+from streambatch.storage.files import File, LocalFile, is_url, public_name
 from streambatch.storage.inflate import holds_tar
 from streambatch.storage.settings import Storage
 
@@ -31,8 +32,16 @@ _LIST_LINES = 20  # Which decide whether a file is a list of shards.
 _DESCRIBING = ("cuts.", "tarred_audio_manifest.json", "wav.scp", "feats.scp")
 
 
-def intake_of(source: Source, storage: Storage) -> Intake:
+def _intake_of(source: Source, storage: Storage) -> Intake:
     return Intake.of(source.format, source.root or storage.root, source.split, source.columns)
+
+
+def _is_local(pattern: str) -> bool:
+    return not is_url(pattern) and not pattern.startswith("pipe:")
+
+
+def _matches(pattern: str) -> list[Path]:
+    return local_paths(pattern) if _is_local(pattern) else []
 
 
 def _is_shard_line(line: str) -> bool:
@@ -52,7 +61,7 @@ def _listed_shards(path: Path, root: str | None) -> list[str] | None:
     folders = [root] if root else [str(path.parent), os.getcwd(), *map(str, path.parent.parents)]
     holders = (folder for folder in folders if any(os.path.exists(os.path.join(folder, line)) for line in start))
     folder = next(holders, folders[0])
-    return [line if is_url(line) else os.path.join(folder, line) for _, line in lines(file)]
+    return [os.path.join(folder, line) if _is_local(line) else line for _, line in lines(file)]
 
 
 def _is_shard_file(path: Path) -> bool:
@@ -90,15 +99,17 @@ class Found:
         self._storage = storage
         self._patterns = patterns_of(shards)
         self.paths: Sequence[Path] = ()  # Of a corpus that is read as it lies. There are none for shards.
-        self._edition: Edition | None = None
-        first = self._patterns[0]
-        start = [] if is_url(first) or first.startswith("pipe:") else local_paths(first)
+        start = _matches(self._patterns[0])
         if not start:
             return
         if intake.format in (None, "shards") and _listed_shards(start[0], intake.root):
             self._patterns = [line for path in self._all_paths() for line in self._lines_of(path)]
-        elif intake.format != "shards" and not self._are_shards(start):
+        elif intake.format != "shards" and not self._are_shards():
             self.paths = self._all_paths()
+
+    @property
+    def is_in_place(self) -> bool:
+        return bool(self.paths)
 
     def _lines_of(self, path: Path) -> list[str]:
         return _listed_shards(path, self.intake.root) or [str(path)]
@@ -106,36 +117,55 @@ class Found:
     def _all_paths(self) -> list[Path]:
         paths = []
         for pattern in self._patterns:
-            matches = [] if is_url(pattern) else local_paths(pattern)
+            matches = _matches(pattern)
             if not matches:
                 raise ShardError(f"{pattern} does not exist. A corpus that is not shards must lie on a local disk.")
             paths += matches
         refuse_repeats(paths)
         return paths
 
-    def _are_shards(self, start: Sequence[Path]) -> bool:
+    def _are_shards(self) -> bool:
         if self.intake.format:
             return False
-        if any(is_shard_name(path.name) for path in start):  # A glob may match notes too.
+        kinds = {self._names_shards(pattern): pattern for pattern in reversed(self._patterns)}
+        if len(kinds) > 1:
+            raise OptionError(
+                f"{public_name(kinds[True])} is taken for shards, but {kinds[False]} is not. Check both paths, and "
+                "give each kind as an sb.Source of its own."
+            )
+        return True in kinds
+
+    def _names_shards(self, pattern: str) -> bool:
+        if is_shard_name(pattern) and not os.path.isdir(pattern):
             return True
-        if not start[0].is_dir():
-            return _is_shard_file(start[0])
-        is_plain = _is_shard_folder(start[0])
-        return self._has_shards_below(start[0]) if is_plain is None else is_plain
+        matches = _matches(pattern)
+        if not matches:  # What is wrong with it is said once the others are known.
+            return not _is_local(pattern) or self._names_shards(self._patterns[0])
+        if any(is_shard_name(path.name) for path in matches):  # A glob may match notes too.
+            return True
+        if not matches[0].is_dir():
+            return _is_shard_file(matches[0])
+        is_plain = _is_shard_folder(matches[0])
+        return self._has_shards_below(matches[0]) if is_plain is None else is_plain
+
+    @functools.cached_property
+    def _edition(self) -> "Edition | None":
+        from streambatch.corpus.editions import Editions
+
+        paths = [path for pattern in self._patterns for path in _matches(pattern)]
+        return Editions(paths, self.intake, self._storage).current()
 
     def _has_shards_below(self, folder: Path) -> bool:
-        from streambatch.corpus.editions import Editions  # Plain shards need not wait for the readers.
-        from streambatch.manifests.context import Context
+        from streambatch.manifests.context import Context  # Plain shards need not wait for the readers.
         from streambatch.manifests.readers import detected
 
         # An edition spares the search, which would take long in a tree of a million clips.
-        self._edition = Editions(self._all_paths(), self.intake, self._storage).current()
         if self._edition or detected([folder], Context([folder], self.intake), described_only=True):
             return False
         return holds_shards(str(folder), unless_beside=_DESCRIBING)
 
     def shard_files(self, *, one_split: bool = True) -> list[File]:
-        if self.paths:
+        if self.is_in_place:
             raise OptionError(
                 f"{self.paths[0]} is a corpus that is read through an index, not shards. Leave out stream=True."
             )
@@ -151,22 +181,21 @@ class Found:
         self._edition = None
 
     def open(self, dots: str = "auto") -> StoredShards:
-        if not self.paths:
+        if not self.is_in_place:
             if self.intake.renames:
                 raise OptionError("Shards keep their names. Choose with fields=, as in {'text': sb.Text('sentence')}.")
             return StoredShards(self.shard_files(), self._storage, dots)
         from streambatch.corpus.editions import Editions
         from streambatch.corpus.manifest import ManifestShards
 
-        editions = Editions(self.paths, self.intake, self._storage)
-        edition = self._edition or editions.current() or editions.listed()
+        edition = self._edition or Editions(self.paths, self.intake, self._storage).listed()
         for notice in edition.report.notices:
             log.warning("%s", notice)
         return ManifestShards(edition, self._storage)
 
 
 def find_source(source: Source, storage: Storage) -> Found:
-    return Found(source.shards, intake_of(source, storage), storage.under(source.root))
+    return Found(source.shards, _intake_of(source, storage), storage.under(source.root))
 
 
 def open_shards(source: Source, storage: Storage) -> StoredShards:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from streambatch.corpus.inquiries import save_inquiries
 from streambatch.corpus.links import linked_ref
-from streambatch.corpus.looks import save_looks
 from streambatch.errors import ExampleError
 from streambatch.formats.kinds import Kind
 from streambatch.formats.listing import Column
@@ -16,10 +16,10 @@ from streambatch.formats.refs import Measurer, RefOrFault, Refs
 from streambatch.formats.shard import OwnFile
 from streambatch.manifests.disk import Disk
 from streambatch.manifests.links.saving import load_link
+from streambatch.manifests.schema import WHERE
 from streambatch.storage.files import File, LocalFile
 from streambatch.storage.settings import Storage, digest
 
-WHERE = "__where__"  # The column with each example's file and line.
 FAULTS_SUFFIX = ".faults"
 PART_RULE = NameRule("key")  # Parts have no members to judge.
 
@@ -52,7 +52,7 @@ class PartShard(ParquetShard):
         disk = Disk()
         for row in rows[:: len(rows) // _WATCHED_FAULTS + 1]:
             disk.watch(load_link(texts[row]).files)
-        save_looks(Path(f"{self.file.location}.{digest(name)}{FAULTS_SUFFIX}"), disk.answers)
+        save_inquiries(Path(f"{self.file.location}.{digest(name)}{FAULTS_SUFFIX}"), disk.answers)
 
     def refs(self, column: Column, measure: Measurer) -> Refs:
         name = column.names[0]

@@ -93,6 +93,8 @@ class Listing:
     def column(self, stored: str, likeliest: Kind | None = None) -> Column | None:
         """What a user's name means here. Where it fits several members, those of the `likeliest` kind win."""
         known = {**self.kinds, **self.nested}
+        if stored in self.json_names and stored not in known and stored != stored.lower():
+            return Column(("json",), "json", stored)  # `Text` is not the member `txt`.
         for spelling in (stored, stored.replace(":", ".")):
             if name := _spelt_as_stored(spelling, known):
                 return Column((name,), known[name])

@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,9 +38,18 @@ def _too_deep() -> ExampleError:
     return ExampleError(f"its JSON is nested over {bounds.JSON_DEPTH} levels deep. Flatten it.")
 
 
-def parse_json(text: str) -> Any:
+def _with_distinct_names(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise ExampleError(f"an object has the name {name!r} twice, so one of its values would be lost. Rename one.")
+    return values
+
+
+def parse_json(text: str, *, distinct: bool = False) -> Any:
+    """With `distinct`, no object may have a name twice."""
     try:
-        value = json.loads(text)
+        value = json.loads(text, object_pairs_hook=_with_distinct_names if distinct else None)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:

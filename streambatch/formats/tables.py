@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from streambatch.errors import ShardError
+from streambatch.formats.kinds import suffix_kind
 from streambatch.formats.textfiles import raw_lines
 from streambatch.storage import bounds
 from streambatch.storage.files import File
@@ -26,7 +27,7 @@ _NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:e[-+]\d{1,3})
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     separator: str
     skipped_lines: int = 0  # Those above the header, or with none above the first row.
 
@@ -37,12 +38,13 @@ def plain_name(title: str) -> str:
 
 
 def cells_of(line: str, separator: str) -> list[str]:
-    """Of one line alone, for finding the layout."""
+    """Of one line alone, for finding the dialect."""
     line = line.strip("\n").replace("\r", "")[: csv.field_size_limit()]
     if separator == SPACES:
         return line.split()
-    quoting = csv.QUOTE_MINIMAL if separator in ",;" or line.count('"') % 2 == 0 else csv.QUOTE_NONE
-    cells = next(csv.reader([line], delimiter=separator, quoting=quoting, skipinitialspace=True), [])  # type: ignore[arg-type]
+    is_quoted = separator in ",;" or line.count('"') % 2 == 0
+    quote = '"' if is_quoted else None
+    cells = next(csv.reader([line], delimiter=separator, quotechar=quote, skipinitialspace=True), [])
     return [cell.strip() for cell in cells]
 
 
@@ -50,7 +52,7 @@ def _filled(cells: Iterable[str]) -> int:
     return sum(map(bool, cells))
 
 
-def find_header(file: File, known: Collection[str]) -> Layout | None:
+def find_header(file: File, known: Collection[str]) -> Dialect | None:
     """The line that names the most `known` columns, unless rows as full as it lie above it."""
     start = list(itertools.islice(raw_lines(file), TITLE_LINES))
     best = None
@@ -62,7 +64,7 @@ def find_header(file: File, known: Collection[str]) -> Layout | None:
         above = (_filled(cells_of(earlier, separator)) for earlier in start[:number])
         is_below_rows = any(count >= _filled(cells) for count in above) and (len(cells) > 1 or number > 2)
         if score[0] and score > best_score and not is_below_rows:
-            best = Layout(separator, number)
+            best = Dialect(separator, number)
             best_score = score
     return best
 
@@ -74,41 +76,41 @@ def _is_wrapped(cell: str) -> bool:
     return '"' not in cell[1:-1].replace('""', "")
 
 
-def _lines(file: File, layout: Layout) -> Iterator[str]:
-    return itertools.islice(raw_lines(file), layout.skipped_lines, None)
+def _lines(file: File, dialect: Dialect) -> Iterator[str]:
+    return itertools.islice(raw_lines(file), dialect.skipped_lines, None)
 
 
-def _quoted_reader(file: File, layout: Layout, *, strict: bool = False) -> Any:
+def _quoted_reader(file: File, dialect: Dialect, *, strict: bool = False) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), bounds.TEXT_BYTES))
-    hidden = (line.replace("\r", _HIDDEN_RETURN) for line in _lines(file, layout))
-    return csv.reader(hidden, delimiter=layout.separator, skipinitialspace=True, strict=strict)
+    hidden = (line.replace("\r", _HIDDEN_RETURN) for line in _lines(file, dialect))
+    return csv.reader(hidden, delimiter=dialect.separator, skipinitialspace=True, strict=strict)
 
 
-def _is_even_with_quotes(file: File, layout: Layout) -> bool:
+def _is_even_with_quotes(file: File, dialect: Dialect) -> bool:
     try:
-        return len({len(cells) for cells in _quoted_reader(file, layout, strict=True) if any(cells)}) == 1
+        return len({len(cells) for cells in _quoted_reader(file, dialect, strict=True) if any(cells)}) == 1
     except csv.Error:
         return False
 
 
-def _is_quoted(file: File, layout: Layout) -> bool:
+def _is_quoted(file: File, dialect: Dialect) -> bool:
     """Whether quotes wrap cells. In Common Voice's TSV and LJSpeech's pipes they are part of the text."""
-    if layout.separator in ",;":
+    if dialect.separator in ",;":
         return True
     widths = set()
     only_wrap = True
     shows_wrapping = False
-    for line in _lines(file, layout):
+    for line in _lines(file, dialect):
         if line.strip():
-            widths.add(line.count(layout.separator))
+            widths.add(line.count(dialect.separator))
         if '"' in line:
-            quoting = [cell for cell in line.rstrip("\n").split(layout.separator) if '"' in cell]
+            quoting = [cell for cell in line.rstrip("\n").split(dialect.separator) if '"' in cell]
             only_wrap = only_wrap and all(map(_is_wrapped, quoting))
             # A text that is a quotation has neither of these signs.
             shows_wrapping = shows_wrapping or line.startswith('"') or any('""' in cell[1:-1] for cell in quoting)
     if only_wrap:
         return shows_wrapping
-    return len(widths) > 1 and _is_even_with_quotes(file, layout)  # A quoted cell holds a separator or a line end.
+    return len(widths) > 1 and _is_even_with_quotes(file, dialect)  # A quoted cell holds a separator or a line end.
 
 
 def _swallows_rows(cells: Sequence[str], separator: str) -> bool:
@@ -117,16 +119,22 @@ def _swallows_rows(cells: Sequence[str], separator: str) -> bool:
     return separators > 0 and any("\n" in cell and cell.count(separator) >= separators for cell in cells)
 
 
-def _quoted_rows(file: File, layout: Layout) -> Iterator[tuple[int, list[str]]]:
-    reader = _quoted_reader(file, layout)
+def _swallows_clips(cells: Sequence[str], separator: str) -> bool:
+    """Whether a later line of a cell has a cell of its own that names audio. Then two stray quotes have paired up."""
+    later = (line for cell in cells for line in cell.split("\n")[1:])
+    return any("." in part and suffix_kind(part.strip()) == "audio" for line in later for part in line.split(separator))
+
+
+def _quoted_rows(file: File, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
+    reader = _quoted_reader(file, dialect)
     is_sound = None
-    first_line = layout.skipped_lines + 1
+    first_line = dialect.skipped_lines + 1
     try:
         for cells in reader:
-            last_line = layout.skipped_lines + reader.line_num
-            if last_line > first_line and _swallows_rows(cells, layout.separator):
-                is_sound = _is_even_with_quotes(file, layout) if is_sound is None else is_sound
-                if not is_sound:
+            last_line = dialect.skipped_lines + reader.line_num
+            if last_line > first_line and _swallows_rows(cells, dialect.separator):
+                is_sound = _is_even_with_quotes(file, dialect) if is_sound is None else is_sound
+                if not is_sound or _swallows_clips(cells, dialect.separator):
                     raise csv.Error("a quote is opened and swallows the next rows")
             yield first_line, [cell.replace(_HIDDEN_RETURN, "\r") for cell in cells]
             first_line = last_line + 1
@@ -136,16 +144,16 @@ def _quoted_rows(file: File, layout: Layout) -> Iterator[tuple[int, list[str]]]:
         ) from None
 
 
-def cell_rows(file: File, layout: Layout, width: int = 0) -> Iterator[tuple[str, list[str]]]:
+def cell_rows(file: File, dialect: Dialect, width: int = 0) -> Iterator[tuple[str, list[str]]]:
     """The rows that are not empty, with their cells stripped. Where spaces separate, there are up to `width`."""
-    numbered = enumerate(_lines(file, layout), layout.skipped_lines + 1)
+    numbered = enumerate(_lines(file, dialect), dialect.skipped_lines + 1)
     rows: Iterable[tuple[int, list[str]]]
-    if layout.separator == SPACES:
+    if dialect.separator == SPACES:
         rows = ((number, line.split(maxsplit=width - 1)) for number, line in numbered)
-    elif _is_quoted(file, layout):
-        rows = _quoted_rows(file, layout)
+    elif _is_quoted(file, dialect):
+        rows = _quoted_rows(file, dialect)
     else:
-        rows = ((number, line.split(layout.separator)) for number, line in numbered)
+        rows = ((number, line.split(dialect.separator)) for number, line in numbered)
     name = file.name
     for number, cells in rows:
         stripped = list(map(str.strip, cells))
@@ -192,9 +200,9 @@ def _too_many(where: str, cells: int, columns: int) -> ShardError:
     )
 
 
-def rows_under_header(file: File, layout: Layout, names: Sequence[str] = ()) -> Rows:
+def rows_under_header(file: File, dialect: Dialect, names: Sequence[str] = ()) -> Rows:
     """By the header's own names, unless others are given."""
-    rows = cell_rows(file, layout, len(names))
+    rows = cell_rows(file, dialect, len(names))
     where, titles = next(rows)
     return named_rows(rows, names or header_names(where, titles), titles)
 
@@ -239,16 +247,3 @@ def number_in(value: Any) -> int | float | None:
         return None
     value = value.replace(_MINUS, "-")
     return int(value) if value.lstrip("-").isdecimal() else float(value.replace(",", "."))
-
-
-def table_rows(file: File, known: Collection[str], texts: Collection[str]) -> Rows:
-    """The rows of a table whose header names a `known` column. A column of numbers becomes numbers, except `texts`."""
-    layout = find_header(file, known)
-    if layout is None:
-        raise ShardError(f"{file.name} has no header with one of the columns {', '.join(known)}. Add or rename one.")
-    numbers = Numbers(layout.separator)
-    for _, row in rows_under_header(file, layout):
-        numbers.learn(row)
-    numeric = [name for name in numbers.columns() if plain_name(name) not in texts]
-    for where, row in rows_under_header(file, layout):
-        yield where, row | {name: number_in(row[name]) for name in numeric}

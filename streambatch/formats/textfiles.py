@@ -3,24 +3,26 @@
 import gzip
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from streambatch.errors import ExampleError, ShardError
 from streambatch.formats.small import parse_json
 from streambatch.storage import bounds
 from streambatch.storage.files import File
-from streambatch.storage.inflate import DAMAGE
+from streambatch.storage.inflate import DAMAGE, GZIP_MAGIC
 
 _WRAPPERS = ("data", "samples", "examples", "utterances", "items", "rows", "audios")
 _BUFFER_BYTES = 1 << 20
-_GZIP = b"\x1f\x8b"
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")  # As JSON escapes one.
 _BOM = "\ufeff"
 
 
 def _text(file: File, line_end: str) -> io.TextIOWrapper:
     raw: Any = file.blob().open(_BUFFER_BYTES)
-    if raw.peek(len(_GZIP)).startswith(_GZIP):
+    if raw.peek(len(GZIP_MAGIC)).startswith(GZIP_MAGIC):
         raw = gzip.open(raw)  # noqa: SIM115 (it is closed with its wrapper)
     return io.TextIOWrapper(raw, "utf-8", newline=line_end)
 
@@ -49,6 +51,11 @@ def lines(file: File) -> Iterator[tuple[str, str]]:
             yield f"{name}:{number}", text
 
 
+def whole_text(file: File) -> str:
+    """The transcript in a file of its own, on one line."""
+    return " ".join(line for _, line in lines(file))
+
+
 def keyed_lines(file: File) -> Iterator[tuple[str, str, str]]:
     """Kaldi's form: a key, white space, and the rest of the line."""
     for where, line in lines(file):
@@ -56,20 +63,29 @@ def keyed_lines(file: File) -> Iterator[tuple[str, str, str]]:
         yield where, key, "".join(rest)
 
 
-class _LineCount(NamedTuple):
+class LineCount(NamedTuple):
     name: str
     filled: int  # Up to the last line that is not blank.
     total: int
 
+    def require(self, count: int, listing: str) -> None:
+        """That there is a line for each of the examples in `listing`. Blank ones count, except at the very end."""
+        if not self.filled <= count <= self.total:
+            raise ShardError(
+                f"{self.name} has {self.filled:,} lines, but {listing} has {count:,} examples. They must match line "
+                "by line, so check that both were made from one list."
+            )
 
-def _count_lines(file: File) -> _LineCount:
+
+def count_lines(name: str, files: Iterable[File]) -> LineCount:
+    """Of the parts of one file."""
     filled = 0
     total = 0
-    for line in raw_lines(file):
+    for line in itertools.chain.from_iterable(map(raw_lines, files)):
         total += 1
         if line.strip():
             filled = total
-    return _LineCount(file.name, filled, total)
+    return LineCount(name, filled, total)
 
 
 def aligned_lines(files: Sequence[File], count: int | None = None, listing: str = "") -> Iterator[tuple[str, ...]]:
@@ -77,27 +93,30 @@ def aligned_lines(files: Sequence[File], count: int | None = None, listing: str 
 
     Each file must have `count` lines, as the file `listing` has examples, or by default as many as the longest has.
     """
-    counts = [_count_lines(file) for file in files]
+    counts = [count_lines(file.name, [file]) for file in files]
     if count is None:
         longest = max(counts, key=lambda own: own.filled)
         count = longest.filled
         listing = longest.name
     for own in counts:
-        if not own.filled <= count <= own.total:
-            raise ShardError(
-                f"{own.name} has {own.filled} lines, but {listing} has {count} examples. They must match line by line."
-            )
+        own.require(count, listing)
     if not files:
         return itertools.repeat((), count)
     columns = [map(str.strip, itertools.islice(raw_lines(file), count)) for file in files]
     return zip(*columns, strict=True)
 
 
-def _parsed(where: str, text: str) -> Any:
+def _parsed(where: str, text: str, *, is_document: bool = False) -> Any:
     try:
-        return parse_json(text)
+        value = parse_json(text, distinct=is_document)
+        if _SURROGATE.search(text):
+            json.dumps(value, ensure_ascii=False).encode()
     except ExampleError as error:
         raise ShardError(f"{where}: {error}") from None
+    except UnicodeEncodeError as error:
+        half = error.object[error.start]
+        raise ShardError(f"{where}: {half!a} is only half of a character, so it is no text. Remove it.") from None
+    return value
 
 
 def _is_one_document(file: File) -> bool:
@@ -137,13 +156,13 @@ def _holds_only_objects(data: Any) -> bool:
 
 def _json_values(file: File) -> Iterator[tuple[str, Any]]:
     if _is_one_document(file):
-        yield from _document_rows(file.name, _parsed(file.name, "".join(raw_lines(file))))
+        yield from _document_rows(file.name, _parsed(file.name, "".join(raw_lines(file)), is_document=True))
         return
     is_one_line = len(list(itertools.islice(lines(file), 2))) == 1
     for where, line in lines(file):
         data = _parsed(where, line)
         if is_one_line and (_holds_only_objects(data) or _wrapped_rows(data)):
-            yield from _document_rows(file.name, data)
+            yield from _document_rows(file.name, _parsed(where, line, is_document=True))
         else:
             yield where, data
 

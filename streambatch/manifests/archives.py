@@ -2,21 +2,16 @@
 
 import zipfile
 
-from streambatch.formats.kinds import suffix_kind
 from streambatch.formats.tar.headers import members
-from streambatch.manifests.links.base import LinkKind
+from streambatch.manifests.links.base import link_kind
 from streambatch.manifests.links.stored import Stored
 from streambatch.manifests.links.zipped import Zipped
 from streambatch.storage.files import File
 
 
-def kind_by_name(name: str) -> LinkKind:
-    return "array" if suffix_kind(name) == "array" else "audio"
-
-
 def tar_members(file: File) -> dict[str, Stored]:
     return {
-        member.name: Stored(file.location, member.offset, member.size, kind_by_name(member.name))
+        member.name: Stored(file.location, member.offset, member.size, link_kind(member.name))
         for member in members(file.blob().read, file.name)
         if member.link is None
     }
@@ -25,7 +20,7 @@ def tar_members(file: File) -> dict[str, Stored]:
 def zip_members(file: File) -> dict[str, Zipped]:
     with zipfile.ZipFile(file.location) as archive:
         return {
-            member.filename: Zipped.of(file.location, member, kind_by_name(member.filename))
+            member.filename: Zipped.of(file.location, member, link_kind(member.filename))
             for member in archive.infolist()
             if not member.is_dir()
         }

@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 from streambatch.errors import ExampleError, ShardError
 from streambatch.manifests.links.base import Link, LinkKind
-from streambatch.manifests.links.kaldi import HEAD_BYTES, KaldiMatrix, header_of
+from streambatch.manifests.links.kaldi import HEAD_BYTES, KaldiMatrix, matrix_header
 from streambatch.manifests.links.stored import Stored
 from streambatch.storage.files import Blob, File
+from streambatch.storage.inflate import GZIP_MAGIC
+
+IN_ARCHIVE = re.compile(r"(?P<path>.+):(?P<offset>\d+)(?:\[(?P<ranges>[\d:, ]*)\])?")  # As an .scp file names a value.
 
 _KEY_BYTES = 1024
 _KEY = re.compile(rb"\s*(\xef\xbb\xbf)?(?P<key>[^\s\0]+)([ \t]|(?=[\r\n]))")
@@ -50,7 +53,7 @@ def ark_value(file: File, offset: int, ranges: str = "", dtype: str | None = Non
         raise ExampleError(
             f"{file.name} holds a pickle at byte {offset}, and pickles are never loaded. Store a matrix."
         )
-    header = header_of(rest, head, file.name)
+    header = matrix_header(rest, head, file.name)
     matrix = KaldiMatrix(file.location, offset, ranges, dtype)
     try:
         return ArkValue(matrix.simplest(header), offset + header.size, header.dtype)
@@ -60,7 +63,7 @@ def ark_value(file: File, offset: int, ranges: str = "", dtype: str | None = Non
 
 def ark_items(file: File, dtype: str | None = None) -> Iterator[ArkItem]:
     """Everything in an archive."""
-    if file.blob().read(0, 2) == b"\x1f\x8b":
+    if file.blob().read(0, len(GZIP_MAGIC)) == GZIP_MAGIC:
         raise ShardError(f"{file.name} is compressed, so its values cannot be found by offset. Unpack it with gunzip.")
     at = 0
     while True:

@@ -6,7 +6,7 @@ import shlex
 from typing import NamedTuple
 
 from streambatch.manifests.context import Context
-from streambatch.manifests.links.cuts import Channels, Cut
+from streambatch.manifests.links.cuts import Cut, CutChannels
 from streambatch.manifests.links.stored import Stored
 from streambatch.manifests.roots import Root
 
@@ -41,7 +41,7 @@ _SPHERE_HEADER_BYTES = 1024
 class Decoding(NamedTuple):
     path: str
     rate: int | None = None
-    channels: Channels = None
+    channels: CutChannels = None
 
 
 def _apart(words: list[str]) -> list[str]:
@@ -59,7 +59,7 @@ def _decoding(program: str, words: list[str]) -> Decoding | None:
     harmless = _HARMLESS[program]
     paths: list[str] = []
     rate = None
-    channels: Channels = None
+    channels: CutChannels = None
     while words:
         word = words.pop(0)
         value = words[0] if words else ""

@@ -1,4 +1,4 @@
-"""The local files as a reader sees them. Each look is noted, so that a later start can tell if any would differ."""
+"""The local files as a reader sees them. Each inquiry is noted, so that a later start can tell if any would differ."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import xxhash
 from streambatch.errors import ShardError
 from streambatch.storage.files import File, LocalFile, stamp_of
 
-# What a look asks about its path. Any other question is a pattern for the names in a folder.
+# What an inquiry asks about its path. Any other question is a pattern for the names in a folder.
 _CONTENTS = "/contents"
 _STAMP = "/stamp"
 _TYPE = "/type"
@@ -20,7 +20,7 @@ _IS_CURRENT = "/current"  # Whether it is the working folder.
 _NOTHING, _FILE, _FOLDER = range(3)
 
 
-class Look(NamedTuple):
+class Inquiry(NamedTuple):
     path: str
     question: str
 
@@ -48,9 +48,9 @@ def _names(folder: str, pattern: str) -> list[str]:
     return sorted(name for name in os.listdir(folder) if not name.startswith(".") and wanted.fullmatch(name))
 
 
-def answer(look: Look) -> int | None:
-    """What the look shows now. None if it fails."""
-    path, question = look
+def answer(inquiry: Inquiry) -> int | None:
+    """What the inquiry shows now. None if it fails."""
+    path, question = inquiry
     if question == _STAMP:
         return stamp_of([path])
     if question == _TYPE:
@@ -70,10 +70,10 @@ def _unlistable(folder: str | Path, error: OSError) -> ShardError:
 
 
 class Disk:
-    """Readers touch files only through this, or their listing could outlive a change. The first answer is kept."""
+    """What a listing rests on is asked through this, or it could outlive a change. The first answer is kept."""
 
     def __init__(self) -> None:
-        self.answers: dict[Look, int] = {}
+        self.answers: dict[Inquiry, int] = {}
 
     def file(self, path: str | Path) -> File:
         """A file whose contents go into the listing."""
@@ -81,7 +81,7 @@ class Disk:
             file = LocalFile.at(str(path))
         except OSError as error:
             raise ShardError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-        self.answers.setdefault(Look(str(path), _CONTENTS), _number(file.identity))
+        self.answers.setdefault(Inquiry(str(path), _CONTENTS), _number(file.identity))
         return file
 
     def head(self, path: str | Path, size: int) -> bytes:
@@ -90,10 +90,10 @@ class Disk:
     def watch(self, paths: Iterable[str]) -> None:
         """For files that are opened in another way, and that may be missing."""
         for path in paths:
-            self.answers.setdefault(Look(path, _STAMP), stamp_of([path]))
+            self.answers.setdefault(Inquiry(path, _STAMP), stamp_of([path]))
 
     def _type(self, path: str | Path) -> int:
-        return self.answers.setdefault(Look(str(path), _TYPE), _type(str(path)))
+        return self.answers.setdefault(Inquiry(str(path), _TYPE), _type(str(path)))
 
     def is_file(self, path: str | Path) -> bool:
         return self._type(path) == _FILE
@@ -103,7 +103,7 @@ class Disk:
 
     def working_folder(self) -> str:
         folder = os.getcwd()
-        self.answers[Look(folder, _IS_CURRENT)] = 1
+        self.answers[Inquiry(folder, _IS_CURRENT)] = 1
         return folder
 
     def named_in(self, folder: Path, pattern: str) -> list[Path]:
@@ -112,7 +112,7 @@ class Disk:
             names = _names(str(folder), pattern)
         except OSError as error:
             raise _unlistable(folder, error) from error
-        self.answers.setdefault(Look(str(folder), pattern), _number(names))
+        self.answers.setdefault(Inquiry(str(folder), pattern), _number(names))
         return [folder / name for name in names]
 
     def folder(self, path: str) -> Folder:

@@ -9,7 +9,7 @@ from typing import Any
 
 from streambatch.errors import ShardError
 from streambatch.fields.supervisions import Segment
-from streambatch.formats.textfiles import lines
+from streambatch.formats.textfiles import lines, whole_text
 from streambatch.storage.files import File
 
 _AISHELL_TRANSCRIPTS = "transcript/aishell_transcript_v0.8.txt"
@@ -17,13 +17,9 @@ _TIMIT_RATE = 16_000
 _TIMIT_SPAN = re.compile(r"(\d+)\s+(\d+)\s+(.*)")
 
 
-def _text(file: File) -> str:
-    return " ".join(line for _, line in lines(file))
-
-
 def _timit_text(file: File) -> str:
     """Some copies of the corpus have lost the two sample numbers."""
-    text = _text(file)
+    text = whole_text(file)
     span = _TIMIT_SPAN.fullmatch(text)
     return span[3] if span else text
 
@@ -46,7 +42,7 @@ class Sidecar:
 
     path: str  # From the clip's folder. It may name {stem} and the groups of its layout.
     field: str
-    parse: Callable[[File], Any] = _text
+    parse: Callable[[File], Any] = whole_text
 
     @property
     def fields(self) -> tuple[str]:

@@ -12,7 +12,7 @@ _VECTOR = re.compile(rf"{_NUMBERS}|\[{_NUMBERS}\]")
 _WHOLE = re.compile(r"[\d\s+-]*")
 
 
-class Reading(NamedTuple):
+class ValueType(NamedTuple):
     name: str  # For messages.
     parse: Callable[[str], Any]
 
@@ -22,10 +22,10 @@ def _vector(text: str) -> list[int] | list[float]:
     return list(map(int, inner.split())) if _WHOLE.fullmatch(inner) else list(map(float, inner.split()))
 
 
-AS_TEXT = Reading("text", str)
+AS_TEXT = ValueType("text", str)
 
 
-def reading_of(values: Iterable[str], *, has_list: bool = False) -> Reading:
+def reading_of(values: Iterable[str], *, has_list: bool = False) -> ValueType:
     """With `has_list`, a single number is a list too."""
     numbers = Numbers(" ")
     are_vectors = True
@@ -36,5 +36,5 @@ def reading_of(values: Iterable[str], *, has_list: bool = False) -> Reading:
         if has_list and not are_vectors:
             return AS_TEXT
     if has_list:
-        return Reading("lists of numbers", _vector)
-    return Reading("numbers", number_in) if numbers.columns() else AS_TEXT
+        return ValueType("lists of numbers", _vector)
+    return ValueType("numbers", number_in) if numbers.columns() else AS_TEXT

@@ -21,6 +21,12 @@ class Intake:
     renames: Mapping[str, str | None] = field(default_factory=dict)  # By new name. None means that no column has it.
     allow_commands: bool = False
 
+    def __post_init__(self) -> None:
+        names: dict[str, str] = {}
+        for name, column in self.renames.items():
+            if column is not None and names.setdefault(column, name) != name:
+                raise OptionError(f"{column!r} cannot be both {names[column]!r} and {name!r}. Give it one name.")
+
     @staticmethod
     def of(
         format: str | None = None,

@@ -19,6 +19,7 @@ from streambatch.storage import bounds
 from streambatch.storage.files import Blob, File, Handle, LocalFile
 from streambatch.storage.settings import Storage, digest, replacing
 
+GZIP_MAGIC = b"\x1f\x8b\x08"  # With the one method that there is.
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 _HEAD_BYTES = 512
@@ -32,7 +33,7 @@ def _open_zstd(raw: Any) -> Any:
 
 
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b\x08": gzip.open,
+    GZIP_MAGIC: gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,  # pzstd starts with a skippable frame.

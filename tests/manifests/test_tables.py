@@ -127,6 +127,19 @@ def test_names_replace_a_header_and_a_dict_renames(read, sounds):
         ("path,start_time\na.wav,130\nb.flac,40\nlong.flac,5\n", r"t\.csv:2.*as in most rows.*--field start= "),
         ("path,channel\ncall.wav,1\n", "channel_from_0=channel"),
         ("path,t0,t1\nlong.flac,0.5,2\nlong.flac,3,5\n", "--field start=t0 --field end=t1"),
+        ("path,t0,t1\nlong.flac,0.5,2\na.wav,0.1,0.9\nlong.flac,3,5\n", "--field start=t0 --field end=t1"),
+        ("path,a,b\nlong.flac,0:01,0:02\nlong.flac,0:03,0:05\n", "--field start=a --field end=b"),
+        ("path,t0,len\nlong.flac,2.5,2\nlong.flac,6,1\n", "--field start=t0 --field duration=len"),
+        ("path,starts,ends\nlong.flac,0.5,2\nlong.flac,3,5\n", "--field start=starts --field end=ends"),
+        ("path,n,start,length\nlong.flac,1,0.5,2\n", r"t\.csv:2.*--field end=length or --field duration=length"),
+        ("path,start_s,end_sample\nlong.flac,0.5,16000\n", "Write both in one unit"),
+        ("path,start,duration\nlong.flac,1.5,1\nlong.flac,3,0\n", r"t\.csv:3.*is empty"),
+        ("path,start,duration\nlong.flac,1.5,1\nlong.flac,3,-2\n", r"t\.csv:3.*is empty"),
+        ("path,start,end\nlong.flac,1.5,2\nlong.flac,3,0\n", r"t\.csv:3.*is empty"),
+        ('path,text\na.wav,"Open\nb.flac,and shut"\n', r"t\.csv:2: a quote is opened and swallows"),
+        ('{"u": {"wav": "a.wav"}, "u": {"wav": "b.flac"}}', "the name 'u' twice"),
+        ('{\n"u": {"wav": "a.wav"},\n"u": {"wav": "b.flac"}\n}', "the name 'u' twice"),
+        ('{"wav": "a.wav", "text": "\\ud83d\\ude00"}\n{"wav": "b.flac", "x": ["\\ud83d"]}', r"t\.csv:2: .* half of a"),
         ("path,text\nhttps://example.invalid/a.wav,x\n", "must be local"),
     ],
 )
@@ -145,6 +158,10 @@ def test_what_is_wrong_or_unclear_is_refused_with_its_line(read, text, message):
         ("start_frame,end_frame", "4000,18000", "24000,40000", {}),
         ("start,end", "4000,18000", "24000,40000", {}),
         ("start,end,duration", "500,2250,1.75", "3000,5000,2", {}),
+        ("start_s,end_ms", "0.5,2250", "3,5000", {}),
+        ("start_ts,finish_ts", "0.5,2.25", "3,5", {}),
+        ("tbeg,tdur", "0.5,1.75", "3,2", {}),
+        ("start,length", "0.5,1.75", "3,2", {"columns": {"duration": "length"}}),
         ("onset,offset", "0.5,2.25", "3,5", {}),
         ("offset,duration", "0.5,1.75", "3,2", {}),
         ("start,end", "00:00:00.500,00:00:02.250", "0:03,0:05", {}),
@@ -162,6 +179,7 @@ def test_the_unit_of_times_is_settled_for_the_whole_table(read, sounds, header, 
     [
         ("path,start,end\na.wav,0,1\nb.flac,30,31\n", {}),
         ("path,start,end\na.wav,-1,-1\nb.flac,0,-1\n", {}),
+        ("path,start,class\na.wav,0,3\nb.flac,0,4\n", {"columns": {"end": None}}),
         ("path,duration\na.wav,0.5\nb.flac,0.25\n", {}),
         ("path,start,end\na.wav,0.25,0.5\nb.flac,0.5,0.75\n", {"columns": {"start": None}}),
     ],
@@ -298,3 +316,28 @@ def test_one_clip_may_have_several_rows_but_a_given_key_may_not(read):
     assert list(read("path,text\na.wav,one\na.wav,two\n")) == ["a", "a-2"]
     with pytest.raises(sb.ShardError, match=r"t\.csv:3: the key 'u' is repeated"):
         read("id,path\nu,a.wav\nu,b.flac\n")
+
+
+def test_columns_that_would_fit_as_times_are_none_if_they_go_with_the_recording(read, sounds):
+    rows = read("path,channels,rate\na.wav,1,8000\nb.flac,1,8000\na.wav,1,8000\n")
+    np.testing.assert_equal(column(rows, "audio"), [sounds["a"], sounds["b"], sounds["a"]])
+
+
+@pytest.mark.parametrize("shard_format", ["tar", "parquet"])
+def test_no_name_of_a_column_hides_its_values(read, shard_format):
+    given = {"id": "u", "audio": "a.wav", "text": "lower", "Text": "Upper", "__key__": "k", "__where__": "w"}
+    (row,) = read(jsonl(given), "t.jsonl", shard_format=shard_format).values()
+    del row["audio"]
+    assert row == {"text": "lower", "Text": "Upper", "__key___": "k", "__where___": "w"}
+
+
+def test_a_column_cannot_have_two_names(read):
+    with pytest.raises(sb.OptionError, match="'said' cannot be both 'text' and 'words'"):
+        read("path,said\na.wav,x\n", columns={"text": "said", "words": "said"})
+
+
+def test_metadata_below_the_metadata_that_is_read_is_named(tmp_path, sounds, caplog):
+    put(tmp_path / "metadata.csv", "file_name\na.wav\n")
+    put(tmp_path / "more" / "metadata.csv", "file_name\nx.wav\n")
+    assert list(examples(tmp_path)) == ["a"]
+    assert "more/metadata.csv below it is not" in caplog.text

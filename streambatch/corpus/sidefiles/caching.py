@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -10,10 +10,10 @@ import numpy as np
 import xxhash
 
 from streambatch.corpus.cache import cached_name
-from streambatch.corpus.matching import no_key_matches
 from streambatch.corpus.shards import StoredShards
-from streambatch.corpus.sidefiles.kinds import entries_of
-from streambatch.corpus.sidefiles.request import Request
+from streambatch.corpus.sidefiles.kinds import side_entries
+from streambatch.corpus.sidefiles.recordings import for_all_examples
+from streambatch.corpus.sidefiles.request import Request, Spelling
 from streambatch.corpus.sidefiles.timed import TIMED
 from streambatch.errors import OptionError, ShardError
 from streambatch.formats.dicts import value_bytes
@@ -22,8 +22,8 @@ from streambatch.formats.parquet.shard import ParquetShard
 from streambatch.formats.parquet.writer import write_parquet
 from streambatch.formats.shard import OwnFile
 from streambatch.formats.writing import Keyed, Notes, column_values
-from streambatch.manifests.columns import Columns, Settled
 from streambatch.manifests.entry import Entry
+from streambatch.manifests.schema import Schema, SchemaLearner
 from streambatch.manifests.spool import Spool
 from streambatch.manifests.tables.cells import names_clip
 from streambatch.storage.files import LocalFile
@@ -49,13 +49,13 @@ class _About:
 
 def _with_keys(kind: str, request: Request) -> Iterator[Entry]:
     """A key that is a clip's path may stand for its name."""
-    entries = entries_of(kind, request)
+    entries = side_entries(kind, request)
     first = next(entries, None)
     if first is None:
         return
-    spell = str
+    spell: Spelling = str
     if names_clip(first.key):
-        spell = request.main.spelling_of(entry.key for entry in entries_of(kind, request))  # type: ignore[assignment]
+        spell = request.main.spelling_of(entry.key for entry in side_entries(kind, request))
     yield first._replace(key=spell(first.key))
     yield from (entry._replace(key=spell(entry.key)) for entry in entries)
 
@@ -81,46 +81,25 @@ def _distinct(kind: str, request: Request) -> Iterator[Entry]:
             )
 
 
-def _with_silent(entries: Iterable[Entry], field: str, request: Request) -> Iterator[Entry]:
-    """A recording in which nothing happens has no line."""
-    main = request.main
-    silent = dict.fromkeys(main.keys)
-    unknown = None
-    for entry in entries:
-        if entry.key in main.numbers:
-            del silent[entry.key]
-            yield entry
-        else:
-            unknown = unknown or entry.key
-    if len(silent) == len(main.numbers):
-        raise no_key_matches(main.shards.name, main.keys[0], request.title, unknown)
-    if silent and unknown:
-        request.report.notice(
-            f"{request.title} has no line for {len(silent):,} example(s), such as {next(iter(silent))!r}, so they get "
-            f"[]. It has lines for other recordings, such as {unknown!r}: check that names are spelt alike."
-        )
-    yield from (Entry(key, request.title, {field: []}) for key in silent)
-
-
 def _written_name(name: str) -> str:
     """The writer takes a name such as `wav` for a suffix, and calls the column after what comes before a suffix."""
     return f"{name}.txt" if suffix_kind(name) in MEDIA_KINDS else name
 
 
-def _notes(settled: Settled) -> Notes:
+def _notes(schema: Schema) -> Notes:
     """By the names of the columns. Those that a corpus is served under need only suit tar too."""
-    names = {served: next(iter(column_values({_written_name(name): None}))) for name, served in settled.names.items()}
-    types = {names[name]: kind for name, kind in settled.notes.types.items()}
-    arrays = {names[name]: empty for name, empty in settled.notes.arrays.items()}
+    names = {served: next(iter(column_values({_written_name(name): None}))) for name, served in schema.names.items()}
+    types = {names[name]: kind for name, kind in schema.notes.types.items()}
+    arrays = {names[name]: empty for name, empty in schema.notes.arrays.items()}
     return Notes(types=types, arrays=arrays)
 
 
-def _parts(spool: Spool, settled: Settled) -> Iterator[list[Keyed]]:
+def _parts(spool: Spool, schema: Schema) -> Iterator[list[Keyed]]:
     part: list[Keyed] = []
     size = 0
     for _, entry in spool:
-        typed = settled.values(entry.values)
-        values = {_written_name(name): typed.get(settled.names[name]) for name in entry.values}
+        typed = schema.values(entry.values)
+        values = {_written_name(name): typed.get(schema.names[name]) for name in entry.values}
         part.append((entry.key, values))
         size += sum(map(value_bytes, typed.values()))
         if size > _PART_BYTES:
@@ -131,12 +110,6 @@ def _parts(spool: Spool, settled: Settled) -> Iterator[list[Keyed]]:
         yield part
 
 
-def _learnt(entries: Iterable[Entry], columns: Columns) -> Iterator[Entry]:
-    for entry in entries:
-        columns.learn(entry)
-        yield entry
-
-
 def _folder(kind: str, request: Request, storage: Storage, main: str | None) -> Path:
     files = [file.identity for file in request.files]
     return storage.path("joins", cached_name([_VERSION, kind, files, request.name, request.key, request.intake, main]))
@@ -145,17 +118,17 @@ def _folder(kind: str, request: Request, storage: Storage, main: str | None) -> 
 def _write(kind: str, request: Request, storage: Storage, main: str) -> Path:
     entries = _distinct(kind, request)
     if kind in TIMED:
-        entries = _with_silent(entries, request.name or TIMED[kind].field, request)
-    columns = Columns()
-    with Spool(_learnt(entries, columns)) as spool:
+        entries = for_all_examples(entries, request.name or TIMED[kind].field, request)
+    learner = SchemaLearner()
+    with Spool(map(learner.learn, entries)) as spool:
         if not spool.count:
             raise ShardError(f"{request.title} has no rows to join. Check that it was written to the end.")
         folder = _folder(kind, request, storage, main if request.needs_main else None)
         folder.mkdir(exist_ok=True)
-        settled = columns.settled({})
-        notes = _notes(settled)
+        schema = learner.schema({})
+        notes = _notes(schema)
         count = 0
-        for part in _parts(spool, settled):
+        for part in _parts(spool, schema):
             with replacing(folder / f"{count}.parquet") as out:
                 write_parquet(out, part, notes)
             count += 1

@@ -11,7 +11,15 @@ from typing import NamedTuple
 
 from streambatch.corpus.opening import Found
 from streambatch.corpus.sidefiles.keyed import kaldi_field
-from streambatch.corpus.sidefiles.kinds import BY_FILE, BY_LINE, KALDI, TABLE, kind_by_name, one_kind, suffix_of
+from streambatch.corpus.sidefiles.kinds import (
+    BY_FILE,
+    BY_LINE,
+    KALDI,
+    TABLE,
+    one_kind,
+    side_kind_by_name,
+    suffix_of_part,
+)
 from streambatch.corpus.sidefiles.lined import OWN_FILE_SUFFIXES, are_named_by_keys
 from streambatch.corpus.sidefiles.request import Main
 from streambatch.corpus.source import Source
@@ -25,8 +33,7 @@ from streambatch.formats.textfiles import json_rows
 from streambatch.manifests.context import Context
 from streambatch.manifests.paths import local_paths
 from streambatch.manifests.readers import detected
-from streambatch.manifests.tables.clips import SHARD_COLUMN, paths_in
-from streambatch.manifests.tables.files import find_files
+from streambatch.manifests.tables.clips import files_of
 from streambatch.manifests.tables.opening import is_json, open_table
 from streambatch.manifests.tables.profile import Profile
 from streambatch.storage.files import File, is_url
@@ -46,15 +53,15 @@ class SideFiles(NamedTuple):
 
 
 def _is_payload(name: str) -> bool:
-    return suffix_kind(name) in MEDIA_KINDS or is_shard_name(name) or suffix_of(name) in _CORPUS_SUFFIXES
+    return suffix_kind(name) in MEDIA_KINDS or is_shard_name(name) or suffix_of_part(name) in _CORPUS_SUFFIXES
 
 
 def _family(name: str) -> str | None:
     """What the parts of one side have in common."""
-    kind = kind_by_name(name)
+    kind = side_kind_by_name(name)
     if kind == KALDI:
         return kaldi_field(name)
-    return kind and (suffix_of(name) or kind)
+    return kind and (suffix_of_part(name) or kind)
 
 
 def _parts_in(folder: Path, context: Context) -> list[str] | None:
@@ -68,7 +75,7 @@ def _parts_in(folder: Path, context: Context) -> list[str] | None:
                 families[_family(name)].append(os.path.join(inner.path, name))
     others = families.pop(None, [])
     if not families:
-        return [path for path in others if suffix_of(path) in OWN_FILE_SUFFIXES] or None
+        return [path for path in others if suffix_of_part(path) in OWN_FILE_SUFFIXES] or None
     parts, *further = families.values()
     if further and detected([folder], context, described_only=True):
         return None
@@ -100,10 +107,8 @@ def _gives_audio(file: File, name: str | None, context: Context) -> bool:
     clips = [column for column, cells in profile.columns.items() if cells.names_clips]
     if not clips or name in [plain_name(column) for column in profile.columns if column not in clips]:
         return False
-    shards = profile.cells_of(SHARD_COLUMN) if SHARD_COLUMN in profile.columns else []
-    for column in clips:
-        if find_files(Path(file.location), paths_in(profile.cells_of(column)), shards, context, search=False).are_found:
-            return True
+    if any(files_of([column], profile, context).are_found for column in clips):
+        return True
     log.warning(
         "The files in the column %r of %s are not found, so it stays text. To get them as audio, join "
         "sb.Source(..., root=FOLDER).",
@@ -154,13 +159,13 @@ def side_files(side: Source, found: Found, main: Main, name: str | None, *, want
     context = Context(found.paths, intake)
     storage = main.shards.storage
     patterns = patterns_of(side.shards)
-    files = _local_files(patterns, storage, context) if found.paths else _remote_files(patterns, storage)
+    files = _local_files(patterns, storage, context) if found.is_in_place else _remote_files(patterns, storage)
     if files is None:
         return None
     kind = _kind(files, found, name, main)
-    if intake.split or (kind == BY_LINE and found.paths and found.paths[0].is_dir()):
+    if intake.split or (kind == BY_LINE and found.is_in_place and found.paths[0].is_dir()):
         files = one_split_of(common_folder(files), files, intake.split)
-    if kind == TABLE and found.paths:
+    if kind == TABLE and found.is_in_place:
         if not (intake.format or intake.columns) and _is_manifest(files[0], context):
             return None
         if wants_audio and _gives_audio(files[0], name, context):

@@ -32,12 +32,12 @@ _TIMES = re.compile(r"(\S+\s+){1,3}\d+(\.\d+)?\s+\d+\.\d+(\s|$)")
 _CELLS = re.compile(r"[^\s,;|]*[,;|]|[^\t]*\t[^\t]*\t")
 
 
-def suffix_of(name: str) -> str:
+def suffix_of_part(name: str) -> str:
     return os.path.splitext(_PART_NUMBER.sub("", name.lower().removesuffix(".gz")))[1]
 
 
-def kind_by_name(name: str) -> str | None:
-    suffix = suffix_of(name)
+def side_kind_by_name(name: str) -> str | None:
+    suffix = suffix_of_part(name)
     if suffix in _TABLE_SUFFIXES:
         return TABLE
     if suffix.removeprefix(".") in FAIRSEQ_TARGETS and not name.lower().startswith("text."):
@@ -61,7 +61,7 @@ def _unknown(file: File, line: str) -> OptionError:
 def kind_of(file: File, *, is_named: bool) -> str | None:
     """None for an empty file whose name does not tell."""
     name = file_name(file.location)
-    kind = kind_by_name(name)
+    kind = side_kind_by_name(name)
     if kind not in (None, KALDI):
         return kind
     start = [line for _, line in itertools.islice(lines(file), TITLE_LINES) if not line.startswith(";;")]
@@ -79,7 +79,7 @@ def kind_of(file: File, *, is_named: bool) -> str | None:
         return kind
     if holds_in_most(_CELLS.match) or (is_named and names_clip(start[-1].split()[0])):
         return TABLE
-    if is_named or (suffix_of(name) in _PLAIN_SUFFIXES and not holds_in_most(_TIMES.match)):
+    if is_named or (suffix_of_part(name) in _PLAIN_SUFFIXES and not holds_in_most(_TIMES.match)):
         return KALDI
     raise _unknown(file, start[0])
 
@@ -96,7 +96,7 @@ def one_kind(files: Sequence[File], *, is_named: bool) -> str:
     return next(iter(kinds), KALDI)
 
 
-def entries_of(kind: str, request: Request) -> Iterator[Entry]:
+def side_entries(kind: str, request: Request) -> Iterator[Entry]:
     if kind in TIMED:
         return timed_entries(kind, request)
     readers = {TABLE: table_entries, KALDI: keyed_entries, BY_LINE: lined_entries, BY_FILE: own_file_entries}

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from streambatch.corpus.shards import StoredShards
 from streambatch.corpus.sidefiles.request import Main, Request
 from streambatch.errors import OptionError, ShardError
 from streambatch.formats.folders import FINISHED, is_written_in_order
 from streambatch.formats.locations import file_name, find_companion, sibling
 from streambatch.formats.names import FAIRSEQ_TARGETS
-from streambatch.formats.textfiles import keyed_lines, lines, raw_lines
+from streambatch.formats.textfiles import count_lines, keyed_lines, raw_lines, whole_text
 from streambatch.manifests.entry import Entry
 from streambatch.manifests.paths import stem
 from streambatch.storage.files import File
@@ -66,7 +67,7 @@ def _check_order(request: Request) -> None:
             f"{FINISHED} says that it has not. Join it to the list that it was made for, convert that with "
             "--no-shuffle, or start each line with its key."
         )
-    if getattr(shards, "format", None) == "folder":
+    if isinstance(shards, StoredShards) and shards.format == "folder":
         request.report.notice(f"{request.title} is joined by line, to the files of {shards.name} sorted by name.")
 
 
@@ -74,22 +75,6 @@ def _all_lines(request: Request) -> Iterator[tuple[File, int, str]]:
     for file in request.files:
         for number, line in enumerate(raw_lines(file), 1):
             yield file, number, line.strip()
-
-
-def _check_count(request: Request) -> None:
-    """Blank lines count, except at the very end."""
-    filled = 0
-    total = 0
-    for _, _, text in _all_lines(request):
-        total += 1
-        if text:
-            filled = total
-    count = len(request.main.keys)
-    if not filled <= count <= total:
-        raise ShardError(
-            f"{request.title} has {filled:,} lines, but {request.main.shards.name} has {count:,} examples. They must "
-            "match line by line, so join it to the list that it was made for."
-        )
 
 
 def lined_entries(request: Request) -> Iterator[Entry]:
@@ -100,7 +85,7 @@ def lined_entries(request: Request) -> Iterator[Entry]:
             yield Entry(key, where, {name: _value(where, text, field)})
         return
     _check_order(request)
-    _check_count(request)
+    count_lines(request.title, request.files).require(len(request.main.keys), request.main.shards.name)
     for key, (file, number, text) in zip(request.main.keys, _all_lines(request), strict=False):
         where = f"{file.name}:{number}"
         yield Entry(key, where, {name: _value(where, text, field)})
@@ -117,5 +102,5 @@ def are_named_by_keys(files: Sequence[File], main: Main) -> bool:
 def own_file_entries(request: Request) -> Iterator[Entry]:
     for file in request.files:
         field = _field(file)
-        text = " ".join(line for _, line in lines(file))
+        text = whole_text(file)
         yield Entry(stem(file_name(file.location)), file.name, {request.name or field: _value(file.name, text, field)})

@@ -59,6 +59,7 @@ class Request:
 
     @property
     def main(self) -> Main:
+        """Asking for it ties the result to this source, so that it is cached for no other."""
         self.needs_main = True
         return self._main
 

@@ -3,19 +3,19 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from streambatch.corpus.sidefiles.request import PATH_SPELLINGS, Request
-from streambatch.errors import OptionError, ShardError, choices
+from streambatch.errors import OptionError, ShardError
 from streambatch.fields.values import Value
 from streambatch.formats.locations import file_name
 from streambatch.formats.names import SIDE_FILE_KEYS
 from streambatch.formats.tables import (
     SEPARATORS,
     TITLE_LINES,
-    Layout,
+    Dialect,
     Numbers,
     Rows,
     cell_rows,
@@ -29,8 +29,10 @@ from streambatch.formats.tables import (
 from streambatch.formats.textfiles import json_rows, lines, raw_lines
 from streambatch.manifests.entry import Entry
 from streambatch.manifests.tables.cells import names_clip
-from streambatch.manifests.tables.opening import Table, header_of, is_json, open_table, renamed, separator_of
+from streambatch.manifests.tables.headers import header_of, separator_of
+from streambatch.manifests.tables.opening import Table, is_json, open_table
 from streambatch.manifests.tables.profile import Profile
+from streambatch.manifests.tables.renaming import named_as_chosen, renamed
 from streambatch.manifests.tables.unnamed import names_by_content
 from streambatch.storage.files import File
 
@@ -46,14 +48,14 @@ def _key_names(request: Request) -> list[str]:
     return [plain_name(request.key), *SIDE_FILE_KEYS] if request.key else list(SIDE_FILE_KEYS)
 
 
-def _first_full_line(file: File) -> Layout:
+def _first_full_line(file: File) -> Dialect:
     """For a header with no known name. A title is narrower than the rows are."""
     separator = separator_of(file) or SEPARATORS[0]
     start = [cells_of(line, separator) for line in itertools.islice(raw_lines(file), 2 * TITLE_LINES)]
     widths = Counter(len(cells) for cells in reversed(start) if any(cells))
     width = max(widths, key=widths.__getitem__, default=0)
     full = (number for number, cells in enumerate(start) if len(cells) >= width and all(cells[1:2]) and any(cells))
-    return Layout(separator, next(full, 0))
+    return Dialect(separator, next(full, 0))
 
 
 def _without_header(file: File, first: Sequence[str], request: Request) -> Table:
@@ -71,26 +73,14 @@ def _without_header(file: File, first: Sequence[str], request: Request) -> Table
 
 def _separated(file: File, request: Request) -> Table:
     keyed = find_header(file, _key_names(request))
-    layout = keyed or header_of(file) or _first_full_line(file)
-    where, titles = next(cell_rows(file, layout), ("", []))
+    dialect = keyed or header_of(file) or _first_full_line(file)
+    where, titles = next(cell_rows(file, dialect), ("", []))
     if not titles:
-        return Table(file, lambda: iter(()), layout.separator)
+        return Table(file, lambda: iter(()), dialect.separator)
     if not keyed and any(names_clip(title) or title in request.main.numbers for title in titles):
         return _without_header(file, titles, request)
     names = header_names(where, [_column_name(titles[0]) or _ROW_NUMBERS, *map(_column_name, titles[1:])])
-    return Table(file, partial(rows_under_header, file, layout, names), layout.separator)
-
-
-def _new_names(table: Table, renames: Mapping[str, str | None]) -> dict[str, str]:
-    """By old name. A column whose name is given to another gets an underscore."""
-    columns = {plain_name(name): name for name in {name: None for _, row in table.rows() for name in row}}
-    names = {new: f"{new}_" for new in renames}
-    for new, old in renames.items():
-        if old is not None and plain_name(old) not in columns:
-            raise OptionError(f"{new}={old} names no column of {table.file.name}. {choices(old, columns.values())}")
-        if old is not None:
-            names[columns[plain_name(old)]] = new
-    return names
+    return Table(file, partial(rows_under_header, file, dialect, names), dialect.separator)
 
 
 def _open(file: File, request: Request) -> Table:
@@ -98,7 +88,9 @@ def _open(file: File, request: Request) -> Table:
         return open_table(file, request.intake.columns)
     holds_json = ".json" in file_name(file.location).lower() or is_json(file)
     table = Table(file, partial(json_rows, file)) if holds_json else _separated(file, request)
-    return renamed(table, _new_names(table, request.intake.renames)) if request.intake.renames else table
+    renames = request.intake.renames
+    barred = {role: f"{role}_" for role, column in renames.items() if column is None}
+    return renamed(named_as_chosen(table, renames), barred)
 
 
 def _rows(tables: Sequence[Table]) -> Rows:

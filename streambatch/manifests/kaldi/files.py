@@ -42,7 +42,7 @@ def _why_unread(name: str, names: Collection[str]) -> str | None:
     return next((why for pattern, why in _UNREAD.items() if re.fullmatch(pattern, name)), None)
 
 
-class Files:
+class DataFolder:
     """Those of a folder, or the labels beside one `.scp` file or archive. Each gets a fate."""
 
     def __init__(self, source: Path, context: Context) -> None:
@@ -52,7 +52,7 @@ class Files:
         self._report = context.report
         self._left_out: list[str] = []
         found = context.disk.named_in(self._folder, _IN_FOLDER if self.is_folder else _BESIDE_ONE)
-        found.sort(key=lambda path: not _is_usual(name_of(path)))
+        found.sort(key=lambda path: (not _is_usual(name_of(path)), not path.name.islower()))  # `text` before `Text`.
         most = sum(_is_usual(name_of(path)) for path in found) + _MOST_FILES
         names = set(map(name_of, found))
         for path in found[:most]:

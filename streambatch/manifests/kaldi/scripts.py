@@ -1,25 +1,26 @@
 """Turns the lines of an `.scp` file into links."""
 
+import copy
 import functools
 import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 from streambatch.errors import ExampleError, ShardError
 from streambatch.formats.kinds import suffix_kind
 from streambatch.formats.textfiles import keyed_lines
-from streambatch.manifests.arks import ArkValue, ark_value, common_dtype
+from streambatch.manifests.arks import IN_ARCHIVE, ArkValue, ark_value, common_dtype
 from streambatch.manifests.context import Context
 from streambatch.manifests.decoders import piped, plain_decoder
-from streambatch.manifests.links.base import Broken, Link, LinkKind
+from streambatch.manifests.links.base import Broken, Link, LinkKind, link_kind
 from streambatch.manifests.links.cuts import Cut, Stacked
 from streambatch.manifests.links.kaldi import KaldiMatrix
 from streambatch.manifests.links.stored import Stored, not_local
 from streambatch.manifests.paths import name_of
 from streambatch.storage.files import File, is_url
 
-_IN_ARCHIVE = re.compile(r"(?P<path>.+):(?P<offset>\d+)(?:\[(?P<ranges>[\d:, ]*)\])?")
 _MATRIX_SUFFIXES = (".mat", ".vec")
 _SAMPLED_LINES = 64
 _OPEN_ARCHIVES = 64
@@ -32,7 +33,7 @@ def _is_clip(word: str) -> bool:
 def _parts(line: str) -> list[str]:
     """ESPnet lists a file for each channel. Other spaces belong to the path."""
     words = line.split()
-    is_list = len(words) > 1 and all(_is_clip(word) or _IN_ARCHIVE.fullmatch(word) for word in words)
+    is_list = len(words) > 1 and all(_is_clip(word) or IN_ARCHIVE.fullmatch(word) for word in words)
     return words if is_list else [line]
 
 
@@ -44,25 +45,31 @@ def _files_in(line: str) -> list[str]:
     if command := _command_in(line):
         decoding = plain_decoder(command)
         return [decoding.path] if decoding else []
-    return [inside["path"] if (inside := _IN_ARCHIVE.fullmatch(part)) else part for part in _parts(line)]
+    return [inside["path"] if (inside := IN_ARCHIVE.fullmatch(part)) else part for part in _parts(line)]
 
 
 def _names_payload(line: str) -> bool:
     if line.endswith(("|", ".npy", *_MATRIX_SUFFIXES)) or _is_clip(line):
         return True
-    inside = _IN_ARCHIVE.fullmatch(line)
+    inside = IN_ARCHIVE.fullmatch(line)
     return inside is not None and ("." in inside["path"] or "/" in inside["path"])
 
 
 class Script:
     def __init__(self, path: Path, context: Context) -> None:
         self.path = path
-        self.dtype: str | None = None  # For its matrices and vectors. None leaves each its own.
+        self._dtype: str | None = None  # It leaves each matrix and vector its own.
         self._context = context
         self._file = context.disk.file(path)
         self._start = list(itertools.islice(self._lines(), _SAMPLED_LINES))
         self._root = context.root_of(path, (name for line in self._lines() for name in _files_in(line)))
         self._archive = functools.lru_cache(_OPEN_ARCHIVES)(self._opened)
+
+    def of_type(self, dtype: str | None) -> Self:
+        """With all of its matrices and vectors in one type."""
+        typed = copy.copy(self)
+        typed._dtype = dtype
+        return typed
 
     def rows(self) -> Iterator[tuple[str, str, str]]:
         return keyed_lines(self._file)
@@ -93,7 +100,7 @@ class Script:
         """The type that holds all of its matrices and vectors. Only the headers of binary ones are read."""
         dtypes = set()
         for line in self._lines() if self.kind == "array" else ():
-            if inside := _IN_ARCHIVE.fullmatch(line):
+            if inside := IN_ARCHIVE.fullmatch(line):
                 dtypes.add(self._archived(inside).dtype)
         return common_dtype(dtypes)
 
@@ -105,7 +112,7 @@ class Script:
         is_of_audio = name_of(self.path).startswith("wav")
         try:
             if archive := self._archive(inside["path"]):
-                return ark_value(archive, int(inside["offset"]), inside["ranges"] or "", self.dtype)
+                return ark_value(archive, int(inside["offset"]), inside["ranges"] or "", self._dtype)
             why = f"{self._root.path(inside['path'])} does not exist. If paths start elsewhere, give --root or root=."
         except (ExampleError, ShardError) as error:
             why = str(error)
@@ -116,12 +123,12 @@ class Script:
             return Broken(f"its line in {self.path} names no file. Fill it in.", usual)
         if is_url(name):
             return not_local(name, usual)
-        if inside := _IN_ARCHIVE.fullmatch(name):
+        if inside := IN_ARCHIVE.fullmatch(name):
             return self._archived(inside).link
         path = self._root.path(name)
         if name.endswith(_MATRIX_SUFFIXES):
             return KaldiMatrix(path)
-        return Stored(path, holds="array" if name.endswith(".npy") else "audio" if _is_clip(name) else usual)
+        return Stored(path, holds=link_kind(name, usual))
 
     def _link(self, line: str, usual: LinkKind) -> Link:
         if command := _command_in(line):

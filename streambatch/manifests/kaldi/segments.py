@@ -10,7 +10,7 @@ _TO_THE_END = -1  # As the end of a segment.
 _MOST_SECONDS = 1e9
 
 
-class Segment(NamedTuple):
+class SegmentLine(NamedTuple):
     recording: str
     span: Span
     channel: int | None  # Counted from 0, among those that the line in wav.scp gives.
@@ -31,7 +31,7 @@ class Segment(NamedTuple):
         )
 
 
-def segment_in(line: str) -> Segment | Broken:
+def segment_in(line: str) -> SegmentLine | Broken:
     """From the rest of a line, after its key."""
     try:
         recording, first, last, *rest = line.split()
@@ -47,4 +47,4 @@ def segment_in(line: str) -> Segment | Broken:
             f"0, but found {line!r}. Correct it."
         )
     span = Span(start, None if end == _TO_THE_END else end)
-    return Segment(recording, span, int(rest[0]) if rest else None)
+    return SegmentLine(recording, span, int(rest[0]) if rest else None)

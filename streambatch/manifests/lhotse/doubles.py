@@ -7,18 +7,18 @@ from typing import Self
 
 from streambatch.errors import OptionError
 from streambatch.manifests.lhotse.cuts import Manifest, channel_set, sounding
-from streambatch.manifests.lhotse.storage import Storage
+from streambatch.manifests.lhotse.linker import Linker
 from streambatch.manifests.lookup import temporary_database
 
 _TOUCHING = 0.01  # Seconds by which neighbours may overlap.
 
 
-def _origin(cut: Manifest, storage: Storage) -> str | None:
+def _origin(cut: Manifest, linker: Linker) -> str | None:
     """What a cut is a part of. Recordings are known by their files, since a transform changes their ids."""
     if recording := cut.get("recording"):
         channels = channel_set(cut["channel"])
         source = next(source for source in recording["sources"] if channels & set(source["channels"]))
-        place = os.path.normpath(storage.path(source["source"])) if source["type"] == "file" else source["source"]
+        place = os.path.normpath(linker.path(source["source"])) if source["type"] == "file" else source["source"]
         return f"{place or recording['id']} (channel {min(channels)})"
     return next((str(own["recording_id"]) for own in cut.get("supervisions") or ()), None)
 
@@ -33,11 +33,11 @@ class Doubles:
     def __exit__(self, *_: object) -> None:
         self._database.close()
 
-    def note(self, cut: Manifest, storage: Storage, series: str, where: str) -> None:
+    def note(self, cut: Manifest, linker: Linker, series: str, where: str) -> None:
         try:
             first = sounding(cut)[0].cut
             start = float(first["start"])
-            row = (_origin(first, storage), start, start + first["duration"], series, where)
+            row = (_origin(first, linker), start, start + first["duration"], series, where)
         except (LookupError, TypeError, ValueError, StopIteration):  # It is padding, or is reported as damaged.
             return
         self._database.execute("INSERT INTO t VALUES (?, ?, ?, ?, ?)", row)

@@ -21,10 +21,10 @@ from streambatch.manifests.lhotse.cuts import (
     is_temporal,
     sounding,
 )
+from streambatch.manifests.lhotse.linker import Linker
 from streambatch.manifests.lhotse.payload import audio_of, custom_payload, features_of
 from streambatch.manifests.lhotse.segments import segments_of
 from streambatch.manifests.lhotse.shar import is_exported, is_placeholder
-from streambatch.manifests.lhotse.storage import Storage
 from streambatch.manifests.links.base import Broken, Link, LinkKind
 
 _RESERVED = ("audio", "features", "supervisions")
@@ -61,7 +61,7 @@ def _seconds(value: Manifest) -> float:
     return float(value["duration"])
 
 
-class Notes:
+class Remarks:
     """What is learnt about a corpus's fields as its cuts go by."""
 
     def __init__(self, context: Context) -> None:
@@ -87,13 +87,13 @@ class Notes:
 class CutValues:
     """Finds the values of one cut. Raises LookupError, TypeError or the like if it is no whole cut."""
 
-    def __init__(self, stored: Manifest, cut: Manifest, storage: Storage, notes: Notes) -> None:
+    def __init__(self, stored: Manifest, cut: Manifest, linker: Linker, remarks: Remarks) -> None:
         """`cut` is `stored` with what a Shar adds."""
         self._cut = cut
         self._is_exported = is_exported(stored)
-        self._storage = storage
-        self._notes = notes
-        self._report = notes.report
+        self._linker = linker
+        self._remarks = remarks
+        self._report = remarks.report
         self._tracks = sounding(cut)
 
     def _is_lost(self, name: str, value: Manifest) -> bool:
@@ -106,7 +106,7 @@ class CutValues:
             why = "the Shar has no tars of it"
         elif not is_array(value) and _seconds(value) - self._cut["duration"] > value.get("frame_shift", ROUNDING):
             why = "it was not exported, and a Shar does not keep where a cut starts in it"
-        elif not self._storage.root.is_found:
+        elif not self._linker.root.is_found:
             why = "it was not exported, and its files are not found"
         else:
             return False
@@ -132,16 +132,16 @@ class CutValues:
         recording = self._own("recording", "num_samples")
         if not isinstance(recording, dict):
             return recording
-        self._notes.fate("recording", "the field 'audio'")
-        return _guarded(partial(audio_of, self._cut, self._storage), "audio")
+        self._remarks.fate("recording", "the field 'audio'")
+        return _guarded(partial(audio_of, self._cut, self._linker), "audio")
 
     def _features(self) -> Link | None:
         features = self._own("features", "num_frames")
         if not isinstance(features, dict):
             return features and Broken(features.why, "array")
-        self._notes.fate("features", "the field 'features'")
-        self._notes.frame_shift("features", frame_shift(features))
-        return _guarded(partial(features_of, self._cut, self._storage), "array")
+        self._remarks.fate("features", "the field 'features'")
+        self._remarks.frame_shift("features", frame_shift(features))
+        return _guarded(partial(features_of, self._cut, self._linker), "array")
 
     def _custom_link(self, name: str, field: str, holders: list[Track]) -> Link | None:
         custom = custom_of(holders[0].cut)
@@ -152,12 +152,12 @@ class CutValues:
             self._report.notice(f"{name!r} is left out of mixed cuts that have it twice, as Lhotse cannot mix arrays.")
             return None
         if self._is_exported and custom.get(f"{name}_unaligned") and is_recording(value) and _is_filled(value):
-            return self._storage.source(value["sources"][0])  # Exporting gives it the cut's duration, wrongly.
+            return self._linker.source(value["sources"][0])  # Exporting gives it the cut's duration, wrongly.
         if is_temporal(value):
-            self._notes.frame_shift(field, value["frame_shift"])
+            self._remarks.frame_shift(field, value["frame_shift"])
             if value["temporal_dim"] % len(value["array"]["shape"]):
                 self._report.notice(f"{field!r} is served with time as its first axis, so that it can be padded.")
-        make = partial(custom_payload, self._cut, name, holders, self._storage)
+        make = partial(custom_payload, self._cut, name, holders, self._linker)
         return _guarded(make, "audio" if is_recording(value) else "array")
 
     def _custom(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -168,13 +168,13 @@ class CutValues:
         found = {}
         for name, value in custom.items():
             if name in options:
-                self._notes.fate(f"custom.{name}", f"says what to load of {options[name]!r}")
+                self._remarks.fate(f"custom.{name}", f"says what to load of {options[name]!r}")
                 continue
             field = name
             if name in _RESERVED and values[name] is not None:
                 field = f"custom_{name}"
                 self._report.notice(f"The custom value {name!r} is served as {field!r}, since cuts have their own.")
-            self._notes.fate(f"custom.{name}", f"the field {field!r}")
+            self._remarks.fate(f"custom.{name}", f"the field {field!r}")
             if is_payload(value):
                 value = self._custom_link(name, field, by_name[name])
             elif isinstance(value, dict) and "storage_type" in value:
@@ -193,7 +193,7 @@ class CutValues:
         for name in dict.fromkeys(name for custom in customs for name in custom):
             value = shared(customs, name)
             if is_array(value):
-                found[name] = _guarded(partial(self._storage.array, value), "array")
+                found[name] = _guarded(partial(self._linker.array, value), "array")
             elif isinstance(value, str | int | float):
                 found[name] = value
             elif any(is_payload(custom.get(name)) for custom in customs):
@@ -206,7 +206,7 @@ class CutValues:
         values["text"] = values["text"] or None
         values["supervisions"] = segments or None
         if segments:
-            self._notes.fate("supervisions", "the field 'supervisions'; their text, and what they agree on, are fields")
+            self._remarks.fate("supervisions", "the field 'supervisions', with their text and what they agree on")
         for name, value in self._of_supervisions(segments).items():
             if values.get(name) is None and name not in _RESERVED:
                 values[name] = value

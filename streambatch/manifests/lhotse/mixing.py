@@ -12,7 +12,7 @@ from streambatch.manifests.lhotse.cuts import (
     is_padding,
     is_recording,
 )
-from streambatch.manifests.lhotse.storage import Storage
+from streambatch.manifests.lhotse.linker import Linker
 from streambatch.manifests.links.base import Link
 from streambatch.manifests.links.lhotse import LINKED, ThroughLhotse
 
@@ -30,9 +30,9 @@ def _stored_rate(recording: Manifest) -> int:
 class _Stripping:
     """Builds the least cut that gives one field. Each place of data becomes the number of a link in `parts`."""
 
-    def __init__(self, field: str, storage: Storage, parts: list[Link]) -> None:
+    def __init__(self, field: str, linker: Linker, parts: list[Link]) -> None:
         self._field = field
-        self._storage = storage
+        self._linker = linker
         self.parts = parts
 
     def _number(self, link: Link) -> int:
@@ -46,12 +46,12 @@ class _Stripping:
         response = transform["kwargs"].get("rir")
         if response is None:
             return transform
-        stripping = _Stripping("recording", self._storage, self.parts)
+        stripping = _Stripping("recording", self._linker, self.parts)
         own = self._recording(response) if is_recording(response) else stripping.cut(response)
         return {"name": transform["name"], "kwargs": {**transform["kwargs"], "rir": own}}
 
     def _source(self, source: Manifest, rate: int) -> Manifest:
-        number = self._number(self._storage.source(source))
+        number = self._number(self._linker.source(source))
         return {"type": LINKED, "channels": source["channels"], "source": [number, rate]}
 
     def _recording(self, recording: Manifest) -> Manifest:
@@ -66,7 +66,7 @@ class _Stripping:
     def _features(self, cut: Manifest) -> Manifest:
         features = cut["features"]
         times = {"start": cut["start"], "duration": cut["duration"], "frame_shift": frame_shift(features)}
-        return {name: features[name] for name in _OF_FEATURES} | times | self._stored(self._storage.features(cut))
+        return {name: features[name] for name in _OF_FEATURES} | times | self._stored(self._linker.features(cut))
 
     def _custom(self, cut: Manifest) -> Manifest:
         name = self._field
@@ -75,7 +75,7 @@ class _Stripping:
         if is_recording(value):
             options = (f"{name}_channel_selector", f"{name}_unaligned")
             return {name: self._recording(value)} | {option: custom[option] for option in options if option in custom}
-        array = {**self._stored(self._storage.temporal(value, cut)), "shape": []}
+        array = {**self._stored(self._linker.temporal(value, cut)), "shape": []}
         return {name: {"array": array, "temporal_dim": 0, "frame_shift": value["frame_shift"], "start": cut["start"]}}
 
     def _value(self, cut: Manifest) -> Manifest:
@@ -107,8 +107,8 @@ class _Stripping:
         return {"id": "", "type": type, **own, **self._value(cut)}
 
 
-def through_lhotse(cut: Manifest, field: str, storage: Storage, shape: tuple[int, ...], rate: int = 0) -> Link:
+def through_lhotse(cut: Manifest, field: str, linker: Linker, shape: tuple[int, ...], rate: int = 0) -> Link:
     """`shape` is what it will load with, time first. Only audio has a `rate`."""
-    stripping = _Stripping(field, storage, [])
+    stripping = _Stripping(field, linker, [])
     text = json.dumps(stripping.cut(cut), separators=(",", ":"))
     return ThroughLhotse(text, field, tuple(stripping.parts), shape[0], shape[1:], rate)

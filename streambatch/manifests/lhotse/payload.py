@@ -22,8 +22,8 @@ from streambatch.manifests.lhotse.cuts import (
     is_recording,
     sounding,
 )
+from streambatch.manifests.lhotse.linker import Linker
 from streambatch.manifests.lhotse.mixing import through_lhotse
-from streambatch.manifests.lhotse.storage import Storage
 from streambatch.manifests.links.base import Link
 from streambatch.manifests.links.cuts import Cut
 from streambatch.manifests.links.lhotse import Excerpt, half_up
@@ -31,8 +31,8 @@ from streambatch.manifests.links.lhotse import Excerpt, half_up
 _ROUNDED_DIGITS = 4  # A duration with more of them counts samples exactly.
 
 
-def _picked(source: Manifest, wanted: set[int], storage: Storage) -> Link:
-    whole = storage.source(source)
+def _picked(source: Manifest, wanted: set[int], linker: Linker) -> Link:
+    whole = linker.source(source)
     picks = tuple(number for number, channel in enumerate(source["channels"]) if channel in wanted)
     if len(picks) == len(source["channels"]):
         return whole
@@ -41,14 +41,14 @@ def _picked(source: Manifest, wanted: set[int], storage: Storage) -> Link:
     return Cut(whole, channels=picks)
 
 
-def _excerpt(cut: Manifest, storage: Storage) -> Link:
+def _excerpt(cut: Manifest, linker: Linker) -> Link:
     """A cut's channels are a set, and come in the order of the recording's sources."""
     recording = cut["recording"]
     wanted = channel_set(cut["channel"])
     held = {channel for source in recording["sources"] for channel in source["channels"]}
     if not wanted or not wanted <= held:
         raise ExampleError(f"it takes the channels {sorted(wanted)}, but its recording has {sorted(held)}. Correct it.")
-    sources = [_picked(source, wanted, storage) for source in recording["sources"] if wanted & set(source["channels"])]
+    sources = [_picked(source, wanted, linker) for source in recording["sources"] if wanted & set(source["channels"])]
     rate = int(recording["sampling_rate"])
     duration = cut["duration"]
     slack = int(ROUNDING * rate) if round(duration, _ROUNDED_DIGITS) == duration else 0
@@ -59,25 +59,25 @@ def _channel_count(cuts: list[Manifest]) -> int:
     return max((len(channel_set(cut["channel"])) for cut in cuts), default=1)
 
 
-def audio_of(cut: Manifest, storage: Storage) -> Link:
+def audio_of(cut: Manifest, linker: Linker) -> Link:
     if not is_mixed(cut) and not is_padding(cut) and not cut["recording"].get("transforms"):
-        return _excerpt(cut, storage)
+        return _excerpt(cut, linker)
     heard = [track.cut for track in sounding(cut)]
     rate = int((heard[0]["recording"] if heard else cut)["sampling_rate"])
     shape = (half_up(duration_of(cut) * rate), _channel_count(heard))
-    return through_lhotse(cut, "recording", storage, shape, rate)
+    return through_lhotse(cut, "recording", linker, shape, rate)
 
 
-def features_of(cut: Manifest, storage: Storage) -> Link:
+def features_of(cut: Manifest, linker: Linker) -> Link:
     if is_padding(cut):
-        return through_lhotse(cut, "features", storage, (cut["num_frames"], cut["num_features"]))
+        return through_lhotse(cut, "features", linker, (cut["num_frames"], cut["num_features"]))
     if not is_mixed(cut):
-        return storage.features(cut)
+        return linker.features(cut)
     frames = feature_frames(duration_of(cut), sounding(cut)[0].cut["features"])
-    return through_lhotse(cut, "features", storage, (frames,))
+    return through_lhotse(cut, "features", linker, (frames,))
 
 
-def _mixed_recording(cut: Manifest, name: str, holders: list[Track], storage: Storage) -> Link:
+def _mixed_recording(cut: Manifest, name: str, holders: list[Track], linker: Linker) -> Link:
     recording = custom_of(holders[0].cut)[name]
     rate = int(recording["sampling_rate"])
     seconds = duration_of(cut)
@@ -85,18 +85,18 @@ def _mixed_recording(cut: Manifest, name: str, holders: list[Track], storage: St
     if len(holders) == 1:  # Lhotse then pads all of the recording, whatever part the track takes.
         seconds = max(seconds, holders[0].offset + recording["duration"])
         channels = len(channels_of(recording))
-    return through_lhotse(cut, name, storage, (half_up(seconds * rate), channels), rate)
+    return through_lhotse(cut, name, linker, (half_up(seconds * rate), channels), rate)
 
 
-def custom_payload(cut: Manifest, name: str, holders: list[Track], storage: Storage) -> Link:
+def custom_payload(cut: Manifest, name: str, holders: list[Track], linker: Linker) -> Link:
     """`holders` are the tracks that have it. Only a recording may be in several."""
     value = custom_of(holders[0].cut)[name]
     if is_array(value):
-        return storage.array(value)
+        return linker.array(value)
     if is_mixed(cut) and is_recording(value):
-        return _mixed_recording(cut, name, holders, storage)
+        return _mixed_recording(cut, name, holders, linker)
     if is_mixed(cut):
-        return through_lhotse(cut, name, storage, (half_up(duration_of(cut) / value["frame_shift"]),))
+        return through_lhotse(cut, name, linker, (half_up(duration_of(cut) / value["frame_shift"]),))
     if is_recording(value):
-        return audio_of(custom_cut(cut, name), storage)
-    return storage.temporal(value, cut)
+        return audio_of(custom_cut(cut, name), linker)
+    return linker.temporal(value, cut)

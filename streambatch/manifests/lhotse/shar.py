@@ -16,7 +16,7 @@ from streambatch.manifests.links.base import Broken, Link
 from streambatch.manifests.links.frames import Lilcom
 from streambatch.storage.files import File
 
-Sides = Mapping[str, Path]  # By field.
+FieldPaths = Mapping[str, Path]  # By field.
 
 _NAME = re.compile(r"(?P<field>[^.]+)(?P<shard>\..+?)??\.(?P<suffix>tar|jsonl|jsonl\.gz)")
 _NUMBERED = re.compile(r"\.\d+")
@@ -52,7 +52,18 @@ class SharFolder:
     def _is_side(self, path: Path) -> bool:
         return path.suffix == ".tar" or "cut_id" in _first_row(path, self._disk)
 
-    def sides(self, cuts: Path) -> Sides:
+    def refuse_lost_cuts(self) -> None:
+        """For a folder that is read whole."""
+        cuts = self._by_field.get("cuts", {})
+        for paths in self._by_field.values():
+            lone = [path for shard, path in paths.items() if _NUMBERED.fullmatch(shard) and shard not in cuts]
+            if lone and len(lone) < len(paths) and self._is_side(lone[0]):
+                raise ShardError(
+                    f"{lone[0]} has no file of cuts beside it, so its examples would be lost. Copy that there, or "
+                    "name the files of cuts with a glob."
+                )
+
+    def sides(self, cuts: Path) -> FieldPaths:
         name = _NAME.fullmatch(cuts.name)
         if not name or name["field"] != "cuts":
             return {}
@@ -119,7 +130,7 @@ class _Lines:
 class Filler:
     """Puts into the cuts of one shard what their side files hold, with links in place of paths."""
 
-    def __init__(self, sides: Sides, disk: Disk) -> None:
+    def __init__(self, sides: FieldPaths, disk: Disk) -> None:
         self._values: dict[str, Callable[[str], Any]] = {}
         for field, path in sides.items():
             file = disk.file(path)

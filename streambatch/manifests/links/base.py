@@ -11,6 +11,7 @@ from streambatch.arrays import AnyArray
 from streambatch.errors import ExampleError
 from streambatch.fields.array import array_or_bytes
 from streambatch.fields.base import guarded, refuse_oversize
+from streambatch.formats.kinds import suffix_kind
 from streambatch.formats.refs import RAW, Form, Ref
 from streambatch.formats.waves import Wave
 from streambatch.storage.files import Blob, File
@@ -18,6 +19,14 @@ from streambatch.storage.files import Blob, File
 LinkKind = Literal["audio", "array"]
 
 FIELD_OF_KIND: dict[LinkKind, str] = {"audio": "audio", "array": "features"}  # For a value with no name of its own.
+
+
+def link_kind(name: str, usual: LinkKind = "audio") -> LinkKind:
+    """What a file of this name holds."""
+    kind = suffix_kind(name) if "." in name else None
+    if kind == "array":
+        return "array"
+    return "audio" if kind == "audio" else usual
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,10 @@ from streambatch.manifests.links.base import Link, is_encoded, made_in_spans, se
 from streambatch.manifests.links.stored import Stored
 from streambatch.storage.files import Blob, stamp_of
 
-Channels = int | tuple[int, ...] | None  # As `Audio` takes them: 1 averages, a tuple picks, and None keeps all.
+CutChannels = int | tuple[int, ...] | None  # As `Audio` takes them: 1 averages, a tuple picks, and None keeps all.
 
-_OVERSHOOT = 0.5  # Seconds by which a segment may outlast its recording, as Kaldi allows.
+OVERSHOOT = 0.5  # Seconds by which a segment may outlast its recording, as Kaldi allows.
+
 _FLOAT = "<f4"
 
 
@@ -33,7 +34,7 @@ def samples_at(audio: Ref, rate: int | None) -> int:
     return Audio(rate=rate).ref_length(audio) if rate else audio.length
 
 
-def decode(audio: Ref, span: range, rate: int | None, channels: Channels) -> Wave:
+def decode(audio: Ref, span: range, rate: int | None, channels: CutChannels) -> Wave:
     """`span` counts samples at `rate`."""
     reader = Audio(rate=rate, channels=channels)
     output = reader.output(audio.form)
@@ -58,7 +59,7 @@ def measured(recording: Link) -> Ref:
 
 
 @functools.lru_cache(1)
-def _decoded(audio: Ref, rate: int | None, channels: Channels) -> Floats:
+def _decoded(audio: Ref, rate: int | None, channels: CutChannels) -> Floats:
     return decode(audio, range(samples_at(audio, rate)), rate, channels).samples
 
 
@@ -84,6 +85,10 @@ class Span:
     slack: float = 0  # From the start, a span that falls short by less than these seconds means the whole.
     may_overshoot: bool = False  # By any time.
 
+    @property
+    def stop(self) -> float | None:
+        return self.end if self.duration is None else self.start + self.duration
+
     def samples(self, total: int, rate: float) -> range:
         scale = 1 if self.in_samples else rate
         rounding = 0 if self.floors else 0.5
@@ -93,10 +98,10 @@ class Span:
             stop = int(self.end * scale + rounding)
         elif self.duration is not None:
             stop = start + int(self.duration * scale + rounding)
-        if start == 0 and total - stop < self.slack * rate:
+        if start == 0 and stop > 0 and total - stop < self.slack * rate:
             stop = max(stop, total)
         span = range(start, min(stop, total))
-        overshoots = stop > total + _OVERSHOOT * rate and not self.may_overshoot
+        overshoots = stop > total + OVERSHOOT * rate and not self.may_overshoot
         if self.start < 0 or not span or overshoots:
             raise ExampleError(
                 f"the span {start / rate:g} to {stop / rate:g} s is empty or outside its {total / rate:g} s of audio. "
@@ -114,7 +119,7 @@ class Cut(Link):
 
     recording: Link
     span: Span = ALL
-    channels: Channels = None
+    channels: CutChannels = None
     rate: int | None = None  # The span counts samples at this rate.
 
     @property

@@ -81,7 +81,7 @@ def _binary_header(head: bytes) -> Header:
     return Header("compressed", (rows, columns), "<f4", skip, skip + column_bytes * columns)
 
 
-def header_of(rest: Blob, head: bytes, name: str) -> Header:
+def matrix_header(rest: Blob, head: bytes, name: str) -> Header:
     """Of the value with which `rest`, a part of the file `name`, starts. `head` is its first bytes."""
     try:
         if head.startswith(_BINARY):
@@ -131,7 +131,7 @@ class KaldiMatrix(Link):
 
     def _found(self) -> tuple[Blob, Header]:
         rest = Stored(self.path, self.offset).open().data
-        header = header_of(rest, rest.read(0, HEAD_BYTES), self.path)
+        header = matrix_header(rest, rest.read(0, HEAD_BYTES), self.path)
         return Stored(self.path, self.offset, header.size).open().data, header
 
     def open(self) -> Ref:

@@ -18,7 +18,7 @@ from streambatch.manifests.links.base import Link, LinkKind, made_whole
 from streambatch.manifests.links.cuts import ALL, Cut, Span, Stacked, decode, measured, samples_at
 from streambatch.manifests.links.frames import raw_frames
 
-LINKED = "linked"  # In place of the type of a source or a storage. Lhotse knows no such type, and so loads none.
+LINKED = "linked"  # In place of the type of a source or a linker. Lhotse knows no such type, and so loads none.
 
 _FLOAT = "<f4"
 

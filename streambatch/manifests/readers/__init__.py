@@ -16,25 +16,25 @@ from streambatch.manifests.disk import Disk
 from streambatch.manifests.entry import Entry
 
 
-class Reader(NamedTuple):
+class CorpusReader(NamedTuple):
     name: str
     rank: int
     detect: Callable[[Sequence[Path], Disk], bool]
     read: Callable[[Sequence[Path], Context], Iterable[Entry]]
 
 
-def reader_called(name: str) -> Reader:
+def reader_called(name: str) -> CorpusReader:
     module = importlib.import_module(f"{__name__}.{name}")
-    return Reader(name, module.RANK, module.detect, module.read)
+    return CorpusReader(name, module.RANK, module.detect, module.read)
 
 
 @functools.cache
-def _readers() -> list[Reader]:
+def _readers() -> list[CorpusReader]:
     names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
     return sorted(map(reader_called, names), key=lambda reader: reader.rank)
 
 
-def detected(paths: Sequence[Path], context: Context, *, described_only: bool = False) -> Reader | None:
+def detected(paths: Sequence[Path], context: Context, *, described_only: bool = False) -> CorpusReader | None:
     """Any folder is one of audio, so with `described_only` that does not count."""
     for reader in _readers():
         is_fallback = reader.name == "folder" and context.disk.is_folder(paths[0])

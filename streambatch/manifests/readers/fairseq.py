@@ -10,13 +10,12 @@ from typing import NamedTuple
 from streambatch.errors import ShardError
 from streambatch.formats.names import FAIRSEQ_TARGETS
 from streambatch.formats.textfiles import aligned_lines, lines, raw_lines
-from streambatch.manifests.archives import kind_by_name
 from streambatch.manifests.context import Context
 from streambatch.manifests.disk import Disk
 from streambatch.manifests.entry import Entry
-from streambatch.manifests.links.base import FIELD_OF_KIND
+from streambatch.manifests.links.base import FIELD_OF_KIND, link_kind
 from streambatch.manifests.links.stored import Stored
-from streambatch.manifests.numerals import AS_TEXT, Reading, reading_of
+from streambatch.manifests.numerals import AS_TEXT, ValueType, reading_of
 from streambatch.manifests.paths import name_of, stem, without_suffix
 from streambatch.manifests.roots import Root
 from streambatch.storage.files import File
@@ -31,7 +30,7 @@ _TRIED_LISTS = 16  # A folder may hold a table for each clip.
 
 class _Labels(NamedTuple):
     file: File
-    reading: Reading
+    reading: ValueType
 
 
 def _is_list(path: Path, disk: Disk) -> bool:
@@ -118,7 +117,7 @@ def _entries(path: Path, context: Context) -> Iterator[Entry]:
             audio = Stored(root.path(name), int(row["offset"]), int(row["size"]))
             mark = f"-{row['offset']}"
         else:
-            audio = Stored(root.path(name), holds=kind_by_name(name))
+            audio = Stored(root.path(name), holds=link_kind(name))
             mark = ""
         values = {field: labels[field].reading.parse(text) for field, text in zip(labels, own, strict=True)}
         if "letters" in values and "text" not in values:

@@ -10,11 +10,12 @@ from streambatch.formats.kinds import suffix_kind
 from streambatch.manifests.context import Context
 from streambatch.manifests.disk import Disk, Folder
 from streambatch.manifests.entry import Entry
-from streambatch.manifests.folders.clips import HEAD_BYTES, ClipFinder, arrays_in, starts_as_audio, suffix_of
+from streambatch.manifests.folders.clips import HEAD_BYTES, ClipFinder, arrays_in, starts_as_audio
 from streambatch.manifests.folders.labels import Labeller
 from streambatch.manifests.folders.shelf import Shelf
 from streambatch.manifests.folders.splits import of_one_split
 from streambatch.manifests.folders.tally import Tally
+from streambatch.manifests.links.base import FIELD_OF_KIND, link_kind
 from streambatch.manifests.links.stored import Stored
 from streambatch.manifests.paths import stem, without_suffix
 
@@ -51,9 +52,9 @@ class _Reading:
         inside = os.path.relpath(shelf.path, top)
         for name in shelf.names:
             path = os.path.join(shelf.path, name)
-            is_array = suffix_of(name) == ".npy"
-            field = "features" if is_array else "audio"
-            values = {field: Stored(path, holds="array" if is_array else "audio"), **self._labeller.labels(shelf, name)}
+            clip = Stored(path, holds=link_kind(name))
+            field = FIELD_OF_KIND[clip.kind]
+            values = {field: clip, **self._labeller.labels(shelf, name)}
             if is_class:
                 values["label"] = os.path.basename(shelf.path)
             self._tally.note_clip(path, field, has_text="text" in values)

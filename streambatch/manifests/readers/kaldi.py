@@ -10,17 +10,17 @@ from streambatch.manifests.arks import ark_items, common_dtype
 from streambatch.manifests.context import Context
 from streambatch.manifests.disk import Disk
 from streambatch.manifests.entry import Entry
-from streambatch.manifests.kaldi.files import FEATS, FRAME_SHIFT, LEADS, SEGMENTS, WAV, Files
+from streambatch.manifests.kaldi.fields import FieldFiles
+from streambatch.manifests.kaldi.files import FEATS, FRAME_SHIFT, LEADS, SEGMENTS, WAV, DataFolder
 from streambatch.manifests.kaldi.scripts import Script
-from streambatch.manifests.kaldi.segments import Segment, segment_in
-from streambatch.manifests.kaldi.sides import Sides
+from streambatch.manifests.kaldi.segments import SegmentLine, segment_in
 from streambatch.manifests.links.base import FIELD_OF_KIND, Broken
 from streambatch.manifests.lookup import Lookup
 from streambatch.manifests.paths import name_of
 
 RANK = 20
 
-_Utterances = Iterable[tuple[Entry, Segment | Broken | None]]
+_Utterances = Iterable[tuple[Entry, SegmentLine | Broken | None]]
 
 
 def detect(paths: Sequence[Path], disk: Disk) -> bool:
@@ -33,7 +33,7 @@ def _is_archive(path: Path) -> bool:
     return name_of(path).endswith(".ark")
 
 
-def _note_frame_rate(files: Files, context: Context) -> None:
+def _note_frame_rate(files: DataFolder, context: Context) -> None:
     if path := files.paths.pop(FRAME_SHIFT, None):
         with contextlib.suppress(ValueError, ZeroDivisionError, StopIteration):
             _, seconds = next(lines(context.disk.file(path)))
@@ -43,7 +43,7 @@ def _note_frame_rate(files: Files, context: Context) -> None:
         files.leave_out(path, "it holds no number of seconds")
 
 
-def _lead_of(folder: Path, files: Files, context: Context) -> Script:
+def _lead_of(folder: Path, files: DataFolder, context: Context) -> Script:
     """A folder of features is often copied without its audio."""
     if WAV in files.paths:
         wav = Script(files.paths.pop(WAV), context)
@@ -68,49 +68,52 @@ def _is_cut(lead: Script, segments: Path, context: Context) -> bool:
         return any(line.split(maxsplit=1)[0] in keys for _, _, line in rows if line)
 
 
-def _filled(utterances: _Utterances, sides: Sides, files: Files, context: Context) -> Iterator[Entry]:
+def _filled(utterances: _Utterances, field_files: FieldFiles, files: DataFolder, context: Context) -> Iterator[Entry]:
     if segments := files.paths.pop(SEGMENTS, None):
         files.note(segments, "not needed: what is read is already cut into utterances")
     _note_frame_rate(files, context)
-    sides.add_files(files.paths.values())
+    field_files.add_files(files.paths.values())
     files.tell_left_out()
     for entry, segment in utterances:
-        yield sides.fill(entry, segment)
-    sides.tell_mismatches()
+        yield field_files.fill(entry, segment)
+    field_files.tell_mismatches()
 
 
-def _segmented(lead: Script, files: Files, context: Context) -> Iterator[Entry]:
+def _segmented(lead: Script, files: DataFolder, context: Context) -> Iterator[Entry]:
     path = files.paths.pop(SEGMENTS)
     file = context.disk.file(path)
     files.note(path, "the utterances, as parts of recordings")
-    with Sides(files, path, lambda: keyed_lines(file), "audio", context) as sides:
-        sides.add_recordings(lead)
+    with FieldFiles(files, path, lambda: keyed_lines(file), "audio", context) as field_files:
+        field_files.add_recordings(lead)
         utterances = ((Entry(key, where, {}), segment_in(line)) for where, key, line in keyed_lines(file))
-        yield from _filled(utterances, sides, files, context)
+        yield from _filled(utterances, field_files, files, context)
 
 
-def _listed(lead: Script, files: Files, context: Context) -> Iterator[Entry]:
+def _listed(lead: Script, files: DataFolder, context: Context) -> Iterator[Entry]:
     if SEGMENTS in files.paths and _is_cut(lead, files.paths[SEGMENTS], context):
         yield from _segmented(lead, files, context)
         return
     field = FIELD_OF_KIND[lead.kind]
     files.note(lead.path, f"the utterances, and the field {field!r}")
-    with Sides(files, lead.path, lead.rows, field, context) as sides:
+    with FieldFiles(files, lead.path, lead.rows, field, context) as field_files:
         utterances = ((Entry(key, where, {field: lead.link(line)}), None) for where, key, line in lead.rows())
-        yield from _filled(utterances, sides, files, context)
+        yield from _filled(utterances, field_files, files, context)
 
 
-def _archived(path: Path, dtype: str | None, files: Files, context: Context) -> Iterator[Entry]:
+def _archived(path: Path, dtype: str | None, files: DataFolder, context: Context) -> Iterator[Entry]:
     file = context.disk.file(path)
 
     def entries() -> Iterator[Entry]:
         for key, offset, value in ark_items(file, dtype):
             yield Entry(key, f"{path}, byte {offset}", {FIELD_OF_KIND[value.link.kind]: value.link})
 
+    def keys() -> Iterator[tuple[str, str, str]]:
+        return ((entry.where, entry.key, "") for entry in entries())
+
     field = next((name for entry in entries() for name in entry.values), "features")
     files.note(path, f"the utterances, and the field {field!r}")
-    with Sides(files, path, lambda: ((entry.where, entry.key, "") for entry in entries()), field, context) as sides:
-        yield from _filled(((entry, None) for entry in entries()), sides, files, context)
+    with FieldFiles(files, path, keys, field, context) as field_files:
+        yield from _filled(((entry, None) for entry in entries()), field_files, files, context)
 
 
 def _stored_dtype(lead: Script | Path, context: Context) -> str | None:
@@ -119,9 +122,9 @@ def _stored_dtype(lead: Script | Path, context: Context) -> str | None:
     return common_dtype(item.value.dtype for item in ark_items(context.disk.file(lead)))
 
 
-def _opened(source: Path, context: Context) -> tuple[Script | Path, Files]:
+def _opened(source: Path, context: Context) -> tuple[Script | Path, DataFolder]:
     """What lists the utterances, and the files that go with it."""
-    files = Files(source, context)
+    files = DataFolder(source, context)
     if files.is_folder:
         return _lead_of(source, files, context), files
     return source if _is_archive(source) else Script(source, context), files
@@ -133,7 +136,6 @@ def read(paths: Sequence[Path], context: Context) -> Iterator[Entry]:
     dtype = common_dtype(_stored_dtype(lead, context) for lead, _ in opened)
     for lead, files in opened:
         if isinstance(lead, Script):
-            lead.dtype = dtype
-            yield from _listed(lead, files, context)
+            yield from _listed(lead.of_type(dtype), files, context)
         else:
             yield from _archived(lead, dtype, files, context)

@@ -11,10 +11,10 @@ from streambatch.manifests.disk import Disk
 from streambatch.manifests.entry import Entry
 from streambatch.manifests.lhotse.cuts import Manifest, cut_from, whole_cut
 from streambatch.manifests.lhotse.doubles import Doubles
-from streambatch.manifests.lhotse.entries import CutValues, Notes
+from streambatch.manifests.lhotse.entries import CutValues, Remarks
 from streambatch.manifests.lhotse.files import Chosen, is_lhotse, leave_out, of_files, of_folder, series_of, shown
+from streambatch.manifests.lhotse.linker import Linker
 from streambatch.manifests.lhotse.shar import Filler, SharFolder
-from streambatch.manifests.lhotse.storage import Storage
 from streambatch.manifests.links.base import Broken
 from streambatch.manifests.lookup import Lookup
 
@@ -38,24 +38,24 @@ class _Reading:
         self._context = context
         self._disk = context.disk
         self._doubles = doubles
-        self._notes = Notes(context)
+        self._remarks = Remarks(context)
         self._shars: dict[Path, SharFolder] = {}
         self.sides: set[Path] = set()
 
     def _rows(self, path: Path, fate: str) -> Iterator[tuple[str, Manifest]]:
-        self._notes.fate(series_of(path), fate)
+        self._remarks.fate(series_of(path), fate)
         return json_rows(self._disk.file(path))
 
-    def _entry(self, where: str, path: Path, row: Manifest, storage: Storage, cut_of: _CutOf) -> Entry:
+    def _entry(self, where: str, path: Path, row: Manifest, linker: Linker, cut_of: _CutOf) -> Entry:
         try:
             key = str(row["id"])
             cut = cut_of(row)
-            values = CutValues(row, cut, storage, self._notes).all()
+            values = CutValues(row, cut, linker, self._remarks).all()
         except _DAMAGE as error:
             damaged = Broken(f"it is not a whole Lhotse manifest ({error!r}). Write it again.")
             return Entry(str(row.get("id", where)), where, {"audio": damaged})
         if self._doubles:
-            self._doubles.note(cut, storage, series_of(path), where)
+            self._doubles.note(cut, linker, series_of(path), where)
         return Entry(key, where, values)
 
     def _filler(self, path: Path) -> Filler:
@@ -64,13 +64,13 @@ class _Reading:
         sides = self._shars[path.parent].sides(path)
         self.sides.update(sides.values())
         for field, side in sides.items():
-            self._notes.fate(series_of(side), f"the cuts' {field!r}")
+            self._remarks.fate(series_of(side), f"the cuts' {field!r}")
         return Filler(sides, self._disk)
 
     def _of_file(self, path: Path, cut_of: _CutOf) -> Iterator[Entry]:
-        storage = Storage(path, self._context)
+        linker = Linker(path, self._context)
         for where, row in self._rows(path, "an example for each row"):
-            yield self._entry(where, path, row, storage, cut_of)
+            yield self._entry(where, path, row, linker, cut_of)
 
     def _recordings(self, paths: Sequence[Path]) -> Iterator[tuple[str, str, str]]:
         """Each with the number of its file, by which its paths go."""
@@ -79,7 +79,7 @@ class _Reading:
                 yield where, str(recording.get("id")), json.dumps([number, recording])
 
     def _of_supervisions(self, chosen: Chosen) -> Iterator[Entry]:
-        storages = [Storage(path, self._context) for path in chosen.recordings]
+        linkers = [Linker(path, self._context) for path in chosen.recordings]
         used = set()
         with Lookup(self._recordings(chosen.recordings)) as by_id:
             count = by_id.unused()
@@ -93,7 +93,7 @@ class _Reading:
                         continue
                     used.add(hash(wanted))
                     number, recording = json.loads(found)
-                    yield self._entry(where, path, row, storages[number], partial(_supervised, recording=recording))
+                    yield self._entry(where, path, row, linkers[number], partial(_supervised, recording=recording))
         if unused := count - len(used):
             self._context.report.notice(
                 f"{unused:,} recording(s) in {shown(chosen.recordings)} have no supervision, and are left out."
@@ -109,6 +109,8 @@ class _Reading:
 
 def read(paths: Sequence[Path], context: Context) -> Iterator[Entry]:
     folders = list(filter(context.disk.is_folder, paths))
+    for folder in folders:
+        SharFolder(folder, context.disk).refuse_lost_cuts()
     others: list[Path] = []
     found = [chosen for folder in folders for chosen in of_folder(folder, context, others)]
     named = of_files([path for path in paths if not context.disk.is_folder(path)], context)

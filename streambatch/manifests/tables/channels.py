@@ -1,13 +1,13 @@
 """Which column says what channel of a recording a row means."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from streambatch.errors import OptionError
 from streambatch.formats.tables import plain_name
 from streambatch.manifests.tables.profile import Profile
-from streambatch.manifests.tables.times import Seen
+from streambatch.manifests.tables.stretches import Evidence
 
 _FIRST_NUMBERS = {"channel_from_0": 0, "channel_from_1": 1, "channel_selector": 0}  # The last is NeMo's.
 _NAMES = (*_FIRST_NUMBERS, "channel", "chan", "channel_id", "channel_index")
@@ -26,7 +26,7 @@ class ChannelColumn(NamedTuple):
         return (int(text) - self.first,) if text.isdecimal() and int(text) >= self.first else None
 
 
-def settle_channel(profile: Profile, evidence: Callable[[], Sequence[Seen]]) -> ChannelColumn | None:
+def settle_channel(profile: Profile, evidence: Evidence) -> ChannelColumn | None:
     """Where the recordings are mono, or the cells are names, such a column picks nothing."""
     spelt = {plain_name(name): name for name, column in profile.columns.items() if column.filled and not column.nested}
     known = next((name for name in _NAMES if name in spelt), None)

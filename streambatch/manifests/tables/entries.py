@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from streambatch.errors import ShardError
-from streambatch.formats.textfiles import lines
+from streambatch.formats.textfiles import whole_text
 from streambatch.manifests.context import Context
 from streambatch.manifests.entry import Entry
 from streambatch.manifests.links.base import Broken, Link
@@ -18,6 +18,7 @@ from streambatch.manifests.tables.profile import Profile
 from streambatch.manifests.tables.roles import Roles
 
 _SKIP = "_skipme"  # NeMo leaves out the rows in which this is true, or gives a reason.
+_LONGEST_SUFFIX = len(".flac")
 _FALSE = ("", "0", "false", "none", "null")
 
 
@@ -28,7 +29,7 @@ def _first(cells: Mapping[str, Any], columns: Sequence[str]) -> Any:
     return None
 
 
-def _mark(link: Link) -> str:
+def _mark(link: Link | None) -> str:
     """What tells a part of a recording from its others in a key: samples or milliseconds."""
     if not isinstance(link, Cut):
         return ""
@@ -36,9 +37,8 @@ def _mark(link: Link) -> str:
     channel = f"-{link.channels[0]}" if isinstance(link.channels, tuple) else ""
     if span == ALL:
         return channel
-    end = span.end if span.duration is None else span.start + span.duration
     scale = 1 if span.in_samples else 1000
-    times = [span.start] if end is None else [span.start, end]
+    times = [span.start] if span.stop is None else [span.start, span.stop]
     return "".join(f"-{round(time * scale):08d}" for time in times) + channel
 
 
@@ -99,7 +99,7 @@ class Entries:
         path = files.root.path(file_in(str(cell)))
         if not self._context.disk.is_file(path):
             raise ShardError(f"{where}: its transcript {path} does not exist. Restore it, or remove the row.")
-        return " ".join(line for _, line in lines(self._context.disk.file(path)))
+        return whole_text(self._context.disk.file(path))
 
     def _links(self, clips: Clips, field: str, cell: Any, typed: Mapping[str, Any]) -> dict[str, Link]:
         if cell is None or cell in ("", []):
@@ -115,8 +115,8 @@ class Entries:
         lead, *further = self._roles.clips
         links = self._links(lead, self._lead_field, _first(cells, self._roles.lead), typed)
         if not links and self._roles.is_lead_named and not lead.lists_clips:
-            kind = "array" if self._lead_field == "features" else "audio"
-            links[self._lead_field] = Broken(f"its {lead.column} is empty, unlike in other rows. Fill it in.", kind)  # type: ignore[arg-type]
+            why = f"its {lead.column} is empty, unlike in other rows. Fill it in."
+            links[self._lead_field] = Broken(why, "array" if self._lead_field == "features" else "audio")
         for clips in further:
             links |= self._links(clips, clips.column, cells.get(clips.column), typed)
         return links
@@ -135,16 +135,23 @@ class Entries:
         key = _first(cells, roles.key)
         if key is not None and key != "":
             return Entry(str(key), where, values)
-        names = paths_in([_first(cells, roles.lead)])
-        name = file_in(names[0]) if names else ""
-        if not name:
-            return Entry(f"{self._prefix}-{number}", where, values, f"{self._path.parent.name}/{self._prefix}-{number}")
-        times = roles.clips[0].times
-        has_start = times is None or cells.get(times.start or "") not in (None, "")
-        mark = _mark(values.get(self._lead_field, ALL)) if has_start else ""
-        bare = without_suffix(name) if file_kind(name) or "." in name[-5:] else name
-        short = bare.replace("\\", "/").rpartition("/")[2]
-        return Entry(short + mark, where, values, bare + mark)
+        key, longer_key = self._made_up_keys(number, cells, values.get(self._lead_field))
+        return Entry(key, where, values, longer_key)
+
+    def _made_up_keys(self, number: int, cells: Mapping[str, Any], lead: Link | None) -> tuple[str, str]:
+        """A short and a longer one. They go by the row's clip and its times, or with no clip by its number."""
+        paths = paths_in([_first(cells, self._roles.lead)])
+        path = file_in(paths[0]) if paths else ""
+        if not path:
+            key = f"{self._prefix}-{number}"
+            return key, f"{self._path.parent.name}/{key}"
+        if file_kind(path) or "." in path[-_LONGEST_SUFFIX:]:
+            path = without_suffix(path)
+        times = self._roles.clips[0].times
+        has_start = times is None or (times.start is not None and cells.get(times.start.name) not in (None, ""))
+        mark = _mark(lead) if has_start else ""
+        name = path.replace("\\", "/").rpartition("/")[2]
+        return name + mark, path + mark
 
     def of(self, table: Table) -> Iterator[Entry]:
         skipped = 0

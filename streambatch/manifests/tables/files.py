@@ -12,7 +12,7 @@ from streambatch.formats.splits import split_words
 from streambatch.manifests.archives import tar_members
 from streambatch.manifests.arks import ark_value
 from streambatch.manifests.context import Context
-from streambatch.manifests.links.base import Broken, Link
+from streambatch.manifests.links.base import Broken, Link, link_kind
 from streambatch.manifests.links.cuts import Cut, Span
 from streambatch.manifests.links.stored import Stored, not_local
 from streambatch.manifests.paths import stem, without_suffix
@@ -27,10 +27,10 @@ _SUB_PART = re.compile(r"-sub\d+$")  # NeMo calls the parts of one tarred record
 
 
 def _whole(path: str) -> Link:
-    return Stored(path, holds="array" if path.lower().endswith(".npy") else "audio")
+    return Stored(path, holds=link_kind(path))
 
 
-class Files:
+class ClipFiles:
     """Paths that start at one root, and may all lack one suffix."""
 
     def __init__(self, root: Root, context: Context, suffix: str = "") -> None:
@@ -85,7 +85,7 @@ def _in_two_places(cell: str, paths: Sequence[str]) -> str:
     return f"{cell!r} could be {paths[0]} or {paths[1]}. Give the right folder as --root or root=."
 
 
-class _FilesBelow(Files):
+class _FilesBelow(ClipFiles):
     """Bare names, of files that lie in any subfolder of the root, unless that is named for another split."""
 
     def __init__(self, folder: str, table: Path, context: Context) -> None:
@@ -118,7 +118,7 @@ class _FilesBelow(Files):
         return _whole(paths[0]) if len(paths) == 1 else Broken(_in_two_places(cell, paths))
 
 
-class _Tarred(Files):
+class _Tarred(ClipFiles):
     """NeMo keeps the audio in audio_<shard>.tar, where it may have got another suffix."""
 
     def __init__(self, root: Root, context: Context) -> None:
@@ -142,18 +142,20 @@ class _Tarred(Files):
         return member or Broken(f"{tar} has no member {cell!r}. Use the manifest made with it.")
 
 
-def files_by_id(table: Path, ids: Sequence[str], context: Context) -> Files | None:
+def files_by_id(table: Path, ids: Sequence[str], context: Context) -> ClipFiles | None:
     """For cells that are the names of clips without their suffix."""
     tried = ids[:: len(ids) // _TRIED_IDS + 1]
     spellings = [name + suffix for name in tried for suffix in _SUFFIXES]
     root = context.root_of(table, spellings, most=len(spellings))
     for suffix in _SUFFIXES if root.is_found else ():
         if any(context.disk.is_file(root.path(name + suffix)) for name in tried):
-            return Files(root, context, suffix)
+            return ClipFiles(root, context, suffix)
     return None
 
 
-def find_files(table: Path, cells: Sequence[str], shards: Sequence[object], context: Context, *, search: bool) -> Files:
+def find_files(
+    table: Path, cells: Sequence[str], shards: Sequence[object], context: Context, *, search: bool
+) -> ClipFiles:
     """Where the clips that these cells name lie. Bare names are looked for below the usual folders of audio.
 
     With `search`, they are looked for below the root too.
@@ -162,7 +164,7 @@ def find_files(table: Path, cells: Sequence[str], shards: Sequence[object], cont
         root = context.root_of(table, (f"audio_{shard}.tar" for shard in shards))
         if root.is_found:
             return _Tarred(root, context)
-    plain = Files(context.root_of(table, map(file_in, cells)), context)
+    plain = ClipFiles(context.root_of(table, map(file_in, cells)), context)
     if plain.are_found:
         return plain
     if by_id := files_by_id(table, cells, context):

@@ -1,6 +1,8 @@
 """What all rows of a table show about each column."""
 
+import itertools
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,7 +24,7 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Column:
+class ColumnProfile:
     is_null: bool = True  # In every row.
     filled: int = 0
     files: Counter[str] = field(default_factory=Counter)  # The cells that name files, by `file_kind`.
@@ -69,10 +71,11 @@ class Column:
 
 class Profile:
     def __init__(self, table: Table) -> None:
+        self.name = table.file.name
         self.count = 0
-        self.columns: dict[str, Column] = {}
+        self.columns: dict[str, ColumnProfile] = {}
         self.layouts: set[tuple[str, ...]] = set()  # The names that come together in a row.
-        self._sample: list[tuple[int, Row]] = []
+        self._sample: list[Row] = []
         self._step = 1
         numbers = Numbers(table.separator)
         for where, cells in table.rows():
@@ -80,8 +83,8 @@ class Profile:
             self._learn(Row(where, cells))
         self.numeric = numbers.columns()
         self._others = numbers.others
-        self._separator = table.separator
-        self.sample = [Row(where, self.typed(cells)) for _, (where, cells) in self._sample]
+        self._table = table
+        self.sample = [Row(where, self.typed(cells)) for where, cells in self._sample]
 
     def _learn(self, row: Row) -> None:
         for name, cell in row.cells.items():
@@ -93,18 +96,17 @@ class Profile:
                 column.learn(cell)
         if len(self.layouts) < _MOST_LAYOUTS:
             self.layouts.add(tuple(row.cells))
-        # Rows come in pairs, so that neighbours show what they share.
-        if self.count // 2 % self._step == 0:
-            self._sample.append((self.count // 2, row))
+        if self.count % self._step == 0:
+            self._sample.append(row)
             if len(self._sample) > 2 * _SAMPLED_ROWS:
                 self._step *= 2
-                self._sample = [(pair, row) for pair, row in self._sample if pair % self._step == 0]
+                self._sample = self._sample[::2]
         self.count += 1
 
-    def _new_column(self, name: str, where: str) -> Column:
+    def _new_column(self, name: str, where: str) -> ColumnProfile:
         if len(self.columns) >= bounds.MEMBER_NAMES:
             raise ShardError(f"{where}: there are over {bounds.MEMBER_NAMES} columns. Write one row for each example.")
-        return self.columns.setdefault(name, Column())
+        return self.columns.setdefault(name, ColumnProfile())
 
     def typed(self, cells: dict[str, Any]) -> dict[str, Any]:
         """With the columns of numbers as numbers."""
@@ -112,7 +114,7 @@ class Profile:
 
     def cells_of(self, name: str) -> list[Any]:
         """Some filled cells from all over a column, as they are written."""
-        spread = (row.cells.get(name) for _, row in self._sample)
+        spread = (row.cells.get(name) for row in self._sample)
         return [*self.columns[name].firsts, *(cell for cell in spread if cell not in (None, ""))]
 
     def spoiler_of(self, name: str) -> str | None:
@@ -121,9 +123,18 @@ class Profile:
         if not isinstance(spoiler, str) or (spoiler.isascii() and spoiler.isalnum() and spoiler[0].isdigit()):
             return None
         cells = self.cells_of(name)
-        numbers = Numbers(self._separator)
+        numbers = Numbers(self._table.separator)
         numbers.learn({str(number): cell for number, cell in enumerate(cells)})
         return spoiler if 2 * len(numbers.columns()) > len(cells) else None
+
+    def twins(self, name: str, cells: Iterable[Any]) -> list[tuple[Row, Row]]:
+        """The first two rows for each of these cells that a column has more than once. It reads the table again."""
+        rows: dict[str, list[Row]] = {str(cell): [] for cell in cells}
+        for row in itertools.starmap(Row, self._table.rows()):
+            found = rows.get(str(row.cells.get(name)))
+            if found is not None and len(found) < 2:
+                found.append(row)
+        return [(found[0], found[1]) for found in rows.values() if len(found) == 2]
 
     def come_together(self, one: str, other: str) -> bool:
         return any(one in layout and other in layout for layout in self.layouts)

@@ -10,8 +10,8 @@ from streambatch.formats.names import AUDIO_NAMES, SPEAKER_NAMES, TABLE_KEYS, TE
 from streambatch.formats.tables import plain_name
 from streambatch.manifests.context import Context
 from streambatch.manifests.roots import AUDIO_FOLDERS, Root
-from streambatch.manifests.tables.clips import SHARD_COLUMN, Clips, paths_in, settle_clips
-from streambatch.manifests.tables.files import Files, files_by_id, find_files
+from streambatch.manifests.tables.clips import ClipColumns, Clips, files_of, paths_in
+from streambatch.manifests.tables.files import ClipFiles, files_by_id
 from streambatch.manifests.tables.profile import Profile
 
 _GENERAL_NAMES = ("path", "file_name", "filename", "file_path", "filepath", "file")  # These may name anything.
@@ -27,7 +27,7 @@ class Roles:
     lead: Sequence[str]  # The audio or features that every row must have.
     clips: Sequence[Clips]  # The lead's first.
     is_lead_named: bool  # Whether it is known to be *the* audio, and is not merely the first of several.
-    text_files: Files | None  # If the cells of `text` are paths.
+    text_files: ClipFiles | None  # If the cells of `text` are paths.
 
 
 class _Choice:
@@ -52,14 +52,12 @@ class _Choice:
     def _cells(self, columns: Sequence[str]) -> list[str]:
         return paths_in(cell for column in columns for cell in self._profile.cells_of(column))
 
-    def _files(self, columns: Sequence[str]) -> Files:
-        profile = self._profile
-        shards = profile.cells_of(SHARD_COLUMN) if SHARD_COLUMN in profile.columns else []
+    def _files(self, columns: Sequence[str]) -> ClipFiles:
         intake = self._context.intake
         search = bool(intake.root or "audio" in intake.renames or "audio" in intake.columns)
-        return find_files(self._table, self._cells(columns), shards, self._context, search=search)
+        return files_of(columns, self._profile, self._context, search=search)
 
-    def lead(self, by_content: Sequence[str], key: Sequence[str]) -> tuple[list[str], Files | None]:
+    def lead(self, by_content: Sequence[str], key: Sequence[str]) -> tuple[list[str], ClipFiles | None]:
         """By name and content, else by name, else by content, else the keys if clips are called by them."""
         columns = self._profile.columns
         if "audio" in self._barred:
@@ -82,12 +80,12 @@ class _Choice:
         by_id = files_by_id(self._table, self._cells(key), self._context) if key else None
         return (list(key), by_id) if by_id else ([], None)
 
-    def with_files(self, columns: Sequence[str], files: Files) -> dict[str, Files]:
+    def with_files(self, columns: Sequence[str], files: ClipFiles) -> dict[str, ClipFiles]:
         """Those whose files are there. The others may only say where a clip came from."""
         places = [files]
         above, folder = os.path.split(files.root.folder)
         if folder in AUDIO_FOLDERS:  # The lead's names are bare, and the root is really the folder above.
-            places.append(Files(Root(above), self._context))
+            places.append(ClipFiles(Root(above), self._context))
         kept = {}
         for column in columns:
             if found := next((place for place in places if place.holds_any(self._cells([column]))), None):
@@ -108,13 +106,13 @@ class _Choice:
                 f"{wanted}. Write a table with one row for each example, and that in a column."
             )
 
-    def text_files(self, text: Sequence[str], files: Files | None) -> Files | None:
+    def text_files(self, text: Sequence[str], files: ClipFiles | None) -> ClipFiles | None:
         if not text or not self._profile.columns[text[0]].names_texts:
             return None
         cells = self._cells(text)
         if files and files.holds_any(cells):
-            return Files(files.root, self._context)
-        own = Files(self._context.root_of(self._table, cells), self._context)
+            return ClipFiles(files.root, self._context)
+        own = ClipFiles(self._context.root_of(self._table, cells), self._context)
         return own if own.are_found or not self._profile.columns[text[0]].spaced else None
 
 
@@ -135,7 +133,9 @@ def settle_roles(table: Path, profile: Profile, context: Context, barred: Collec
     if files:
         further = choice.with_files([name for name in by_content if name not in lead and name not in key], files)
         others = [name for name in free if name not in (*key, *text, *speaker)]
-        clips = settle_clips({lead[0]: files, **further}, profile, context, barred, others)
+        columns = ClipColumns(profile, context, barred, others)
+        first = columns.lead(lead[0], files)
+        clips = [first, *(columns.further(name, own, first) for name, own in further.items())]
     return Roles(
         key=key,
         text=text,

@@ -13,9 +13,9 @@ from streambatch.formats.names import KALDI_LABELS
 from streambatch.formats.textfiles import keyed_lines
 from streambatch.manifests.context import Context
 from streambatch.manifests.entry import Entry
-from streambatch.manifests.kaldi.files import FEATS, Files
+from streambatch.manifests.kaldi.files import FEATS, DataFolder
 from streambatch.manifests.kaldi.scripts import Script
-from streambatch.manifests.kaldi.segments import Segment
+from streambatch.manifests.kaldi.segments import SegmentLine
 from streambatch.manifests.links.base import Broken, LinkKind
 from streambatch.manifests.lookup import Lookup
 from streambatch.manifests.numerals import AS_TEXT, reading_of
@@ -35,7 +35,7 @@ class _NoField(Exception):
 
 
 @dataclass(kw_only=True)
-class Side:
+class FieldFile:
     path: Path
     field: str
     owner: Owner
@@ -45,14 +45,14 @@ class Side:
     is_needed: bool = False  # Whether an utterance that it lacks is bad.
     lacking: int = 0
 
-    def _key(self, entry: Entry, segment: Segment | Broken | None) -> str | None:
+    def _key(self, entry: Entry, segment: SegmentLine | Broken | None) -> str | None:
         if self.owner == "speaker":
             return entry.values.get("speaker")
         if self.owner == "utterance" or segment is None:
             return entry.key
-        return segment.recording if isinstance(segment, Segment) else None
+        return segment.recording if isinstance(segment, SegmentLine) else None
 
-    def value(self, entry: Entry, segment: Segment | Broken | None) -> Any:
+    def value(self, entry: Entry, segment: SegmentLine | Broken | None) -> Any:
         is_cut = self.kind is not None and self.owner == "recording"
         if is_cut and isinstance(segment, Broken):
             return segment
@@ -65,14 +65,14 @@ class Side:
             self.lacking += 1
             return None
         value = self.parse(line)
-        return segment.of(value) if is_cut and isinstance(segment, Segment) else value
+        return segment.of(value) if is_cut and isinstance(segment, SegmentLine) else value
 
 
-class Sides(contextlib.ExitStack):
+class FieldFiles(contextlib.ExitStack):
     """`utterances` gives the rows of `listing`, which has the examples' keys. `taken` is the field that it fills."""
 
     def __init__(
-        self, files: Files, listing: Path, utterances: Callable[[], Rows], taken: str, context: Context
+        self, files: DataFolder, listing: Path, utterances: Callable[[], Rows], taken: str, context: Context
     ) -> None:
         super().__init__()
         self._files = files
@@ -80,7 +80,7 @@ class Sides(contextlib.ExitStack):
         self._utterance_rows = utterances
         self._context = context
         self._fields = {taken, *(field for name, field in KALDI_LABELS.items() if name in files.paths)}
-        self._sides: list[Side] = []
+        self._field_files: list[FieldFile] = []
         self._recordings: Lookup | None = None  # Only where segments cut them.
 
     @functools.cached_property
@@ -168,36 +168,37 @@ class Sides(contextlib.ExitStack):
         reading = AS_TEXT if is_text else reading_of(line for _, _, line in self._rows(path))
         table = self.enter_context(Lookup(self._rows(path)))
         field = KALDI_LABELS.get(name) or self._free_field(path)
-        self._sides.append(Side(path=path, field=field, owner=owner, table=table, parse=reading.parse))
+        self._field_files.append(FieldFile(path=path, field=field, owner=owner, table=table, parse=reading.parse))
         self._files.note(path, f"the field {field!r}: {reading.name}, by {owner}")
 
-    def _add_payload(self, script: Script, field: str, owner: Owner, *, is_needed: bool = False) -> Side:
-        script.dtype = script.stored_dtype()
+    def _add_payload(self, script: Script, field: str, owner: Owner, *, is_needed: bool = False) -> FieldFile:
+        script = script.of_type(script.stored_dtype())
         table = self.enter_context(Lookup(script.rows()))
         is_cut = owner == "recording"
         parse = functools.lru_cache(_REMEMBERED_RECORDINGS)(script.link) if is_cut else script.link
-        side = Side(
+        field_file = FieldFile(
             path=script.path, field=field, owner=owner, table=table, parse=parse, kind=script.kind, is_needed=is_needed
         )
-        self._sides.append(side)
+        self._field_files.append(field_file)
         self._files.note(script.path, f"the field {field!r}" + (", cut by segments" if is_cut else ""))
-        return side
+        return field_file
 
-    def fill(self, entry: Entry, segment: Segment | Broken | None) -> Entry:
-        for side in self._sides:
-            entry.values[side.field] = side.value(entry, segment)
+    def fill(self, entry: Entry, segment: SegmentLine | Broken | None) -> Entry:
+        for field_file in self._field_files:
+            entry.values[field_file.field] = field_file.value(entry, segment)
         return entry
 
     def tell_mismatches(self) -> None:
         """Once all entries are filled."""
-        for side in self._sides:
-            unused = side.table.unused() if side.owner == "utterance" and self._files.is_folder else 0
-            if unused and name_of(side.path) == FEATS:
+        for field_file in self._field_files:
+            unused = field_file.table.unused() if field_file.owner == "utterance" and self._files.is_folder else 0
+            if unused and name_of(field_file.path) == FEATS:
                 raise ShardError(
-                    f"{side.path} has {unused} key(s) that {self._listing} lacks. Run Kaldi's fix_data_dir.sh, "
+                    f"{field_file.path} has {unused} key(s) that {self._listing} lacks. Run Kaldi's fix_data_dir.sh, "
                     "or give feats.scp alone."
                 )
-            if side.lacking or unused:
+            if field_file.lacking or unused:
                 self._context.report.notice(
-                    f"{side.path} lacks {side.lacking} of the utterances, and lists {unused} that have no data."
+                    f"{field_file.path} lacks {field_file.lacking} of the utterances, and lists {unused} that "
+                    "have no data."
                 )

@@ -14,7 +14,9 @@ from streambatch.formats.writing import Notes
 from streambatch.manifests.entry import Entry
 from streambatch.manifests.links.base import Broken, LinkKind, Payload
 
-_TAKEN = ("key", "json")  # By the writers.
+WHERE = "__where__"  # In the cache, the column with each example's file and line.
+
+_TAKEN = ("key", "__key__", "json", WHERE)  # By the writers.
 
 
 def _as_array(value: list[Any]) -> AnyArray | None:
@@ -93,18 +95,20 @@ def _storable(name: str, *, is_payload: bool) -> str:
     return name
 
 
-class Columns:
+class SchemaLearner:
     def __init__(self) -> None:
         self._columns: dict[str, _Column] = {}
         self._count = 0
 
-    def learn(self, entry: Entry) -> None:
+    def learn(self, entry: Entry) -> Entry:
+        """It passes the entry on, so that this can be done on the way to the spool."""
         self._count += 1
         for name, value in entry.values.items():
             column = self._columns.get(name)
             if column is None:
                 column = self._columns[name] = _Column()
             column.learn(value, entry.where)
+        return entry
 
     def _names(self, renames: Mapping[str, str | None]) -> dict[str, str]:
         """Each name as it was listed, and as it is served."""
@@ -124,27 +128,31 @@ class Columns:
             served[name] = own
         return served
 
-    def settled(self, renames: Mapping[str, str | None]) -> "Settled":
-        settled = Settled(self._names(renames))
+    def schema(self, renames: Mapping[str, str | None]) -> "Schema":
+        schema = Schema(self._names(renames))
         for listed, column in self._columns.items():
             column.refuse_mixture(listed)
-            name = settled.names[listed]
+            name = schema.names[listed]
             if (column.kind or column.is_array) and column.count < self._count:
-                settled.notes.optional.add(name)
+                schema.notes.optional.add(name)
             if column.kind:
-                settled.linked[name] = column.kind
+                schema.linked[name] = column.kind
             elif column.empty is not None and column.is_array:
-                settled.notes.arrays[name] = column.empty
+                schema.notes.arrays[name] = column.empty
             elif column.notes.types:
-                settled.notes.types[name] = column.notes.types[""]
-        return settled
+                schema.notes.types[name] = column.notes.types[""]
+        return schema
 
 
 @dataclass(frozen=True)
-class Settled:
+class Schema:
     names: dict[str, str]  # As served, by the name that was listed.
     linked: dict[str, LinkKind] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)  # The types of all that is not linked.
+
+    @property
+    def arrays(self) -> list[str]:
+        return [*self.notes.arrays, *(name for name, kind in self.linked.items() if kind == "array")]
 
     @property
     def served(self) -> list[str]:

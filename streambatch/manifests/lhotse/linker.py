@@ -3,7 +3,6 @@
 import functools
 import itertools
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from streambatch.errors import ExampleError
 from streambatch.formats.textfiles import json_rows
 from streambatch.manifests.archives import tar_members
+from streambatch.manifests.arks import IN_ARCHIVE
 from streambatch.manifests.context import Context
 from streambatch.manifests.decoders import piped, plain_decoder
 from streambatch.manifests.kaldi.scripts import Script
@@ -26,7 +26,6 @@ from streambatch.manifests.roots import Root
 
 _HDF_STORAGE = ("numpy_hdf5", "lilcom_hdf5", "chunked_lilcom_hdf5")
 _LOCAL_STORAGE = ("numpy_files", "lilcom_files", "lilcom_chunky", "kaldiio", *_HDF_STORAGE)
-_IN_ARCHIVE = re.compile(r":(?P<offset>\d+)(\[(?P<ranges>.*)\])?$")  # After the path of a Kaldi archive.
 _CHUNK_FRAMES = 500  # Of lilcom_chunky.
 _KALDI_FLOAT = "<f4"
 _SCANNED_ROWS = 2000
@@ -37,7 +36,8 @@ def _array_path(array: Manifest) -> str:
     path = str(array.get("storage_path") or "")
     if str(array["storage_type"]).endswith("_files"):
         return f"{path}/{array.get('storage_key')}" if path else str(array.get("storage_key"))
-    return _IN_ARCHIVE.sub("", path) if array["storage_type"] == "kaldiio" else path
+    inside = IN_ARCHIVE.fullmatch(path) if array["storage_type"] == "kaldiio" else None
+    return inside["path"] if inside else path
 
 
 def _paths_in(data: Any) -> Iterator[str]:
@@ -65,7 +65,7 @@ def _unreadable(what: str, type: str, place: str) -> ExampleError:
     return ExampleError(f"its {what} is stored as {type!r}, which is never loaded. Store it in local files.")
 
 
-class Storage:
+class Linker:
     """Its methods raise ExampleError for what must not or cannot be loaded."""
 
     def __init__(self, manifest: Path, context: Context) -> None:
@@ -111,13 +111,12 @@ class Storage:
         return self._audio_file(self.path(place))
 
     def _kaldi_matrix(self, path: str, array: Manifest) -> Link:
-        if inside := _IN_ARCHIVE.search(array["storage_path"]):
+        if inside := IN_ARCHIVE.fullmatch(array["storage_path"]):
             return KaldiMatrix(path, int(inside["offset"]), inside["ranges"] or "", _KALDI_FLOAT)
         if not path.endswith(".scp") or not self._context.disk.is_file(path):
             return KaldiMatrix(path, dtype=_KALDI_FLOAT)
         if path not in self._scripts:
-            script = Script(Path(path), self._context)
-            script.dtype = _KALDI_FLOAT
+            script = Script(Path(path), self._context).of_type(_KALDI_FLOAT)
             self._scripts[path] = {key: script.link(line) for _, key, line in script.rows()}
         key = array["storage_key"]
         link = self._scripts[path].get(key) or Broken(f"{key!r} is not in {path}. Add it.")
