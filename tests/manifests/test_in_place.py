@@ -204,6 +204,29 @@ def test_convert_keeps_some_fields_notes_their_rates_and_narrows_them(tmp_path, 
     assert "Did you mean 'units'" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--dtype audio=float16", "--dtype is for arrays"),
+        ("--field-rate text=25", "--field-rate is for arrays"),
+        ("--field x=path --field x=text", "one name to two columns"),
+    ],
+)
+def test_an_option_that_could_do_nothing_is_refused(tmp_path, capsys, options, message):
+    clip(tmp_path / "a.wav")
+    table = put(tmp_path / "t.csv", "path,text\na.wav,one\n")
+    assert main(["convert", str(table), str(tmp_path / "out"), *options.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_conversion_does_not_pass_for_done_once_a_clip_is_rewritten(tmp_path):
+    clip(tmp_path / "clips" / "a.wav", seed=1)
+    command = ["convert", str(tmp_path / "clips"), str(tmp_path / "out")]
+    assert [main(command), main(command)] == [0, 0]
+    clip(tmp_path / "clips" / "a.wav", seed=2)
+    assert main(command) == 2
+
+
 @pytest.mark.parametrize("format", ["tar", "parquet"])
 @pytest.mark.parametrize(
     ("options", "kept"),

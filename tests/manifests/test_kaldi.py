@@ -267,3 +267,9 @@ def test_a_new_file_is_noticed(tmp_path):
     clip(tmp_path / "r.wav")
     assert list(examples(write(tmp_path, wav__scp="a r.wav\n"))["a"]) == ["audio"]
     assert examples(write(tmp_path, utt2emotion="a glad\n"))["a"]["utt2emotion"] == "glad"
+
+
+def test_kaldis_own_spelling_of_a_file_wins(tmp_path):
+    clip(tmp_path / "a.wav")
+    data = write(tmp_path / "data", wav__scp=f"u {tmp_path}/a.wav\n", Text="u stray\n", text="u right\n")
+    assert column(both(data), "text") == ["right"]

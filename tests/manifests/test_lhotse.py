@@ -260,6 +260,10 @@ def test_shar_gives_every_side_field(tmp_path, shard_size):
         same_audio(rows[cut.id]["prompt"], original.load_custom("prompt"))
     assert column(rows, "later") == ["c.0", None, "c.2"]
     if shard_size:
+        (shar / "cuts.000001.jsonl.gz").rename(tmp_path / "aside")
+        with pytest.raises(sb.Error, match=r"\.000001\.\S+ has no file of cuts"):
+            examples(shar)
+        (tmp_path / "aside").rename(shar / "cuts.000001.jsonl.gz")
         (shar / "units.000001.tar").unlink()
         with pytest.raises(sb.Error, match=r"cuts.000001.jsonl.gz has no file of 'units'"):
             examples(shar)
