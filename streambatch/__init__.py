@@ -9,6 +9,7 @@ from streambatch import limits
 from streambatch.augment.transform import Example, Transform
 from streambatch.augment.waveform import Speed, Volume
 from streambatch.corpus import corpus as _corpus  # noqa: F401
+from streambatch.corpus.repeats import balanced
 from streambatch.corpus.source import Source
 from streambatch.errors import Error, ExampleError, MissingExtraError, OptionError, ShardError
 from streambatch.fields.array import Array
@@ -103,6 +104,7 @@ __all__ = [
     "Video",
     "Volume",
     "WhisperFbank",
+    "balanced",
     "fbank",
     "feature_stats",
     "limits",

@@ -295,6 +295,7 @@ def test_looking_at_chosen_and_worst_batches(shards):
 
 def test_the_public_names():
     assert set(sb.__all__) == {
+        "balanced",
         *(
             "BatchDataset",
             "Loader",

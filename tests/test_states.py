@@ -70,8 +70,9 @@ def test_a_refusal_names_what_differs(shards, options, named):
 def test_a_new_option_changes_a_fingerprint_only_when_it_is_set():
     later = dataclasses.make_dataclass("Recipe", [("novelty", int, 0)], bases=(Recipe,), frozen=True)
     axes = (Axis("x"),)
-    assert fingerprint([], later(axes)) == fingerprint([], Recipe(axes))
-    assert fingerprint([], later(axes, novelty=1)).keys() - fingerprint([], Recipe(axes)).keys() == {"novelty"}
+    today = fingerprint(Recipe(axes), is_mix=False)
+    assert fingerprint(later(axes), is_mix=False) == today
+    assert fingerprint(later(axes, novelty=1), is_mix=False).keys() - today.keys() == {"novelty"}
 
 
 @pytest.mark.parametrize("stream", [False, True])

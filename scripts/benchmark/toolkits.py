@@ -10,11 +10,14 @@ import torch
 
 from streambatch import collate
 from streambatch.plan.chunking import Chunking
+from streambatch.plan.identity import Identity
 from streambatch.plan.limits import Buckets, Duration, Frames, Padding, TotalFrames
 from streambatch.plan.packing import Packing
 from streambatch.plan.recipe import Budget, Recipe
-from streambatch.plan.rows import Axis, Table
+from streambatch.plan.rows import Axis
 from streambatch.plan.schedule import Schedule
+from streambatch.plan.stock import Stock
+from streambatch.plan.table import Origin, Table
 from streambatch.toolkits.espnet import build_batch_sampler
 
 COLUMNS = ("rule or collater", "original", "streambatch", "ratio")
@@ -51,9 +54,12 @@ def espnet(corpora, kind):
 def plan(lengths, limits, **options):
     """Counts an epoch's batches, and then makes every one."""
     blocks = np.append(np.arange(0, len(lengths), 10), len(lengths))
-    table = Table([lengths], blocks, np.diff(blocks) * 200_000, np.ones(len(blocks) - 1, bool))
-    schedule = Schedule([table], Recipe(AXES, **options), Budget(limits))
-    return [jobs for _, jobs in schedule.shares(schedule.start(0, None, 0), 0, 0, 0)]
+    ranged = np.ones(len(blocks) - 1, bool)
+    table = Table(
+        [lengths], blocks, np.diff(blocks) * 200_000, ranged, ranged, blocks[[0, -1]], (Origin(0, len(lengths)),)
+    )
+    schedule = Schedule(Stock([Identity(table)], Recipe(AXES, **options)), Budget(limits))
+    return [jobs for _, jobs in schedule.portions(schedule.start(0, None, 0), 0, 0, 0)]
 
 
 def returnn(corpora, options, limits, **ours):

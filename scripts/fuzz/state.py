@@ -14,7 +14,7 @@ from streambatch.loading.dataset import BatchDataset
 from streambatch.loading.loader import Loader
 
 RULES = [sb.limits.Buckets([(9, 5), (40, 2)]), sb.limits.TotalFrames(90), sb.limits.Bins(99), sb.limits.Padding(50)]
-OPTIONS = ({}, {"epoch_steps": 5}, {"stream": True})
+OPTIONS = ({}, {"epoch_steps": 5}, {"stream": True}, {"weights": (1, 2)})
 
 
 @functools.cache
@@ -25,7 +25,9 @@ def shards():
 
 
 def dataset_of(options, **limits):
-    return BatchDataset(shards(), **{"max_frames": 80, "buffer_bytes": 4000, "threads": 1, **options, **limits})
+    options = {"max_frames": 80, "buffer_bytes": 4000, "threads": 1, **options, **limits}
+    sources = [sb.Source(shards(), weight) for weight in options.pop("weights", ())]
+    return BatchDataset(sources or shards(), **options)
 
 
 @functools.cache

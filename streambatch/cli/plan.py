@@ -8,7 +8,7 @@ from streambatch.cli.common import dataset_of, hours_text, size_text, table
 from streambatch.cli.plot import draw_plan
 from streambatch.loading.dataset import indexed
 from streambatch.loading.indexed import IndexedSupply
-from streambatch.loading.report import Plan
+from streambatch.loading.report import Plan, plan_sizing
 
 _SLOTS = 5  # Batches alive for each worker: two prefetched, one being filled, and two with the trainer.
 
@@ -16,27 +16,59 @@ _SLOTS = 5  # Batches alive for each worker: two prefetched, one being filled, a
 _MUCH_PADDING = 0.15
 _FEW_BATCHES = 32
 _POOR_FILL = 0.7
+_POOR_VARIETY = 0.85
 _MANY_PASSES = 10
+
+
+_CONVERT = (
+    "this corpus is read in whole row groups, archives or recordings, and few of those fit a buffer. "
+    "`streambatch convert` writes shards whose examples are read one by one"
+)
+
+
+def _on_padding(plan: Plan, lead: str, arguments: argparse.Namespace) -> str:
+    if arguments.ordering != "bucketed":
+        remedy = "--ordering bucketed puts like lengths together"
+    elif plan.steps * arguments.world_size < _FEW_BATCHES:
+        remedy = "There are too few batches to sort, so lower the limit"
+    elif plan_sizing(plan).is_cramped:
+        remedy = f"Raise --buffer: {_CONVERT}"
+    elif any(own["passes"] > _MANY_PASSES for own in plan.mix.values()):
+        remedy = "The copies of a small corpus are kept in different batches, so lower its weight"
+    else:
+        remedy = "Use chunking or packing"
+    return f"{plan.padding:.0%} of {lead} is padding. {remedy}."
+
+
+def _on_fill(plan: Plan, result: dict[str, Any], arguments: argparse.Namespace) -> str:
+    if result["rows"]["max"] == arguments.max_cuts and (arguments.max_frames or arguments.max_duration):
+        cause = "--max-cuts binds first: raise it"
+    elif plan_sizing(plan).is_cramped:
+        cause = _CONVERT
+    else:
+        cause = "few rows fit, or there are few batches: change the limit"
+    return f"Batches use {result['fill']:.0%} of the budget, because {cause}."
+
+
+def _on_variety(plan: Plan, variety: float, arguments: argparse.Namespace) -> str:
+    if arguments.ordering == "stored":
+        cause = "rows come as they are stored. Leave out --ordering stored, unless the shards are shuffled"
+    elif not plan_sizing(plan).is_ranged:
+        cause = _CONVERT
+    else:
+        cause = "neighbours in the shards are of like length. --ordering random mixes them, but pads more"
+    return f"A batch is {variety:.0%} as varied as under a global shuffle, because {cause}."
 
 
 def _advice(plan: Plan, result: dict[str, Any], arguments: argparse.Namespace) -> Iterator[str]:
     lead = next(iter(result["padding"]), None)
-    rows = result["rows"]
-    if plan.padding > _MUCH_PADDING:
-        if arguments.ordering != "bucketed":
-            yield f"{plan.padding:.0%} of {lead} is padding. --ordering bucketed puts like lengths together."
-        elif plan.steps * arguments.world_size < _FEW_BATCHES:
-            yield f"{plan.padding:.0%} of {lead} is padding, as there are too few batches to sort. Lower the limit."
-        else:
-            yield f"{plan.padding:.0%} of {lead} is padding. Raise --buffer, or use chunking or packing."
-    if result["fill"] is not None and result["fill"] < _POOR_FILL and plan.padding <= _MUCH_PADDING:
-        cause = (
-            "--max-cuts binds first: raise it"
-            if rows["max"] == arguments.max_cuts
-            else "few rows fit, or there are few batches: change the limit"
-        )
-        yield f"Batches use {result['fill']:.0%} of the budget, because {cause}."
-    if result["fill"] is None and lead:
+    if lead and plan.padding > _MUCH_PADDING:
+        yield _on_padding(plan, lead, arguments)
+    elif result["fill"] < _POOR_FILL:
+        yield _on_fill(plan, result, arguments)
+    if result["variety"] < _POOR_VARIETY:
+        yield _on_variety(plan, result["variety"], arguments)
+    if lead and not (arguments.max_frames or arguments.max_duration or arguments.chunking):
         yield "With --max-cuts alone, memory follows the longest example. Add --max-duration or --max-frames."
     if result["repeated"]:
         yield (
@@ -89,7 +121,8 @@ def _overview(result: dict[str, Any]) -> list[tuple[str, object]]:
         ("steps per rank", steps),
         ("rows per batch", f"{rows['min']:,} to {rows['max']:,}, mean {rows['mean']:,.1f}"),
         ("padding", padding or "none"),
-        ("budget filled", "no frame budget" if result["fill"] is None else f"{result['fill']:.1%}"),
+        ("budget filled", f"{result['fill']:.1%}"),
+        ("variety", f"{result['variety']:.1%} of a global shuffle's"),
         ("dropped", dropped or "nothing"),
         ("repeated", result["repeated"] or "nothing"),
         ("memory", f"{memory}; largest batch {size_text(result['batch_bytes'])}"),

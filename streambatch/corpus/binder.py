@@ -82,7 +82,7 @@ class Binder:
         fields = {name: own.field for name, own in bound.items()}
         return {f"{name}_" if is_batch_entry(name, fields) else name: own for name, own in bound.items()}
 
-    def bind(self, name: str, wanted: Field) -> Bound:
+    def bind(self, name: str, wanted: Field, *, may_lack: bool = False) -> Bound:
         asked = wanted.stored or name
         by_name = self.main.bind(name, reading(wanted, asked))
         in_main = by_name or self.main.bind(name, wanted)
@@ -90,9 +90,9 @@ class Binder:
         for side in self.sides:
             if field := side.bind(name, wanted, in_main):
                 bound = self._replaced(name, asked, bound, field, side)
-        return bound or self._bind_by_kind(name, wanted, in_main)
+        return bound or self._bind_by_kind(name, wanted, in_main, may_lack=may_lack)
 
-    def _bind_by_kind(self, name: str, wanted: Field, in_main: Field | None) -> Bound:
+    def _bind_by_kind(self, name: str, wanted: Field, in_main: Field | None, *, may_lack: bool) -> Bound:
         """For a field whose name is nowhere: the only thing of its kind, or a member that the sampled shards lack."""
         holders = [Bound(in_main)] if in_main else []
         holders += [Bound(field, side) for side in self.sides if (field := side.shards.bind(name, wanted))]
@@ -102,7 +102,7 @@ class Binder:
             raise self._ambiguous(name, holders[0], holders[1])
         if holders:
             return holders[0]
-        if self.main.may_hide(wanted):
+        if may_lack or self.main.may_hide(wanted):
             return Bound(reading(wanted, wanted.stored or name))
         searched = [self.main, *(side.shards for side in self.sides)]
         where = " or ".join(shards.name for shards in searched)

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -17,7 +17,15 @@ from streambatch.corpus.cache import cached_name, remembered, remembered_array
 from streambatch.corpus.index import ShardIndex
 from streambatch.corpus.lengths import OwnLengths, suspects
 from streambatch.corpus.shards import Shards
-from streambatch.corpus.summary import BlockSize, ShardSummary, Summary, shard_mark, summarise, summarise_shard
+from streambatch.corpus.summary import (
+    SUMMARY_VERSION,
+    BlockSize,
+    ShardSummary,
+    Summary,
+    shard_mark,
+    summarise,
+    summarise_shard,
+)
 from streambatch.corpus.values import Pick
 from streambatch.errors import NoColumnError, ShardError
 from streambatch.fields.base import Field
@@ -26,10 +34,11 @@ from streambatch.fields.values import Text, Value
 from streambatch.formats.kinds import Kind
 from streambatch.formats.refs import Refs
 from streambatch.plan.integers import run_edges
+from streambatch.plan.laps import OPEN_ROWS, OPEN_SHARDS
 from streambatch.plan.rows import slices
 from streambatch.storage.settings import digest
 
-_KEPT_ROWS = 500_000  # In the indexes that stay open.
+_KEPT_ROWS = 500_000  # In the indexes that stay open, if those are more than a lap reads at one time.
 _SHARD_ROWS = 150  # Being open costs an index as much as so many rows do.
 
 
@@ -59,7 +68,14 @@ def _key_hash(key: str) -> int:
 class Catalog:
     """One source's shards under some fields. Its summary is there from the start, and indexes open on demand."""
 
-    def __init__(self, shards: Shards, fields: Mapping[str, Field], key: str | None, blocks: BlockSize) -> None:
+    def __init__(
+        self,
+        shards: Shards,
+        fields: Mapping[str, Field],
+        key: str | None,
+        blocks: BlockSize,
+        may_lack: Collection[str] = (),
+    ) -> None:
         self.shards = shards
         self.fields = dict(fields)
         self.identity = digest(shards.identity, key)
@@ -74,7 +90,7 @@ class Catalog:
             self._own_lengths = OwnLengths.of(shards, self.fields.values())
             del self.summary
         for name, field in self.fields.items():
-            if name not in self.summary.found and shards.must_hold(field):
+            if name not in self.summary.found and name not in may_lack and shards.must_hold(field):
                 raise unknown_field(name, field, shards.name, shards.listings)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -122,7 +138,7 @@ class Catalog:
         """Its folder in the cache, and what it is made from."""
         folder = f"{self._own_lengths.folder}/catalogs" if self._own_lengths else "catalogs"
         signatures = [(name, field.signature, field.optional) for name, field in self.fields.items()]
-        return folder, (self.identity, signatures, self._blocks.target, self._blocks.decoded)
+        return folder, (SUMMARY_VERSION, self.identity, signatures, self._blocks.target, self._blocks.decoded)
 
     @cached_property
     def summary(self) -> Summary:
@@ -151,7 +167,7 @@ class Catalog:
         if index is None:
             index = self._index(number)
             self._refuse_other_index(number, index)
-        most_open = max(_KEPT_ROWS // (len(index) + _SHARD_ROWS), 2)
+        most_open = max(_KEPT_ROWS // (len(index) + _SHARD_ROWS), min(OPEN_ROWS // max(len(index), 1), OPEN_SHARDS), 2)
         with self._lock:
             self._open[number] = index
             while len(self._open) > most_open:

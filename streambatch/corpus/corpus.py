@@ -8,40 +8,27 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
-from streambatch.arrays import AnyArray, Ints
+from streambatch.arrays import Floats, Ints
 from streambatch.corpus.cache import remembered_array
 from streambatch.corpus.joined import Joined
 from streambatch.corpus.opening import open_shards
-from streambatch.corpus.selection import Kept, Selection, group_numbers, select
+from streambatch.corpus.repeats import Repeat, repeats_of
+from streambatch.corpus.selection import Groups, Kept, Selection, groups_of, select
 from streambatch.corpus.source import Source
 from streambatch.corpus.summary import BlockSize
-from streambatch.corpus.table import IndexTable
+from streambatch.corpus.table import IndexTable, KeptTable
 from streambatch.corpus.values import Pick, Values
 from streambatch.errors import OptionError
 from streambatch.fields.base import Field, SequenceField, mixed_forms
+from streambatch.fields.binding import unknown_field
 from streambatch.fields.entries import ABSENT, NO_NUMBER, EntryType, form_of
 from streambatch.formats.refs import NO_FORM, Form
 from streambatch.plan.integers import edges_of
-from streambatch.plan.rows import Axis, Table
+from streambatch.plan.rows import NORMAL_SPEED, Axis
 from streambatch.storage.settings import Storage
 
 log = logging.getLogger("streambatch")
-
-
-class SourceMarks(NamedTuple):
-    """Hashes of all that a plan knows of one source. Those of columns that it lacks are None."""
-
-    keys: str
-    weight: float | None
-    lengths: dict[str, str]  # By field, for those in the shards themselves.
-    joined_lengths: dict[str, str]
-    blocks: str
-    block_bytes: str
-    seekable: str
-    keep: str | None
-    groups: str | None
 
 
 @dataclass(frozen=True)
@@ -60,10 +47,6 @@ class _InSource(NamedTuple):
     first_place: int
 
 
-def _hash(column: AnyArray) -> str:
-    return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(column).data)
-
-
 def open_sources(
     sources: Sequence[Source], fields: Mapping[str, Field] | None, storage: Storage, blocks: BlockSize
 ) -> list[Joined]:
@@ -73,10 +56,13 @@ def open_sources(
     opened = []
     for at, (source, name) in enumerate(zip(sources, names, strict=True)):
         named = replace(source, name=f"{name} (source {at})") if uses[name] > 1 else source
-        opened.append(Joined(named, shards[at], fields, blocks))
+        opened.append(Joined(named, shards[at], fields, blocks, is_alone=len(sources) == 1))
         if opened[-1].inferred and not source.join:
             for lack in shards[at].report.lacks:
                 log.warning("%s", lack)
+    for name, field in (fields or {}).items():
+        if len(opened) > 1 and not any(source.holds(name) or name in source.tags for source in opened):
+            raise unknown_field(name, field, "any source", [listing for own in shards for listing in own.listings])
     return opened
 
 
@@ -121,8 +107,6 @@ class Corpus:
     def __init__(
         self, sources: Sequence[Joined], selection: Selection | None, earlier: Precedent | None = None
     ) -> None:
-        if len({source.weight is None for source in sources}) > 1:
-            raise OptionError("Some Sources have a weight and some have none. Give all of them one, or none.")
         self.sources = sources
         self.storage = sources[0].main.shards.storage
         self.files = [file for source in sources for file in source.main.shards.files]
@@ -130,12 +114,16 @@ class Corpus:
         self.fields = _common_fields(sources)
         self.sequences = {name: field for name, field in self.fields.items() if isinstance(field, SequenceField)}
         self.kept = [Kept(None, Counter()) for _ in sources]
-        self._groups: Sequence[Ints | None] = [None] * len(sources)
+        self.groups: Groups | None = None
+        self.repeats: Sequence[Floats | None] = [None] * len(sources)
         tables = self.index_tables(earlier.are_text if earlier else {})
         if selection:
-            self.kept = [select(source, table, selection) for source, table in zip(sources, tables, strict=True)]
+            speeds = selection.speeds or [(NORMAL_SPEED,)] * len(sources)
+            self.kept = list(map(select, sources, tables, itertools.repeat(selection), speeds))
             if selection.group_by is not None:
-                self._groups = group_numbers(tables, selection.group_by)
+                self.groups = groups_of(tables, selection.group_by)
+            if selection.repeat is not None:
+                self.repeats = self._repeats(selection.repeat, tables)
         # The fields and tags whose type the kept examples settle.
         self.entries = self._entries(earlier.entries if earlier else {})
         known = {name: entry for name, entry in self.entries.items() if entry.forms}
@@ -151,6 +139,18 @@ class Corpus:
     def index_tables(self, are_text: Mapping[str, bool] | None = None) -> list[IndexTable]:
         lead = next(iter(self.sequences), None)
         return [IndexTable(source, lead, are_text or {}) for source in self.sources]
+
+    def kept_table(self, tables: Sequence[IndexTable] = ()) -> KeptTable:
+        return KeptTable(tables or self.index_tables(), [kept.mask for kept in self.kept])
+
+    def _repeats(self, repeat: Repeat, tables: Sequence[IndexTable]) -> list[Floats]:
+        pairs = zip(self.sources, self.kept, strict=True)
+        keep = np.concatenate(
+            [np.ones(len(source), bool) if kept.mask is None else kept.mask for source, kept in pairs]
+        )
+        repeats = np.zeros(len(keep))
+        repeats[keep] = repeats_of(repeat, self.kept_table(tables), int(keep.sum()))
+        return np.split(repeats, self.firsts[1:-1])
 
     def _source_outputs(self, at: int, name: str) -> dict[Form, int]:
         keep = self.kept[at].mask
@@ -221,47 +221,6 @@ class Corpus:
     def axes(self, *, apart: bool) -> list[Axis]:
         """The time axes. Unless batches keep unlike examples `apart`, those are an error now and not mid-job."""
         return [self._axis(name, apart=apart) for name in self.sequences]
-
-    def tables(self, axes: Sequence[Axis]) -> list[Table]:
-        """What the planner knows: one table for each corpus of a weighted mix, or else one for all."""
-        rates_differ = bool(axes) and axes[0].rate is None and len(self.outputs(axes[0].name)) > 1
-        tables = []
-        for source, kept, groups, columns in zip(
-            self.sources, self.kept, self._groups, self.index_tables(), strict=True
-        ):
-            blocks = source.main.summary.blocks
-            table = Table(
-                lengths=[source.lengths(name) for name in self.sequences],
-                blocks=blocks.starts,
-                block_bytes=source.block_bytes(),
-                seekable=blocks.seekable,
-                keep=kept.mask,
-                groups=groups,
-                rates=columns[f"{axes[0].name}_rate"] if rates_differ else None,
-                weight=source.weight,
-            )
-            tables.append(table)
-        return tables if len(tables) == 1 or tables[0].weight else [Table.join(tables)]
-
-    def marks(self) -> list[SourceMarks]:
-        """They name the examples, their lengths and their selection, wherever the files lie."""
-        marks = []
-        for source, kept, groups in zip(self.sources, self.kept, self._groups, strict=True):
-            summary = source.main.summary
-            joined = [name for name in self.sequences if source.catalog_of(name) is not source.main]
-            own = SourceMarks(
-                keys=summary.keys_hash,
-                weight=source.weight,
-                lengths={name: summary.lengths[name].checksum for name in self.sequences if name not in joined},
-                joined_lengths={name: _hash(source.lengths(name)) for name in joined},
-                blocks=_hash(summary.blocks.starts),
-                block_bytes=_hash(source.block_bytes()),
-                seekable=_hash(summary.blocks.seekable),
-                keep=None if kept.mask is None else _hash(kept.mask),
-                groups=None if groups is None else _hash(groups),
-            )
-            marks.append(own)
-        return marks
 
     def remember(self, key: int, compute: Callable[[], Ints]) -> Ints:
         return remembered_array(self.storage, "plans", key, compute)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streambatch.arrays import Ints
+from streambatch.arrays import Ints, Mask
 from streambatch.corpus.binder import Binder
 from streambatch.corpus.catalog import Catalog, small_values
 from streambatch.corpus.matching import UNMATCHED, matches
@@ -40,13 +40,22 @@ class _Home(NamedTuple):
 class Joined:
     """A catalog of the source's own shards, and one for each side. Examples go by their numbers in the first."""
 
-    def __init__(self, source: Source, shards: Shards, shared: Mapping[str, Field] | None, blocks: BlockSize) -> None:
-        """`shared` are the dataset's fields."""
-        self.weight = source.weight
+    def __init__(
+        self,
+        source: Source,
+        shards: Shards,
+        shared: Mapping[str, Field] | None,
+        blocks: BlockSize,
+        *,
+        is_alone: bool = True,
+    ) -> None:
+        """`shared` are the dataset's fields. Unless it `is_alone`, it may have no example of an optional one."""
         self.tags = dict(source.tags)
         self.where = source.where
         self.name = source.name or shards.name
         wanted = wanted_fields(source, shared)
+        optional = {name for name, field in (shared or {}).items() if field.optional}
+        may_lack = set() if is_alone else optional - source.fields.keys()
         key = source.key
         sides: list[Side] = []
         if source.join is not None:
@@ -60,10 +69,12 @@ class Joined:
             kept = untagged(source, {name: own.field for name, own in everything.items()})
             self._bound = {name: everything[name] for name in kept}
         else:
-            self._bound = {name: self._binder.bind(name, field) for name, field in wanted.items()}
+            self._bound = {
+                name: self._binder.bind(name, field, may_lack=name in may_lack) for name, field in wanted.items()
+            }
         self.fields = {name: own.field for name, own in self._bound.items()}
         self.sequences = {name: field for name, field in self.fields.items() if isinstance(field, SequenceField)}
-        self.main = Catalog(shards, self._fields_in(None), key, blocks)
+        self.main = Catalog(shards, self._fields_in(None), key, blocks, may_lack)
         self._homes: dict[Side | None, _Home] = {None: _Home(self.main)}
         for side in sides:
             catalog = Catalog(side.shards, self._fields_in(side), side.key, blocks)
@@ -121,12 +132,21 @@ class Joined:
 
     def block_bytes(self) -> Ints:
         """With an even share of the payload that is joined."""
-        starts, sizes, _ = self.main.summary.blocks
+        starts, sizes, *_ = self.main.summary.blocks
         joined = 0
         for side in self.catalogs[1:]:
             if any(isinstance(own, SequenceField) and not isinstance(own, Tokens) for own in side.fields.values()):
                 joined += int(side.summary.blocks.sizes.sum()) // max(len(side), 1)
         return sizes + joined * np.diff(starts) if joined else sizes
+
+    def holds(self, name: str) -> bool:
+        """Whether any of its examples has this field."""
+        return name in self.fields and name in self.catalog_of(name).summary.found
+
+    def ranged(self) -> Mask:
+        """By block. A side that is read in whole row groups is likely in the source's order, so that must be kept."""
+        sides_are_ranged = all(side.summary.blocks.ranged.all() for side in self.catalogs[1:])
+        return self.main.summary.blocks.ranged & sides_are_ranged
 
     def unusable(self) -> Ints:
         """The examples that the index knows to be unreadable, or that a side file lacks."""

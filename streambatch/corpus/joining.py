@@ -37,10 +37,11 @@ def _as_source(entry: JoinEntry, main: Source) -> Source:
     side = entry.files
     if not isinstance(side, Source):
         return Source(side, dots=main.dots)  # type: ignore[arg-type]
-    if side.fields or side.tags or any(option is not None for option in (side.weight, side.where, side.join)):
+    others = (side.weight, side.temperature, side.transforms, side.where, side.join)
+    if side.fields or side.tags or any(option is not None for option in others):
         raise OptionError(
             "A Source that is joined takes only key, columns, split, format, root and dots. "
-            "Give its weight, fields, tags, where and join to the main one."
+            "Give its other options to the main one."
         )
     return side
 

@@ -17,7 +17,7 @@ from streambatch.storage.settings import replacing
 INDEX_VERSION = 2  # Every earlier one stays readable.
 CHECKSUM_BYTES = 8
 
-_MAPPED_BYTES = 8 << 20
+_MAPPED_BYTES = 512 << 10
 _HEAD = b"streambatch"
 _ARROW_FAULTS = (pa.ArrowException, OSError, StopIteration, LookupError, TypeError, AttributeError, RecursionError)
 

@@ -1,8 +1,9 @@
 """Which examples a corpus keeps, and how it groups them."""
 
 import logging
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,19 +11,25 @@ import numpy as np
 
 from streambatch.arrays import Ints, Mask
 from streambatch.corpus.joined import Joined
+from streambatch.corpus.repeats import Repeat
 from streambatch.corpus.source import Where
-from streambatch.corpus.table import IndexTable
+from streambatch.corpus.table import IndexTable, combinations
 from streambatch.errors import Error, ExampleError, OptionError
+from streambatch.plan.integers import seed_of
+from streambatch.plan.rows import NORMAL_SPEED
 
 log = logging.getLogger("streambatch")
 
 _FORGIVEN = 8  # Unreadable examples that never count as too many.
+_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
     where: Where | None = None
     group_by: str | Sequence[str] | None = None
+    repeat: Repeat | None = None
+    speeds: Sequence[tuple[int, ...]] = ()  # Those that each source is played at.
     skip: bool = False  # Whether unreadable examples are left out, and not refused.
     max_error_rate: float = 0
 
@@ -33,6 +40,7 @@ class Kept(NamedTuple):
     mask: Mask | None  # None if all examples are.
     dropped: Counter[str]  # By reason.
     complaint: str = ""  # About the first example that was dropped as unreadable.
+    at_own_speed: Mask | None = None  # If other speeds take some away: what `mask` would be without them.
 
 
 def refuse_many_failures(failed: int, seen: int, rate: float, one: str) -> None:
@@ -43,7 +51,9 @@ def refuse_many_failures(failed: int, seen: int, rate: float, one: str) -> None:
         )
 
 
-def _mask(where: Where, table: IndexTable, count: int) -> Mask:
+def mask_of(where: Where, table: Mapping[str, np.ndarray]) -> Mask:
+    assert isinstance(table, IndexTable)
+    count = table.examples
     try:
         mask = np.asarray(where(table) if callable(where) else where)
     except Error:
@@ -60,18 +70,27 @@ def _mask(where: Where, table: IndexTable, count: int) -> Mask:
     return mask
 
 
-def select(source: Joined, table: IndexTable, selection: Selection) -> Kept:
-    """Keeps what every `where` keeps, then refuses or leaves out the examples that the index knows to be unreadable."""
+def _passing(wheres: Sequence[Where], table: IndexTable) -> Mask:
+    return np.asarray(np.logical_and.reduce([mask_of(where, table) for where in wheres]))
+
+
+def select(source: Joined, table: IndexTable, selection: Selection, speeds: Sequence[int]) -> Kept:
+    """Keeps what every `where` keeps at every speed, then refuses or leaves out what is known to be unreadable."""
     wheres = [where for where in (selection.where, source.where) if where is not None]
     dropped = Counter[str]()
     unusable = source.unusable()
     keep = None
+    at_own_speed = None
     if wheres:
-        keep = np.logical_and.reduce([_mask(where, table, len(source)) for where in wheres])
+        keep = _passing(wheres, table)
+        if table.used_lengths and set(speeds) != {NORMAL_SPEED}:
+            at_own_speed = keep.copy()
+            at_own_speed[unusable] = False
+            keep = np.logical_and.reduce([_passing(wheres, table.at_speed(speed)) for speed in set(speeds)])
         dropped["where"] = len(keep) - int(keep.sum())
         unusable = unusable[keep[unusable]]
     if not len(unusable):
-        return Kept(keep, dropped)
+        return Kept(keep, dropped, at_own_speed=at_own_speed)
     complaint = source.complaint(int(unusable[0]))
     if not selection.skip:
         if len(unusable) > 1:
@@ -83,15 +102,31 @@ def select(source: Joined, table: IndexTable, selection: Selection) -> Kept:
         keep = np.ones(len(source), bool)
     keep[unusable] = False
     dropped["unreadable"] = len(unusable)
-    return Kept(keep, dropped, complaint)
+    return Kept(keep, dropped, complaint, at_own_speed)
 
 
-def group_numbers(tables: Sequence[IndexTable], group_by: str | Sequence[str]) -> list[Ints]:
-    """A number for each example of each source, equal where the `group_by` columns are."""
+class Groups(NamedTuple):
+    """Groups are numbered in the order of their marks, which another source does not disturb."""
+
+    found: list[Ints]  # For each example of each source, the number of its values in the order in which they came.
+    numbers: Ints  # By that, its group's.
+    marks: Ints  # A hash of each group's values.
+
+    def of_source(self, at: int) -> Ints:
+        return self.numbers[self.found[at]]
+
+
+def _group_mark(values: Sequence[str]) -> int:
+    """A column with a missing number holds floats, and 1.0 there is the 1 of another source."""
+    return seed_of([whole[1] if (whole := _WHOLE_FLOAT.fullmatch(value)) else value for value in values]) >> 1
+
+
+def groups_of(tables: Sequence[IndexTable], group_by: str | Sequence[str]) -> Groups:
     names = [group_by] if isinstance(group_by, str) else list(group_by)
-    numbers: dict[Any, int] = {}
-    groups: list[Ints] = []
+    seen: dict[Any, int] = {}
+    found: list[Ints] = []
     for table in tables:
-        rows = zip(*(map(repr, table[name].tolist()) for name in names), strict=True)
-        groups.append(np.array([numbers.setdefault(row, len(numbers)) for row in rows], np.int32))
-    return groups
+        rows = combinations(table, names)
+        found.append(np.array([seen.setdefault(row, len(seen)) for row in rows], np.int32))
+    marks, numbers = np.unique(np.array(list(map(_group_mark, seen)), np.int64), return_inverse=True)
+    return Groups(found, numbers.astype(np.int32), marks)

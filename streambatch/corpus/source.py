@@ -13,6 +13,7 @@ from streambatch.fields.infer import is_batch_entry
 from streambatch.fields.values import Value
 from streambatch.formats.member_names import DOTS, Dots
 from streambatch.manifests.options import Columns, CorpusFormat, Intake
+from streambatch.plan.mix.weights import Weight, checked_weight
 from streambatch.storage.files import Location, Locations
 
 Stream = Iterable[Mapping[str, object]] | Callable[[], Iterable[Mapping[str, object]]] | IO[bytes]
@@ -39,12 +40,16 @@ def join_entries(join: object) -> Iterator[JoinEntry]:
 
 @dataclass(frozen=True)
 class Source:
-    """One corpus, and how to read it. Its `where`, `join` and field options add to the dataset's, for it alone.
+    """One corpus or a group of them, and how to read it. Its `where`, `join`, `transforms` and field options add to
+    the dataset's, for it alone.
 
     Args:
         shards: Shards, a manifest or a folder: a path, glob, brace pattern or URL, or several of those. On its own,
-            also a stream.
-        weight: Its share of the mix. With no weights, each corpus comes once in an epoch.
+            also a stream. A list of Sources is a group, whose other options hold for all members.
+        weight: Its share of the mix, which may be 0, or a function from the epoch to that. With no weights, each
+            corpus comes once in an epoch.
+        temperature: For a group whose members have no weights: they share it as size ** (1 / temperature).
+        transforms: They run on its examples before the dataset's of the same stage.
         name: What plans and messages call it. By default, its first shard.
         fields: For a field of the dataset, this corpus's stored name, or a whole field.
         tags: Constants that each of its examples carries, as entries of the batch.
@@ -59,9 +64,11 @@ class Source:
         root: Where its relative paths start. By default, the dataset's.
     """
 
-    shards: Locations | Stream
-    weight: float | None = None
+    shards: Locations | Stream | Sequence[Joinable]
+    weight: Weight | None = None
     _: KW_ONLY
+    temperature: float | None = None
+    transforms: Sequence[Callable[..., object]] | None = None
     name: str | None = None
     fields: Mapping[str, str | Field] = field(default_factory=dict)
     tags: Mapping[str, object] = field(default_factory=dict)
@@ -75,8 +82,12 @@ class Source:
     root: Location | None = None
 
     def __post_init__(self) -> None:
-        if self.weight is not None:
-            positive("weight", self.weight)
+        if self.weight is not None and not callable(self.weight):
+            checked_weight("weight", self.weight)
+        if self.temperature is not None:
+            positive("temperature", self.temperature)
+            if not isinstance(self.shards, list | tuple):
+                raise OptionError("A temperature shares out a group. Give it a list: sb.Source([a, b], temperature=2).")
         one_of("dots", self.dots, DOTS)
         Intake.of(self.format, self.root, self.split, self.columns)
 

@@ -21,6 +21,7 @@ from streambatch.plan.integers import edges_of
 from streambatch.plan.rows import BLOCK_BYTES
 from streambatch.storage.files import File
 
+SUMMARY_VERSION = 2  # Raise it when a summary comes to hold something else.
 NO_OUTPUT = -1  # For an example that has no frames, or is unreadable.
 
 _MOST_BLOCKS = 2_000_000  # Every reader shuffles them all, so larger corpora get larger blocks.
@@ -54,7 +55,8 @@ class Lengths(NamedTuple):
 class Blocks(NamedTuple):
     starts: Ints  # The example at which each starts. In a Summary, the end follows.
     sizes: Ints  # In bytes.
-    seekable: Mask  # Whether a part of it can be read without the rest.
+    seekable: Mask  # Whether a part of one of its examples can be read without the rest.
+    ranged: Mask  # Whether one of its examples can be read without the others.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +65,7 @@ class Summary:
 
     firsts: Ints  # The first example of each shard, and the end.
     marks: Ints  # Each shard's `shard_mark`.
+    key_marks: Ints  # A hash of each shard's keys.
     unusable: Ints  # The examples that the indexes know to be unreadable.
     blocks: Blocks
     lengths: Mapping[str, Lengths]  # By field.
@@ -74,6 +77,7 @@ class Summary:
     def saved(self) -> Sections:
         columns = {"firsts": self.firsts, "marks": self.marks, "bad": self.unusable, "blocks": self.blocks.starts}
         columns |= {"block_bytes": self.blocks.sizes, "seekable": self.blocks.seekable.view(np.uint8)}
+        columns |= {"ranged": self.blocks.ranged.view(np.uint8), "key_marks": self.key_marks}
         named = {"corpus": Section(columns)}
         for name, (forms, number) in self.outputs.items():
             columns = {"output": np.zeros(0, np.int32) if number is None else number}
@@ -96,8 +100,11 @@ class Summary:
         return Summary(
             firsts=columns["firsts"],
             marks=columns["marks"],
+            key_marks=columns["key_marks"],
             unusable=columns["bad"],
-            blocks=Blocks(columns["blocks"], columns["block_bytes"], columns["seekable"].view(bool)),
+            blocks=Blocks(
+                columns["blocks"], columns["block_bytes"], columns["seekable"].view(bool), columns["ranged"].view(bool)
+            ),
             lengths={name: Lengths(of_field[name].columns["length"], *about[name]) for name in about},
             outputs=outputs,
             keys_hash=saved.meta["keys"],
@@ -180,9 +187,9 @@ def _blocks(index: ShardIndex, fields: Mapping[str, Field], lengths: Mapping[str
     size = np.maximum(size, _LEAST_EXAMPLE_BYTES)
     extent_bytes = max((extent.size for field in fields.values() for extent in index.refs[field].extents), default=0)
     starts = _block_starts(size, wanted.target, index.shard.listing.groups or (), extent_bytes)
-    seekable = all(_seeks(field, index.refs[field]) for field in fields.values())
-    seekable = seekable and extent_bytes * len(index) <= size.sum()
-    return Blocks(starts, np.add.reduceat(size, starts) if len(index) else size, np.full(len(starts), seekable))
+    ranged = np.full(len(starts), extent_bytes * len(index) <= size.sum())
+    seekable = ranged & all(_seeks(field, index.refs[field]) for field in fields.values())
+    return Blocks(starts, np.add.reduceat(size, starts) if len(index) else size, seekable, ranged)
 
 
 def _entry_outputs(field: Field, refs: Refs) -> _ShardOutputs:
@@ -239,8 +246,8 @@ def _joined_lengths(shards: Sequence[ShardSummary], name: str) -> Lengths:
 
 
 def _as_one_block(shard: ShardSummary) -> ShardSummary:
-    starts, sizes, _ = shard.blocks
-    return replace(shard, blocks=Blocks(starts[:1], sizes.sum(keepdims=True), np.zeros(1, bool)))
+    starts, sizes, *_ = shard.blocks
+    return replace(shard, blocks=Blocks(starts[:1], sizes.sum(keepdims=True), np.zeros(1, bool), np.zeros(1, bool)))
 
 
 def _joined_blocks(shards: Sequence[ShardSummary], firsts: Ints) -> Blocks:
@@ -249,12 +256,14 @@ def _joined_blocks(shards: Sequence[ShardSummary], firsts: Ints) -> Blocks:
     starts = np.concatenate([shard.blocks.starts + first for shard, first in zip(shards, firsts, strict=False)])
     sizes = np.concatenate([shard.blocks.sizes for shard in shards])
     seekable = np.concatenate([shard.blocks.seekable for shard in shards])
+    ranged = np.concatenate([shard.blocks.ranged for shard in shards])
     if len(starts):
         kept = np.arange(0, len(starts), len(starts) // _MOST_BLOCKS + 1)
         starts = starts[kept]
         sizes = np.add.reduceat(sizes, kept)
         seekable = np.logical_and.reduceat(seekable, kept)
-    return Blocks(np.append(starts, firsts[-1]), sizes, seekable)
+        ranged = np.logical_and.reduceat(ranged, kept)
+    return Blocks(np.append(starts, firsts[-1]), sizes, seekable, ranged)
 
 
 def summarise(files: Sequence[File], shards: Sequence[ShardSummary]) -> Summary:
@@ -263,6 +272,7 @@ def summarise(files: Sequence[File], shards: Sequence[ShardSummary]) -> Summary:
     return Summary(
         firsts=firsts,
         marks=np.array([shard.mark for shard in shards], np.uint64),
+        key_marks=np.array([xxhash.xxh3_64_intdigest(shard.keys_hash) for shard in shards], np.uint64),
         unusable=np.concatenate([shard.unusable + first for shard, first in zip(shards, firsts, strict=False)]),
         blocks=_joined_blocks(shards, firsts),
         lengths={name: _joined_lengths(shards, name) for name in list(shards[0].lengths)},

@@ -1,6 +1,7 @@
-"""The columns that `where` and `group_by` see."""
+"""The columns that `where`, `group_by` and `repeat` see."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
@@ -10,7 +11,7 @@ from streambatch.arrays import AnyArray, Floats, Ints, Mask
 from streambatch.corpus.joined import Joined
 from streambatch.errors import NoColumnError, OptionError, choices
 from streambatch.formats.refs import NO_FORM, Form
-from streambatch.plan.rows import Axis
+from streambatch.plan.rows import NORMAL_SPEED, Axis, stretched
 
 
 class _TextColumn(np.ndarray[Any, Any]):
@@ -64,6 +65,18 @@ class IndexTable(Mapping[str, AnyArray]):
         self._source = source
         self._lead = lead
         self._columns: dict[str, AnyArray] = {}
+        self._speed = NORMAL_SPEED
+        self.examples = len(source)
+        self.used_lengths = False  # Whether a column has been read that changes with the speed.
+
+    def at_speed(self, speed: int) -> "IndexTable":
+        """With the lengths that audio has when it is played so."""
+        table = copy.copy(self)
+        sequences = self._source.sequences
+        lengths = {"duration", *sequences, *(f"{name}_lens" for name in sequences)}
+        table._columns = {name: column for name, column in self._columns.items() if name not in lengths}
+        table._speed = speed
+        return table
 
     def __iter__(self) -> Iterator[str]:
         sequences = self._source.sequences
@@ -80,7 +93,10 @@ class IndexTable(Mapping[str, AnyArray]):
         return self._columns[name]
 
     def _is_timed(self) -> bool:
-        return self._lead is not None and bool(self.frame_rate(self._lead).all())
+        return self._lead is not None and (self._lacks_lead() or bool(self.frame_rate(self._lead).all()))
+
+    def _lacks_lead(self) -> bool:
+        return self._lead is not None and not self._source.holds(self._lead)
 
     def _forms(self, name: str) -> Sequence[Form]:
         return self._source.outputs(name).forms or [NO_FORM]
@@ -100,7 +116,12 @@ class IndexTable(Mapping[str, AnyArray]):
         return self._by_output(name, lambda form: form.shape[0] if form.shape else 1)
 
     def _lens(self, name: str) -> Ints:
-        return np.asarray(self._axis(name).frames(self._source.lengths(name).astype(np.int64)))
+        axis = self._axis(name)
+        stored = self._source.lengths(name).astype(np.int64)
+        if axis.audio:
+            self.used_lengths = True
+            stored = stored if self._speed == NORMAL_SPEED else stretched(stored, self._speed)
+        return np.asarray(axis.frames(stored))
 
     def frame_rate(self, name: str) -> Floats:
         """Each example's frames a second in a sequence field, or 0."""
@@ -116,6 +137,8 @@ class IndexTable(Mapping[str, AnyArray]):
         of_sequence = {"lens": self._lens, "rate": self._rate, "channels": self._channels}
         if field in source.sequences and what in of_sequence:
             return of_sequence[what](field)
+        if name == "duration" and self._lacks_lead():
+            return np.zeros(len(source))
         if name == "duration" and self._lead and self._is_timed():
             return np.asarray(self[self._lead] / self.frame_rate(self._lead))
         values = source.metadata(name)
@@ -136,3 +159,36 @@ class IndexTable(Mapping[str, AnyArray]):
                     "judge them differently. Read the shards with an index, or store it alike."
                 )
         return column
+
+
+class KeptTable(Mapping[str, AnyArray]):
+    """The columns that all sources have, for the examples that are kept. They cannot be written to."""
+
+    def __init__(self, tables: Sequence[IndexTable], masks: Sequence[Mask | None]) -> None:
+        self._tables = tables
+        self._masks = masks
+        self._columns: dict[str, AnyArray] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        first, *others = self._tables
+        common = set(first).intersection(*others)
+        return (name for name in first if name in common)
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __getitem__(self, name: str) -> AnyArray:
+        if name not in self._columns:
+            pairs = zip(self._tables, self._masks, strict=True)
+            parts = [np.asarray(table[name])[slice(None) if mask is None else mask] for table, mask in pairs]
+            if len({part.dtype.hasobject for part in parts}) > 1:  # Text in one source, and numbers in another.
+                parts = [part.astype(object) for part in parts]
+            column = np.concatenate(parts)
+            column.flags.writeable = False
+            self._columns[name] = column.view(_TextColumn) if column.dtype.hasobject else column
+        return self._columns[name]
+
+
+def combinations(table: Mapping[str, AnyArray], names: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    """Each example's values in these columns, as text, so that lists and NaN can be compared too."""
+    return zip(*(map(repr, table[name].tolist()) for name in names), strict=True)

@@ -18,6 +18,7 @@ from streambatch.formats.refs import Form
 from streambatch.plan.limits import Cuts
 from streambatch.plan.recipe import Budget, Recipe, Sampling
 from streambatch.plan.rows import NORMAL_SPEED, Axis, block_target
+from streambatch.plan.table import Effects
 from streambatch.read.loop import Reading
 from streambatch.read.pad import check_pad_value
 from streambatch.read.window import Setup
@@ -30,6 +31,8 @@ class Applied(NamedTuple):
     recipe: Recipe
     transforms: list[Transform]
     outputs: Mapping[str, Form]  # Of each sequence field. With no type if no example tells.
+    own_transforms: list[list[Transform]]  # Of each source.
+    effects: list[Effects | None]  # Of each source, if its own transforms change lengths.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,7 @@ class Config:
     selection: Selection
     sampling: Sampling
     transforms: tuple[Transform, ...]
+    own_transforms: tuple[tuple[Transform, ...], ...]  # Of each source.
 
     # It may change these, and then gets the rest of the epoch in other batches.
     budget: Budget
@@ -59,10 +63,20 @@ class Config:
             vars(self).update(threads=whole("threads", self.threads))
         if self.epoch_steps is not None:
             vars(self).update(epoch_steps=whole("epoch_steps", self.epoch_steps))
+        if self.sampling.group_size and self.selection.group_by is None:
+            raise OptionError("group_size needs group_by, to say what a group is.")
+        if any(transform.stage == "batch" for own in self.own_transforms for transform in own):
+            raise OptionError("A batch holds rows of all sources, so give a batch transform to the dataset.")
+        speeds = [_speeds([*own, *self.transforms]) for own in self.own_transforms]
+        vars(self).update(selection=replace(self.selection, speeds=speeds))
+
+    @property
+    def all_transforms(self) -> list[Transform]:
+        return [*self.transforms, *(transform for own in self.own_transforms for transform in own)]
 
     @property
     def epochs_differ(self) -> bool:
-        return self.sampling.shuffle or self.epoch_steps is not None
+        return bool(self.sampling.shuffle) or self.epoch_steps is not None
 
     def open(self, sources: Sequence[Source]) -> Corpus:
         blocks = BlockSize(block_target(self.budget.buffer_bytes), decoded=self.sampling.chunking is not None)
@@ -71,7 +85,8 @@ class Config:
     @property
     def keeps_forms_apart(self) -> bool:
         """Whether examples may differ in type, frame shape or rate."""
-        return self.selection.group_by is not None or Cuts(1) in self.budget.limits
+        is_grouped = self.selection.group_by is not None and not self.sampling.group_size
+        return is_grouped or Cuts(1) in self.budget.limits
 
     def applied_to(self, corpus: Corpus) -> Applied:
         axes = corpus.axes(apart=self.keeps_forms_apart)
@@ -82,21 +97,34 @@ class Config:
             raise OptionError(
                 f"Supervisions are in seconds, so the lead {axes[0].name!r} needs a frame rate. Give it rate=."
             )
-        transforms = [transform.prepared(axes, forms, corpus.storage) for transform in self.transforms]
-        speeds = [transform.speeds for transform in transforms if transform.speeds]
-        if len(speeds) > 1:
-            raise OptionError("There are two Speed transforms. Give one all the factors.")
-        recipe = self.sampling.applied_to(_grown(axes, transforms), speeds[0] if speeds else (NORMAL_SPEED,))
-        chunked = recipe.grid.chunked if recipe.grid else []
-        if speeds:
-            _check_speed(axes, chunked)
-        return Applied(recipe, transforms, forms)
+        prepared: dict[int, Transform] = {}  # The members of a group share their transforms.
+        for transform in self.all_transforms:
+            if id(transform) not in prepared:
+                prepared[id(transform)] = transform.prepared(axes, forms, corpus.storage)
+        transforms = [prepared[id(transform)] for transform in self.transforms]
+        own_transforms = [[prepared[id(transform)] for transform in own] for own in self.own_transforms]
+        recipe = self._recipe(axes, transforms)
+        effects = [self._effects(axes, own, transforms) for own in own_transforms]
+        return Applied(recipe, transforms, forms, own_transforms, effects)
+
+    def _recipe(self, axes: Sequence[Axis], transforms: Sequence[Transform]) -> Recipe:
+        recipe = self.sampling.applied_to(_grown(axes, transforms), _speeds(transforms))
+        if any(transform.speeds for transform in transforms):
+            _check_speed(axes, recipe.grid.chunked if recipe.grid else [])
+        return recipe
+
+    def _effects(self, axes: Sequence[Axis], own: Sequence[Transform], shared: Sequence[Transform]) -> Effects | None:
+        if not any(transform.speeds or transform.growth(axes) for transform in own):
+            return None
+        recipe = self._recipe(axes, [*own, *shared])
+        return Effects(recipe.axes, recipe.speeds)
 
     def setup(self, corpus: Corpus, applied: Applied, seed: int) -> Setup:
         return Setup(
             corpus=corpus,
             recipe=applied.recipe,
             transforms=applied.transforms,
+            own_transforms=applied.own_transforms,
             outputs=applied.outputs,
             seed=seed,
             provenance=self.reading.provenance,
@@ -108,6 +136,13 @@ class Config:
                 check_pad_value(field.pad_value, np.dtype(forms[name].dtype), repr(name))
             if self.sampling.packing and field.pad_side != "right":
                 raise OptionError(f"Packed rows are padded on the right, but {name!r} has pad_side={field.pad_side!r}.")
+
+
+def _speeds(transforms: Sequence[Transform]) -> tuple[int, ...]:
+    speeds = [transform.speeds for transform in transforms if transform.speeds]
+    if len(speeds) > 1:
+        raise OptionError("There are two Speed transforms. Give one all the factors.")
+    return speeds[0] if speeds else (NORMAL_SPEED,)
 
 
 def _grown(axes: Sequence[Axis], transforms: Sequence[Transform]) -> tuple[Axis, ...]:

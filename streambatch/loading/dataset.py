@@ -11,6 +11,8 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streambatch.augment.transform import Example, Transform, as_transforms
+from streambatch.corpus.members import as_source, is_group, members_of
+from streambatch.corpus.repeats import Repeat
 from streambatch.corpus.selection import Selection
 from streambatch.corpus.source import Join, Source, Stream, Where, under_dataset
 from streambatch.errors import Error, OptionError, fraction, one_of, whole
@@ -28,7 +30,7 @@ from streambatch.plan.chunking import Chunking, RandomCrop, parse_chunking
 from streambatch.plan.limits import Limit, LimitFunction, PerField, gather_limits
 from streambatch.plan.packing import Packing, parse_packing
 from streambatch.plan.position import Position
-from streambatch.plan.recipe import Budget, Direction, Ordering, Oversize, Sampling, Tail, WeightBy
+from streambatch.plan.recipe import Budget, Direction, Ordering, Oversize, Sampling, Shuffle, Tail, WeightBy
 from streambatch.read.batch import Batch
 from streambatch.read.loop import Reading
 from streambatch.storage.files import Location
@@ -62,19 +64,23 @@ class BatchDataset(IterableDataset[Batch]):
         max_duration: The same cap in seconds of the lead.
         max_cuts: Cap on rows.
         limits: Further rules from `sb.limits`, or functions from each field's longest length to the most rows.
-        min_cuts: A window's last batch borrows rows up to this many, if the limits allow.
+        min_cuts: A batch that runs out of rows borrows up to this many, if the limits allow. If it stays short,
+            `tail="drop"` leaves it out.
         row_multiple: A batch with more rows than this has a multiple of it.
         oversize: For a row that alone breaks a cap: an "error" at construction, "skip" it, or send it "alone".
         chunking: A size, "size:step", (size, step), dicts of those by field, a `Chunking` or a `RandomCrop`.
         packing: True lays examples end to end in one flat tensor. A `Packing` can fill rows instead.
         ordering: Of the rows in a window. Also "laplace:N" (N bins) and "laplace:.M" (bins of M rows).
         sort_in_batch: Sorts the rows of each batch by the lead's length.
-        shuffle: With False every pass is the same, augmentation included.
+        shuffle: With False every pass is the same, augmentation included. "examples" shuffles single rows over the
+            whole corpus, and not runs of a few neighbours.
         seed: Decides every random draw, together with the epoch.
-        buffer_bytes: The size of a window. By default about 64 batches, within 128 to 512 MB.
+        buffer_bytes: What a reader holds at a time. By default 64 or 128 batches, within 128 to 512 MB.
         where: A mask over the examples, or a function from the index table to one.
         drop: The probability of leaving out a row, drawn anew in each epoch.
+        repeat: A function from `table` to how often each example comes in a pass, on average. See `sb.balanced`.
         group_by: Columns of the index table whose values a batch never mixes.
+        group_size: With it, a batch holds this many rows each of several groups instead.
         join: Side files or shards, matched by key. A dict names them.
         key: The column that holds the keys.
         weight_by: What the weights of `Source`s share out.
@@ -112,12 +118,14 @@ class BatchDataset(IterableDataset[Batch]):
         packing: Packing | bool | None = None,
         ordering: Ordering | str = "bucketed",
         sort_in_batch: Direction | None = None,
-        shuffle: bool = True,
+        shuffle: Shuffle = True,
         seed: int = 0,
         buffer_bytes: int | None = None,
         where: Where | None = None,
         drop: float = 0.0,
+        repeat: Repeat | None = None,
         group_by: str | Sequence[str] | None = None,
+        group_size: int | None = None,
         join: Join | None = None,
         key: str | None = None,
         weight_by: WeightBy = "hours",
@@ -149,13 +157,16 @@ class BatchDataset(IterableDataset[Batch]):
             packing=parse_packing(packing),
             ordering=ordering,
             sort_in_batch=sort_in_batch,
-            shuffle=bool(shuffle),
+            shuffle=shuffle,
             seed=seed,
             drop=drop,
             row_multiple=row_multiple,
             min_cuts=min_cuts,
+            group_size=group_size,
             weight_by=weight_by,
         )
+        top = under_dataset(as_source(identified(shards)), join, key)
+        sources, tree = members_of(top)
         budget = Budget(
             limits=gather_limits(max_frames, max_duration, max_cuts, limits),
             oversize=oversize,
@@ -166,9 +177,12 @@ class BatchDataset(IterableDataset[Batch]):
         )
         config = Config(
             fields=fields,
-            selection=Selection(where=where, group_by=group_by, skip=skip, max_error_rate=max_error_rate),
+            selection=Selection(
+                where=where, group_by=group_by, repeat=repeat, skip=skip, max_error_rate=max_error_rate
+            ),
             sampling=sampling,
             transforms=tuple(as_transforms(transforms)),
+            own_transforms=tuple(tuple(as_transforms(source.transforms)) for source in sources),
             budget=budget,
             epoch_steps=epoch_steps,
             rank=self.rank,
@@ -176,7 +190,9 @@ class BatchDataset(IterableDataset[Batch]):
             threads=threads,
             storage=Storage(dict(storage_options or {}), cache_dir, cache_bytes, root, verify),
         )
-        self._supply = _supply_of(identified(shards), config, join, key, stream=stream)
+        self._supply: Supply = (
+            _stream_supply(top, config) if stream or is_stream(top) else IndexedSupply(sources, tree, config)
+        )
         self._ledger = Ledger(self._supply.config)
         self._order: Shared[Order] | None = None  # Only in the copy that a Loader reads.
 
@@ -197,6 +213,11 @@ class BatchDataset(IterableDataset[Batch]):
     def fields(self) -> dict[str, Field]:
         """The fields, with the lead first among the sequences."""
         return dict(indexed(self, "list its fields").corpus.fields)
+
+    @property
+    def table(self) -> Mapping[str, np.ndarray]:
+        """The columns that `where` sees, for the examples that are kept. Each is read when it is first used."""
+        return indexed(self, "list its examples").table
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass, for every loader of this dataset."""
@@ -268,18 +289,12 @@ class BatchDataset(IterableDataset[Batch]):
         )
 
 
-def _supply_of(shards: Any, config: Config, join: Join | None, key: str | None, *, stream: bool) -> Supply:
-    if stream or is_stream(shards):
-        from streambatch.loading.stream.supply import StreamSupply  # An indexed start need not wait for it.
+def _stream_supply(source: Source, config: Config) -> Supply:
+    from streambatch.loading.stream.supply import StreamSupply  # An indexed start need not wait for it.
 
-        return StreamSupply(under_dataset(_as_source(shards), join, key), config)
-    is_mix = isinstance(shards, list | tuple) and any(isinstance(part, Source) for part in shards)
-    parts = shards if is_mix else [shards]
-    return IndexedSupply([under_dataset(_as_source(part), join, key) for part in parts], config)
-
-
-def _as_source(shards: Any) -> Source:
-    return shards if isinstance(shards, Source) else Source(shards)
+    if is_group(source):
+        raise OptionError("Several Sources need an index. Read the shards without stream=True.")
+    return StreamSupply(source, config)
 
 
 def indexed(dataset: BatchDataset, purpose: str = "be used here") -> IndexedSupply:

@@ -1,4 +1,4 @@
-"""Names the data and all else that a resumed run must keep.
+"""Names the options that a resumed run must keep.
 
 It is built from named, resolved values, so two spellings of one setting agree. An option at its default is left out,
 so a new one does not refuse old states.
@@ -6,16 +6,16 @@ so a new one does not refuse old states.
 
 import dataclasses
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from streambatch.corpus.corpus import SourceMarks
 from streambatch.plan.chunking import Grid
 from streambatch.plan.integers import seed_of
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Axis
+from streambatch.plan.table import Effects
 
 _GROWTH_PROBE = np.array([1, 7, 100, 1234, 99_999])
 
@@ -65,10 +65,13 @@ def _chunking(grid: Grid) -> dict[str, Any]:
     }
 
 
-def fingerprint(sources: Sequence[SourceMarks], recipe: Recipe) -> dict[str, str]:
+def effects_mark(effects: Effects | None) -> int:
+    return 0 if effects is None else seed_of(effects.speeds, list(map(grown_lengths, effects.axes)))
+
+
+def fingerprint(recipe: Recipe, *, is_mix: bool) -> dict[str, str]:
     """A hash for each thing that must stay, under the name that a message calls it by."""
     values = _chosen(recipe, "axes", "chunking", "packing")
-    values["examples"] = [source._asdict() for source in sources]
     values["fields"] = [_field(axis) for axis in recipe.axes]
     if recipe.grid:
         values["chunking"] = _chunking(recipe.grid)
@@ -76,6 +79,6 @@ def fingerprint(sources: Sequence[SourceMarks], recipe: Recipe) -> dict[str, str
         values["packing"] = _chosen(recipe.packing)
         if isinstance(recipe.packing.row_frames, numbers.Real):
             values["packing"]["row_frames"] = {recipe.axes[0].name: recipe.packing.row_frames}
-    if not any(source.weight for source in sources):
+    if not is_mix:
         values.pop("weight_by", None)
     return {name: _mark(values[name]) for name in sorted(values)}

@@ -3,22 +3,28 @@
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from streambatch.corpus.corpus import Corpus
+from streambatch.corpus.planning import tables_of
 from streambatch.corpus.source import Source
 from streambatch.errors import OptionError
-from streambatch.loading import state1
-from streambatch.loading.config import Config
-from streambatch.loading.fingerprint import fingerprint
+from streambatch.loading.config import Applied, Config
+from streambatch.loading.fingerprint import effects_mark, fingerprint
 from streambatch.loading.supply import Report, Supply, Worker, other_settings
-from streambatch.plan.batches import Job
+from streambatch.plan.epochs import Epochs
+from streambatch.plan.identity import Identity
 from streambatch.plan.integers import seed_of
+from streambatch.plan.jobs import Job
+from streambatch.plan.mix.weights import WeightTree
 from streambatch.plan.passes import Pass
 from streambatch.plan.position import Position, state_version
 from streambatch.plan.rows import Rows
 from streambatch.plan.schedule import Schedule
+from streambatch.plan.stock import Stock
 from streambatch.read.assembly import layouts
 from streambatch.read.batch import Batch
 from streambatch.read.loop import Reader
@@ -26,60 +32,105 @@ from streambatch.read.pad import Layout
 from streambatch.read.slots import Pool
 from streambatch.read.window import Window
 
+if TYPE_CHECKING:
+    from streambatch.plan.version1.schedule import Schedule1
+
+
+def _stock(corpus: Corpus, applied: Applied, tree: WeightTree) -> Stock:
+    sources = []
+    tables = tables_of(corpus, applied.recipe.axes, applied.effects)
+    for source, table, effects in zip(corpus.sources, tables, applied.effects, strict=True):
+        groups = corpus.groups.marks if corpus.groups else None
+        sources.append(Identity(table, source.name, source.main.summary.key_marks, groups, effects_mark(effects)))
+    options = fingerprint(applied.recipe, is_mix=tree.is_mix)
+    return Stock(sources, applied.recipe, options, corpus.describe, corpus.remember)
+
+
+def _schedule(stock: Stock, tree: WeightTree, config: Config) -> Epochs:
+    if not tree.is_mix:
+        return Schedule(stock, config.budget, config.epoch_steps)
+    from streambatch.plan.mix.schedule import MixSchedule  # One corpus need not wait for it.
+
+    return MixSchedule(stock, tree, config.budget, config.epoch_steps)
+
 
 class IndexedSupply(Supply):
-    def __init__(self, sources: Sequence[Source], config: Config) -> None:
-        # `where` is applied here, and is often a lambda, which could not go to spawned workers.
-        super().__init__(replace(config, selection=replace(config.selection, where=None)))
+    def __init__(self, sources: Sequence[Source], tree: WeightTree, config: Config) -> None:
+        # These are applied here, and are often lambdas, which could not go to spawned workers.
+        super().__init__(replace(config, selection=replace(config.selection, where=None, repeat=None)))
         self.corpus = corpus = config.open(sources)
         if not len(corpus):
             raise OptionError(f"{corpus.sources[0].name} holds no examples, so an epoch would have zero steps.")
         self._applied = config.applied_to(corpus)
         self.recipe = self._applied.recipe
         self.remote = any(file.remote for file in corpus.files)
-        marks = corpus.marks()
-        self.schedule = Schedule(
-            corpus.tables(self.recipe.axes),
-            self.recipe,
-            config.budget,
-            config.epoch_steps,
-            fingerprint=fingerprint(marks, self.recipe),
-            name=corpus.describe,
-            remember=corpus.remember,
-            version1_fingerprint=state1.data_mark(marks, self.recipe),
-        )
+        self._tree = tree
+        self.schedule = _schedule(_stock(corpus, self._applied, tree), tree, config)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """No worker needs the columns that were looked at."""
+        return {name: value for name, value in vars(self).items() if name != "table"}
+
+    @cached_property
+    def table(self) -> Mapping[str, np.ndarray]:
+        return self.corpus.kept_table()
+
+    @cached_property
+    def _schedule1(self) -> "Schedule1":
+        from streambatch.loading import state1
+
+        return state1.schedule_beside(self.schedule, self.corpus, self._tree)
+
+    def schedule_of(self, position: Position) -> Epochs:
+        return self._schedule1 if position.is_version1 else self.schedule
 
     def start(self, epoch: int, workers: int, known: Position | None = None) -> Position:
-        return self.schedule.start(epoch, known, workers)
+        if known is None or known.epoch >= epoch:
+            return self.schedule.start(epoch, None, workers)
+        start = self.schedule_of(known).start(epoch, known, workers)
+        if not known.is_version1 or (start.number == known.number and start.stops):
+            return start
+        # That planner has finished its pass.
+        return self.schedule.start_after(replace(start, number=start.number + bool(start.stops)), epoch)
 
     def advance(self, position: Position, workers: int, steps: int) -> Position:
-        return self.schedule.advance(position, workers, steps)
+        return self.schedule_of(position).advance(position, workers, steps)
 
     def left(self, position: Position, workers: int) -> int:
-        return self.schedule.left(position, self.config.rank, workers)
+        return self.schedule_of(position).left(position, self.config.rank, workers)
 
     def save(self, position: Position) -> dict[str, Any]:
-        return self.schedule.save(position)
+        return self.schedule_of(position).save(position)
 
     def load(self, state: Mapping[str, Any]) -> Position:
-        return self.schedule.load(state)
+        if state_version(state) > 1 and "planner" not in state:
+            return self.schedule.load(state)
+        from streambatch.loading import state1
+
+        return state1.position_in(state, self._schedule1)
 
     def resume(self, state: Mapping[str, Any]) -> Position:
         return self.load(state)
 
     def resume_worker(self, state: Mapping[str, Any], worker: Worker) -> Position:
         if state_version(state) == 1:
-            return state1.worker_position(state, self.schedule, worker)
+            from streambatch.loading import state1
+
+            return state1.worker_position(state, self._schedule1, worker)
         position = self.load(state)
-        if not self.schedule.continues(position, worker.count):
+        if not self.schedule_of(position).continues(position, worker.count):
             raise other_settings()
         return position
 
+    def pass_at(self, position: Position, workers: int) -> Pass:
+        present, _ = self.schedule_of(position).pass_at(position, workers)
+        return present
+
     def prepare(self, position: Position, workers: int) -> None:
-        _ = self.schedule.pass_at(position, workers).deal
+        _ = self.pass_at(position, workers).deal
 
     def counts(self, position: Position, workers: int) -> Counter[str]:
-        return self.schedule.pass_at(position, workers).counts() + self.corpus.dropped
+        return self.schedule_of(position).counts(position, workers) + self.corpus.dropped
 
     def _window(self, current: Pass, jobs: list[Job]) -> Window:
         seed = seed_of(self.recipe.seed, "transforms", self.recipe.drawn_as(current.number))
@@ -87,7 +138,9 @@ class IndexedSupply(Supply):
         return Window(replace(setup, neighbours=current.neighbours), jobs)
 
     def windows(self, position: Position, worker: Worker) -> Iterator[Window]:
-        for current, jobs in self.schedule.shares(position, self.config.rank, worker.count, worker.number):
+        for current, jobs in self.schedule_of(position).portions(
+            position, self.config.rank, worker.count, worker.number
+        ):
             yield self._window(current, jobs)
 
     def batches(self, position: Position, worker: Worker, report: Report) -> Generator[Batch, None, None]:
@@ -96,14 +149,14 @@ class IndexedSupply(Supply):
 
     def jobs(self, position: Position, workers: int) -> list[Job]:
         """This rank's batches, in the order in which a loader hands them out."""
-        return self.schedule.jobs(position, self.config.rank, workers)
+        return self.schedule_of(position).jobs(position, self.config.rank, workers)
 
     def layouts(self, job: Job) -> dict[str, Layout]:
         return layouts(self.recipe, self.corpus.sequences, list(job.rows.length), job)
 
     def _rows_of(self, key: str) -> Rows:
         for example in self.corpus.examples_of(str(key)):
-            if rows := self.schedule.sampler.rows_of(example):
+            if rows := self.schedule.rows_of(example):
                 return rows
         raise OptionError(
             f"The dataset has no example {key!r}, or leaves it out. See `streambatch inspect` for its keys."
@@ -123,6 +176,6 @@ class IndexedSupply(Supply):
 
     def read(self, jobs: Sequence[Job], epoch: int, *, skip: bool) -> list[Batch]:
         """These batches, here and now, with the random transforms of that epoch."""
-        current = self.schedule.pass_at(self.start(epoch, 0), 0)
+        current = self.pass_at(self.start(epoch, 0), 0)
         reader = Reader(replace(self.config.reading, skip=skip), Pool(shared=False), report=lambda _: None)
         return list(reader.batches((self._window(current, [job]) for job in jobs), remote=self.remote))

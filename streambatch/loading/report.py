@@ -10,10 +10,11 @@ import numpy as np
 
 from streambatch.arrays import Floats, Ints
 from streambatch.formats.refs import Form
+from streambatch.loading import figures
 from streambatch.loading.indexed import IndexedSupply
-from streambatch.plan.batches import Job
-from streambatch.plan.limits import Duration, Frames
-from streambatch.plan.rows import by_axis
+from streambatch.plan.jobs import Job
+from streambatch.plan.rows import Rows
+from streambatch.plan.sizing import Sizing
 from streambatch.read.pad import Layout, batch_shape
 
 _HOUR = 3600
@@ -34,7 +35,7 @@ class _Amounts:
 
     rows: Floats
     seconds: Floats
-    frames: Floats
+    weighed: Floats  # As weights count them.
 
 
 class PlannedBatch:
@@ -161,33 +162,50 @@ class Plan(Sequence[PlannedBatch]):
         """The part of the lead's frames that is padding."""
         return next(iter(self.paddings.values()), 0.0)
 
+    @cached_property
+    def _rows(self) -> Rows:
+        return Rows.join([batch._job.rows for batch in self])
+
     @property
-    def fill(self) -> float | None:
-        """Real frames as a part of what `max_frames` or `max_duration` allows, in the field that is fullest."""
-        axes = self._supply.recipe.axes
-        full_batches = []
-        for limit in self._supply.config.budget.limits:
-            if isinstance(limit, Frames):
-                for at, cap in by_axis("max_frames", limit.max_frames, axes).items():
-                    full_batches.append(int(self._sizes[axes[at].name].real.sum()) / cap)
-            elif isinstance(limit, Duration):
-                full_batches.append(self.hours * _HOUR / limit.max_duration)
-        return max(full_batches) / max(self.steps, 1) if full_batches else None
+    def fill(self) -> float:
+        """What batches hold, as a part of what the fullest limit allows: real frames, or rows for a limit on those."""
+        if not self.steps:
+            return 0.0
+        recipe = self._supply.recipe
+        sizes = list(self._sizes.values())
+        has_lines = recipe.packing is not None and not recipe.is_flat
+        shapes = figures.Shapes(
+            rows=sizes[0].rows if has_lines else np.array(list(map(len, self))),
+            width=np.array([own.width for own in sizes], np.int64).reshape(len(sizes), self.steps),
+            rate=np.array([batch._job.rows.rate[0] for batch in self]),
+        )
+        fill = figures.fill(self._supply.config.budget.limits, recipe, self._rows, shapes)
+        return 1 - self.padding if fill is None else fill
+
+    @property
+    def variety(self) -> float:
+        """How many parts of the stored order a batch draws on, where 1 is as many as under a global shuffle."""
+        if not self.steps:
+            return 1.0
+        return figures.variety(self._rows.example, np.array(list(map(len, self))), len(self._supply.corpus))
 
     @cached_property
     def _amounts(self) -> _Amounts:
         corpus = self._supply.corpus
         count = len(corpus.sources)
-        amounts = _Amounts(np.zeros(count), np.zeros(count), np.zeros(count))
-        for batch in self:
-            rows = batch._job.rows
-            source = np.searchsorted(corpus.firsts, rows.example, "right") - 1
-            frames = rows.length[0] if len(rows.length) else np.zeros(len(rows))
-            seconds = frames / np.where(rows.rate > 0, rows.rate, np.inf)
-            amounts.rows[:] += np.bincount(source, minlength=count)
-            amounts.seconds[:] += np.bincount(source, seconds, count)
-            amounts.frames[:] += np.bincount(source, frames, count)
-        return amounts
+        if not self.steps:
+            return _Amounts(*np.zeros((3, count)))
+        rows = self._rows
+        source = np.searchsorted(corpus.firsts, rows.example, "right") - 1
+        frames = rows.length[0] if len(rows.length) else np.zeros(len(rows))
+        seconds = frames / np.where(rows.rate > 0, rows.rate, np.inf)
+        weight_by = self._supply.recipe.weight_by
+        lack_lead = rows.lack_lead(weight_by)
+        amounts = rows.amounts(weight_by).astype(float)
+        if not lack_lead.all():
+            amounts[lack_lead] = amounts[~lack_lead].mean()
+        sums = [np.bincount(source, own, count) for own in (np.ones(len(rows)), seconds, amounts)]
+        return _Amounts(*np.array(sums, float))
 
     @property
     def hours(self) -> float:
@@ -197,19 +215,12 @@ class Plan(Sequence[PlannedBatch]):
     def mix(self) -> dict[str, dict[str, float]]:
         """For each corpus: its real `share` of this rank's epoch, and the `passes` that all ranks make through it."""
         amounts = self._amounts
-        schedule = self._supply.schedule
-        if self._supply.recipe.weight_by == "examples" or not amounts.frames.any():
-            weights = amounts.rows
-        elif amounts.seconds.any():
-            weights = amounts.seconds
-        else:
-            weights = amounts.frames
-        passes = self.steps / schedule.pass_steps if schedule.epoch_steps else 1
+        laps = self._supply.schedule.laps(self._start, self._workers)
         mix = {}
         for at, source in enumerate(self._supply.corpus.sources):
             mix[source.name] = {
-                "share": float(weights[at] / max(weights.sum(), 1e-9)),
-                "passes": passes * (schedule.sampler.laps[at] if source.weight else 1.0),
+                "share": float(amounts.weighed[at] / max(amounts.weighed.sum(), 1)),
+                "passes": laps[at],
                 "rows": int(amounts.rows[at]),
                 "hours": float(amounts.seconds[at] / _HOUR),
             }
@@ -263,20 +274,24 @@ class Plan(Sequence[PlannedBatch]):
             "rows": {"min": min(rows), "mean": sum(rows) / len(rows), "max": max(rows)},
             "padding": self.paddings,
             "fill": self.fill,
+            "variety": self.variety,
             "worst": {what: batch.shapes for what, batch in worst.items()},
             "dropped": self.dropped,
             "repeated": self.repeated,
             "mix": self.mix,
             "batch_bytes": max(map(self._bytes_of, worst.values()), default=0),
-            "window_bytes": self._supply.schedule.sampler.window_bytes,
+            "window_bytes": plan_sizing(self).window_bytes,
         }
 
     def __repr__(self) -> str:
-        fill = "" if self.fill is None else f", fill={self.fill:.1%}"
         return (
-            f"Plan(epoch={self.epoch}, steps={self.steps}, padding={self.padding:.1%}{fill}, dropped={self.dropped}, "
-            f"repeated={self.repeated})"
+            f"Plan(epoch={self.epoch}, steps={self.steps}, padding={self.padding:.1%}, fill={self.fill:.1%}, "
+            f"dropped={self.dropped}, repeated={self.repeated})"
         )
+
+
+def plan_sizing(plan: Plan) -> Sizing:
+    return plan._supply.pass_at(plan._start, plan._workers).sizing
 
 
 def worst_jobs(plan: Plan) -> dict[str, Job]:

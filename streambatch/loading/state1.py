@@ -1,4 +1,4 @@
-"""Reads what is special about states of version 1: their fingerprint, and the form that workers saved.
+"""Reads what is special about states of version 1: their fingerprint, their planner, and the form that workers saved.
 
 The fingerprint is a hash of that release's `repr` of the options. The text is spelt out here, so that it stays the
 same when the classes change.
@@ -6,16 +6,24 @@ same when the classes change.
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from streambatch.corpus.corpus import SourceMarks
+import numpy as np
+import xxhash
+
+from streambatch.arrays import AnyArray
+from streambatch.corpus.corpus import Corpus
 from streambatch.errors import whole
 from streambatch.loading.fingerprint import grown_lengths
 from streambatch.loading.supply import Worker, other_settings
+from streambatch.plan.epochs import Epochs
 from streambatch.plan.integers import seed_of
-from streambatch.plan.position import Position, damaged_state
+from streambatch.plan.mix.weights import WeightTree
+from streambatch.plan.position import Position, damaged_state, refuse_differences
 from streambatch.plan.recipe import Recipe
-from streambatch.plan.schedule import Schedule
+from streambatch.plan.table import Table
+from streambatch.plan.version1.schedule import Schedule1
 from streambatch.storage.settings import digest
 
 _OPTIONS = {
@@ -38,33 +46,73 @@ def _spelt(options: object) -> str:
     return f"{kind}({_listed(kind, options)})" if kind in _OPTIONS else repr(options)
 
 
-def _examples(sources: Sequence[SourceMarks]) -> str:
+def _hash(column: AnyArray | None) -> str | bool:
+    return True if column is None else xxhash.xxh3_64_hexdigest(np.ascontiguousarray(column).data)
+
+
+def _examples(corpus: Corpus, tables: Sequence[Table], weights: Sequence[object]) -> str:
     marks: list[object] = []
-    for source in sources:
-        columns = [source.blocks, source.block_bytes, source.keep or True, source.groups or True]
-        columns += source.joined_lengths.values()
-        marks += [source.keys, source.weight, list(source.lengths.values()), columns]
+    for source, table, weight in zip(corpus.sources, tables, weights, strict=True):
+        summary = source.main.summary
+        joined = [name for name in corpus.sequences if source.catalog_of(name) is not source.main]
+        lengths = [summary.lengths[name].checksum for name in corpus.sequences if name not in joined]
+        columns = [table.blocks, table.block_bytes, table.keep, table.groups, *map(source.lengths, joined)]
+        marks += [summary.keys_hash, weight, lengths, list(map(_hash, columns))]
     return digest(marks)
 
 
-def data_mark(sources: Sequence[SourceMarks], recipe: Recipe) -> str:
+def _data_mark(examples: str, recipe: Recipe) -> str:
     before = _listed("Recipe", recipe)
     after = _listed("Recipe, after packing", recipe)
     spelt = f"Recipe(axes=(), grid=None, {before}, packing=None, {after})"
     axes = ", ".join(f"(Axis({_listed('Axis', axis)}, growth=()), {grown_lengths(axis)})" for axis in recipe.axes)
     options = f"({spelt}, [{axes}], {_spelt(recipe.chunking)}, {_spelt(recipe.packing)})"
-    return f"{seed_of(_examples(sources), options):016x}"
+    return f"{seed_of(examples, options):016x}"
 
 
-def worker_position(state: Mapping[str, Any], schedule: Schedule, worker: Worker) -> Position:
+def _tables(corpus: Corpus, tables: Sequence[Table]) -> list[Table]:
+    """That release asked `where` at one speed only, and numbered groups as they came."""
+    old = []
+    for at, (table, kept) in enumerate(zip(tables, corpus.kept, strict=True)):
+        keep = kept.mask if kept.at_own_speed is None else kept.at_own_speed
+        old.append(replace(table, keep=keep, groups=corpus.groups.found[at] if corpus.groups else None))
+    return old
+
+
+def _refuse_other() -> None:
+    refuse_differences(["the examples, weights, seed, ordering, chunking, filters, packing or padding"])
+
+
+def schedule_beside(today: Epochs, corpus: Corpus, tree: WeightTree) -> Schedule1:
+    """That release's, for the same data and options. Raises if those use what it did not have."""
+    stock = today.stock
+    is_flat = tree.temperature is None and not tree.is_scheduled and not any(own.members for own in tree.members)
+    is_plain = all(table.repeats is None and not table.origins[0].effects for table in stock.tables)
+    weights: list[Any] = [member.weight for member in tree.members]
+    if not is_flat or not is_plain or 0 in weights or stock.recipe.group_size or stock.recipe.shuffle == "examples":
+        _refuse_other()
+    tables = _tables(corpus, stock.tables)
+    mark = _data_mark(_examples(corpus, tables, weights), stock.recipe)
+    sources = [replace(source, table=table, groups=None) for source, table in zip(stock.sources, tables, strict=True)]
+    return Schedule1(
+        replace(stock, sources=sources), weights if tree.is_mix else [], mark, today.budget, today.epoch_steps
+    )
+
+
+def position_in(state: Mapping[str, Any], schedule: Schedule1) -> Position:
+    if not isinstance(state, Mapping) or state.get("data") != schedule.mark:
+        _refuse_other()
+    return schedule.load(state)
+
+
+def worker_position(state: Mapping[str, Any], schedule: Schedule1, worker: Worker) -> Position:
     """From the state that torchdata kept for a worker: where its pass began, and the batches served since."""
     budget = {name: getattr(schedule.budget, name) for name in _OPTIONS["Budget"].split()}
-    limits = schedule.sampler.batcher.saved_limits
-    settings = [schedule.version1_fingerprint, limits, {"limits": [], **budget}, schedule.epoch_steps]
+    settings = [schedule.mark, schedule.saved_limits, {"limits": [], **budget}, schedule.epoch_steps]
     if state.get("settings") != json.dumps(settings):
         raise other_settings()
     epoch, saved = _place(state)
-    start = None if saved is None else schedule.load(saved)
+    start = None if saved is None else position_in(saved, schedule)
     if start is None or start.epoch != epoch:
         start = schedule.start(epoch, start, worker.count)
     steps = min(_steps(state, worker), schedule.left(start, 0, worker.count))

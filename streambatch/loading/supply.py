@@ -116,7 +116,7 @@ class Supply(ABC):
             _freeze_once(os.getpid())
             return Reader(replace(self.config.reading, threads=threads), worker_pool(), report)
         fields_are_safe = all(field.thread_safe for field in fields)
-        transforms_are_safe = all(transform.thread_safe for transform in self.config.transforms)
+        transforms_are_safe = all(transform.thread_safe for transform in self.config.all_transforms)
         if self.config.threads is None and fields_are_safe and transforms_are_safe:
             threads = min(torch.get_num_threads(), _MOST_OWN_THREADS)
         return Reader(replace(self.config.reading, threads=threads), Pool(shared=False), report)

@@ -2,11 +2,14 @@
 
     Table --Sampler--> Rows --Batcher--> Jobs --Pass--> steps --Schedule--> epochs, and a Position in them
 
-- sampler.py says which rows are in which window. Its details are in numbering.py and chunking.py.
-- batches.py turns a window's rows into batches. Its details are in order.py, cut.py and lines.py.
-- passes.py counts the batches of a pass, gives them to steps (deal.py), and knows what is left after a stop.
-- schedule.py maps epochs onto passes. position.py holds a place in them, and its stored form.
+- sampler.py says which rows are in which window. numbering.py and chunking.py make the rows, series.py and laps.py
+  order them, and sizing.py says how many a window gets.
+- batches.py turns a window's rows into batches. Its details are in order.py, cut.py, lines.py, copies.py and tuples.py.
+- passes.py gives the batches of a pass to steps (deal.py). length.py and quotas.py keep their number constant, and
+  rest.py knows what is left after a stop.
+- schedule.py maps epochs onto passes, and mix/ does so for sources with weights. position.py holds a place in them,
+  and identity.py knows its sources again.
 - rolling.py stands in for all but the batcher where a stream cannot be planned ahead.
 
-rows.py has the tables that they hand on. recipe.py, limits.py and packing.py have the options.
+table.py, rows.py and jobs.py have what they hand on. recipe.py, limits.py and packing.py have the options.
 """

@@ -8,6 +8,7 @@ import numpy as np
 from streambatch.arrays import Floats, Ints
 
 GOLDEN = 0x9E3779B97F4A7C15  # 2**64 / phi: its multiples cover the range more evenly than any other step's.
+_FEISTEL_ROUNDS = 4
 
 
 def seed_of(*parts: object) -> int:
@@ -61,6 +62,22 @@ def permutation(seed: int, count: int) -> Ints:
     return stable_order(draw(seed, np.arange(count)))
 
 
+def permuted(seed: int, places: Ints, count: int) -> Ints:
+    """What a random permutation of `count` things has at these places, without the rest of it (a Feistel network)."""
+    half_bits = ((count - 1).bit_length() + 1) // 2
+    mask = (1 << half_bits) - 1
+    found = places.copy()
+    pending: Ints = np.arange(len(places))
+    while len(pending):  # The network permutes a power of four, so a value that is too large goes through it again.
+        left = found[pending] >> half_bits
+        right = found[pending] & mask
+        for turn in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ (draw(seed_of(seed, turn), right) & mask)
+        found[pending] = (left << half_bits) | right
+        pending = pending[found[pending] >= count]
+    return found
+
+
 def ranks(values: Ints | Floats) -> Ints:
     """Each value's place in the stable ascending order."""
     places = np.empty(len(values), np.int64)
@@ -80,6 +97,11 @@ def run_edges(*keys: Ints) -> Ints:
     change = np.ones(len(keys[0]) + 1, bool)
     change[1:-1] = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
     return np.flatnonzero(change)
+
+
+def places_in_runs(sizes: Ints) -> Ints:
+    """For runs of these sizes laid end to end: each item's number within its run."""
+    return spread(np.zeros_like(sizes), sizes)
 
 
 def spread(starts: Ints, sizes: Ints) -> Ints:

@@ -1,16 +1,20 @@
 """Numbers a table's rows (its kept examples, or their chunks), so that the sampler can make any of them on demand."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from streambatch.arrays import Floats, Ints
+from streambatch.arrays import Floats, Ints, Mask
 from streambatch.errors import OptionError
-from streambatch.plan.integers import below, draw, edges_of, seed_of, spread
+from streambatch.plan.integers import below, draw, edges_of, places_in_runs, seed_of
 from streambatch.plan.recipe import Recipe
-from streambatch.plan.rows import NORMAL_SPEED, Rows, Table, slices, stretched
+from streambatch.plan.rows import NORMAL_SPEED, Axis, Rows, slices, stretched
+from streambatch.plan.table import Effects, Table
+
+_SpeedOf = Callable[[tuple[int, ...], Ints], Ints | int]  # From the possible speeds and some tags, to those rows' own.
 
 
 class _Counted(NamedTuple):
@@ -25,19 +29,14 @@ class Numbering:
     """The rows of one table, in blocks of about `target` bytes. `seed` decides the chunk sizes if they vary."""
 
     def __init__(
-        self,
-        table: Table,
-        recipe: Recipe,
-        *,
-        first_example: int,
-        seed: int | None,
-        target: int,
-        name: Callable[[int], str],
+        self, table: Table, recipe: Recipe, *, seed: int | None, target: int, name: Callable[[int], str]
     ) -> None:
         self.table = table
         self.recipe = recipe
         self.dropped: Counter[str] = Counter()
-        self._first_example = first_example
+        self._origin_edges = edges_of(np.array([origin.size for origin in table.origins]))
+        usual = Effects(recipe.axes, recipe.speeds)
+        self._effects = [origin.effects or usual for origin in table.origins]
         self._seed = seed
         self._name = name
         self._first_rows: Ints | None = None  # Of each example. None if rows and examples are one and the same.
@@ -51,18 +50,50 @@ class Numbering:
             is_read_in_part = table.seekable | bool(grid and grid.crops == 1)
             sizes *= np.where(is_read_in_part, used, 1)
         rows = np.diff(blocks)
+        # Several rows of an example that must be decoded whole have to stay together too.
+        is_whole = grid is None or grid.crops == 1
+        alone = table.ranged if is_whole else table.seekable & table.ranged
         parts = np.where(table.seekable, np.maximum(sizes // target, 1), 1)
         parts = np.minimum(parts, rows).astype(np.int64)
         if grid or not parts.all():  # Divide long recordings, or a window would hold only a few.
             owner = np.repeat(np.arange(len(parts)), parts)
-            nth = spread(np.zeros_like(parts), parts)
+            nth = places_in_runs(parts)
+            alone = alone[owner]
             blocks = np.append(blocks[owner] + nth * rows[owner] // parts[owner], blocks[-1])
             sizes = sizes[owner] / parts[owner]
         self.blocks: Ints = blocks  # The row at which each starts, and the end.
         self.block_bytes: Ints = sizes.astype(np.int64) + 1
+        self.alone: Mask = alone  # Per block: whether a row can be read without its neighbours.
 
     def __len__(self) -> int:
         return int(self.blocks[-1])
+
+    @cached_property
+    def shards(self) -> Ints:
+        """The row at which each starts, and the end."""
+        edges = self.table.shards
+        return edges if self._first_rows is None else self._first_rows[edges].astype(np.int64)
+
+    @property
+    def lengths_vary(self) -> bool:
+        """Whether passes differ in the lengths that they hold."""
+        speeds_vary = any(len(effects.speeds) > 1 for effects in self._effects)
+        return speeds_vary or self.recipe.drop > 0 or self.recipe.chunks_vary
+
+    def examples(self, ids: Ints) -> Ints:
+        """Those of some rows, by the table's own numbers."""
+        if self._first_rows is None:
+            return ids
+        return np.searchsorted(self._first_rows, ids.astype(self._first_rows.dtype), "right") - 1
+
+    def _origins(self, examples: Ints) -> Ints:
+        return np.searchsorted(self._origin_edges, examples, "right") - 1
+
+    def _in_corpus(self, examples: Ints) -> Ints:
+        shifts = np.array([origin.first for origin in self.table.origins]) - self._origin_edges[:-1]
+        if (shifts == shifts[0]).all():
+            return examples + shifts[0] if shifts[0] else examples
+        return np.asarray(examples + shifts[self._origins(examples)])
 
     def _stored(self, examples: Ints | slice, count: int) -> Ints:
         out = np.empty((len(self.table.lengths), count), np.int64)
@@ -75,10 +106,14 @@ class Numbering:
             return stored
         return np.stack([axis.frames(row) for axis, row in zip(self.recipe.axes, stored, strict=True)])
 
+    def _draw_numbers(self, examples: Ints) -> Ints:
+        """The table's own numbers, so that no other source changes its draws. Version 1 overrides it."""
+        return examples
+
     def _size_draws(self, examples: Ints) -> Floats | None:
         if self._seed is None or not self.recipe.chunks_vary:
             return None
-        return np.asarray(draw(self._seed, examples + self._first_example) / 2**32)
+        return np.asarray(draw(self._seed, self._draw_numbers(examples)) / 2**32)
 
     def _count(self) -> tuple[Ints, Floats]:
         """Each example's first row, and the part of each block that its rows use."""
@@ -113,7 +148,7 @@ class Numbering:
             return _Counted(rows, length, length * kept)
         if problem := grid.misaligned(frames * kept):
             example, wrong = problem
-            raise OptionError(f"{self._name(self._first_example + part.start + example)} {wrong}")
+            raise OptionError(f"{self._name(int(self._in_corpus(examples)[example]))} {wrong}")
         length = frames[grid.chunked[0]]
         draws = self._size_draws(examples)
         rows = kept * grid.counts(frames, draws)
@@ -121,81 +156,103 @@ class Numbering:
         self.dropped["frames_outside_chunks"] += int((length * kept - grid.inside(frames, rows, draws)).sum())
         return _Counted(rows, length, grid.covered(frames, rows, draws))
 
-    def _rows(self, ids: Ints, tag: Ints, window: Ints, *, speed: Ints | int, crop_seed: int) -> Rows:
+    def _rows(self, ids: Ints, tag: Ints, speed_of: _SpeedOf, crop_seed: int) -> Rows:
         table = self.table
         axes = self.recipe.axes
         grid = self.recipe.grid
-        first_rows = self._first_rows
-        example = ids
-        if first_rows is not None:
-            example = np.searchsorted(first_rows, ids.astype(first_rows.dtype), "right") - 1
+        example = self.examples(ids)
         stored = self._stored(example, len(ids))
         size = self._frames(stored)
         start: Ints = np.broadcast_to(np.int64(0), size.shape)
-        if grid and first_rows is not None:
+        if grid and self._first_rows is not None:
             draws = draw(crop_seed, tag) / 2**32 if grid.crops else self._size_draws(example)
-            start, size = grid.spans(size, ids - first_rows[example], draws)
+            start, size = grid.spans(size, ids - self._first_rows[example], draws)
         lead_rate = (axes[0].rate or 0.0) if axes else 0.0
+        first, *others = self._effects
+        speed = speed_of(first.speeds, tag)
+        length = _grown(first.axes, start, size, stored, speed)
+        if any(effects != first for effects in others):
+            speed = np.broadcast_to(speed, ids.shape).copy()
+            length = length.copy()
+            for effects, own in self._of_other_effects(example):
+                speed[own] = speed_of(effects.speeds, tag[own])
+                length[:, own] = _grown(effects.axes, start[:, own], size[:, own], stored[:, own], speed[own])
         return Rows(
             tag=tag,
-            example=example + self._first_example if self._first_example else example,
-            window=window,
+            example=self._in_corpus(example),
+            window=np.broadcast_to(np.int64(0), ids.shape),  # A constant column costs nothing to reorder.
             start=start,
             size=size,
-            length=self._grown(start, size, stored, speed),
+            length=length,
             speed=np.broadcast_to(speed, ids.shape),
             group=np.broadcast_to(0, ids.shape) if table.groups is None else table.groups[example],
             rate=np.broadcast_to(lead_rate, ids.shape) if table.rates is None else table.rates[example],
         )
 
-    def _grown(self, start: Ints, size: Ints, stored: Ints, speed: Ints | int) -> Ints:
-        """The lengths of these spans after the change of speed, and the other transforms."""
-        axes = self.recipe.axes
-        changes_speed = np.any(speed != NORMAL_SPEED)
-        if not changes_speed and not any(axis.growth for axis in axes):
-            return size
-        length = size.copy()
-        for at, axis in enumerate(axes):
-            if axis.audio and changes_speed:
-                samples = axis.stored_span(start[at], size[at], stored[at])
-                length[at] = axis.frames(stretched(samples, speed))
-            for grow in axis.growth:
-                length[at] = grow(length[at])
-        return length
+    def _of_other_effects(self, examples: Ints) -> Iterator[tuple[Effects, Mask]]:
+        """Which of these examples have other effects than the table's first."""
+        origins = self._origins(examples)
+        for number in np.unique(origins).tolist():
+            if self._effects[number] != self._effects[0]:
+                yield self._effects[number], origins == number
 
-    def drawn(self, ids: Ints, tag: Ints, window: Ints, *, seed: int, crop_seed: int) -> Rows:
+    def drawn(self, ids: Ints, tag: Ints, *, seed: int, crop_seed: int) -> Rows:
         """The rows with these numbers, at the speeds that `seed` gives them."""
-        speeds = self.recipe.speeds
-        speed: Ints | int = speeds[0]
-        if len(speeds) > 1:
-            speed = np.array(speeds)[below(seed_of(seed, "speed"), tag, len(speeds))]
-        return self._rows(ids, tag, window, speed=speed, crop_seed=crop_seed)
+
+        def speed_of(speeds: tuple[int, ...], tags: Ints) -> Ints | int:
+            if len(speeds) == 1:
+                return speeds[0]
+            return np.array(speeds)[below(seed_of(seed, "speed"), tags, len(speeds))]
+
+        return self._rows(ids, tag, speed_of, crop_seed)
 
     def longest(self, ids: Ints) -> Rows:
         """These rows at the slowest speed that they can be given."""
-        return self._rows(ids, ids, np.zeros_like(ids), speed=min(self.recipe.speeds), crop_seed=0)
+        return self._rows(ids, ids, lambda speeds, _: min(speeds), crop_seed=0)
+
+    def all_longest(self) -> Iterator[Rows]:
+        """A slice at a time."""
+        return (self.longest(np.arange(part.start, part.stop)) for part in slices(len(self)))
+
+    def sample(self, count: int) -> Rows:
+        """Up to so many of the longest rows, drawn with replacement."""
+        picks = np.arange(min(len(self), count))
+        return self.longest(below(0, picks, min(len(self), 2**31)))
+
+    def summed(self, edges: Ints, value_of: Callable[[Rows], Ints]) -> Ints:
+        """The sum of some value over the longest rows between each two of these ascending edges."""
+        before_edge = np.zeros(len(edges), np.int64)
+        before_slice = 0
+        for part, rows in zip(slices(len(self)), self.all_longest(), strict=True):
+            before_row = before_slice + edges_of(value_of(rows))
+            inside = slice(*np.searchsorted(edges, [part.start, part.stop + 1]))
+            before_edge[inside] = before_row[edges[inside] - part.start]
+            before_slice = before_row[-1]
+        return np.diff(before_edge)
 
     def of_example(self, example: int) -> Rows:
-        """The rows of an example, at its own speed unless all rows get one: none if it belongs to another table."""
-        own = example - self._first_example
-        if not 0 <= own < len(self.table):
-            ids = np.arange(0)
-        elif self._first_rows is None:
+        """The rows of an example of the corpus, at its own speed unless all get one. Another table's has no rows."""
+        ids = np.arange(0)
+        for origin, edge in zip(self.table.origins, self._origin_edges.tolist(), strict=False):
+            own = example - origin.first + edge
+            if not 0 <= example - origin.first < origin.size:
+                continue
             ids = np.array([own])
-        else:
-            ids = np.arange(int(self._first_rows[own]), int(self._first_rows[own + 1]))
-        speeds = self.recipe.speeds
-        speed = speeds[0] if len(speeds) == 1 else NORMAL_SPEED
-        return self._rows(ids, ids, np.zeros_like(ids), speed=speed, crop_seed=0)
+            if self._first_rows is not None:
+                ids = np.arange(int(self._first_rows[own]), int(self._first_rows[own + 1]))
+        return self._rows(ids, ids, lambda speeds, _: speeds[0] if len(speeds) == 1 else NORMAL_SPEED, crop_seed=0)
 
-    def block_amounts(self) -> Ints:
-        """What each block adds to a mix."""
-        before_block = np.zeros(len(self.blocks), np.int64)
-        before_slice = 0
-        for part in slices(len(self)):
-            rows = self.longest(np.arange(part.start, part.stop))
-            before_row = before_slice + edges_of(rows.amounts(self.recipe.weight_by))
-            inside = slice(*np.searchsorted(self.blocks, [part.start, part.stop + 1]))
-            before_block[inside] = before_row[self.blocks[inside] - part.start]
-            before_slice = before_row[-1]
-        return np.diff(before_block)
+
+def _grown(axes: Sequence[Axis], start: Ints, size: Ints, stored: Ints, speed: Ints | int) -> Ints:
+    """The lengths of these spans after the change of speed, and the other transforms."""
+    changes_speed = np.any(speed != NORMAL_SPEED)
+    if not changes_speed and not any(axis.growth for axis in axes):
+        return size
+    length = size.copy()
+    for at, axis in enumerate(axes):
+        if axis.audio and changes_speed:
+            samples = axis.stored_span(start[at], size[at], stored[at])
+            length[at] = axis.frames(stretched(samples, speed))
+        for grow in axis.growth:
+            length[at] = grow(length[at])
+    return length

@@ -7,7 +7,16 @@ import numpy as np
 
 from streambatch.arrays import Floats, Ints
 from streambatch.plan.cut import Limits
-from streambatch.plan.integers import below, draw, even_draw, ranks, run_edges, seed_of, spread, stable_order
+from streambatch.plan.integers import (
+    below,
+    draw,
+    even_draw,
+    places_in_runs,
+    ranks,
+    run_edges,
+    seed_of,
+    stable_order,
+)
 from streambatch.plan.limits import UNLIMITED, Cuts
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Rows
@@ -73,7 +82,7 @@ def _in_segments(order: Ints, segments: list[Ints]) -> tuple[Ints, Ints, Ints]:
     """For each row in this order: its segment, its place in that, and the segment's size."""
     sizes = np.diff(run_edges(*(key[order] for key in segments)))
     segment = np.repeat(np.arange(len(sizes)), sizes)
-    return segment, spread(np.zeros_like(sizes), sizes), sizes[segment]
+    return segment, places_in_runs(sizes), sizes[segment]
 
 
 def _snake(order: Ints, segment: Ints, part: Ints, key: Ints) -> Ints:
@@ -121,18 +130,18 @@ def order_rows(rows: Rows, segments: list[Ints], recipe: Recipe, profile: Profil
         return stable_order(*segments, lead)
     if kind == "sorted_reverse":
         return stable_order(*segments, lead.max(initial=0) - lead)
-    noise = _noise(rows, seed) if recipe.shuffle else None
+    noise = noise_of(rows, seed) if recipe.shuffle else None
     if kind == "laplace":
         return _laplace(lead, segments, noise, bins)
     return _bucketed(rows.length, segments, noise, profile)
 
 
-def _noise(rows: Rows, seed: int) -> Ints:
+def noise_of(rows: Rows, seed: int) -> Ints:
     return draw(seed_of(seed, "order"), rows.tag)
 
 
 def random_order(rows: Rows, segments: list[Ints], seed: int) -> Ints:
-    return stable_order(*segments, _noise(rows, seed))
+    return stable_order(*segments, noise_of(rows, seed))
 
 
 def cost_ranks(seed: int, count: int) -> Ints:

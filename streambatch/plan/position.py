@@ -1,12 +1,17 @@
 """A place in the training, and its stored form: a loader state."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from streambatch.errors import OptionError, whole
-from streambatch.plan.limits import Limit, load_limit
+from streambatch.plan.cut import Limits
+from streambatch.plan.integers import seed_of
+from streambatch.plan.limits import Limit, load_limit, save_limit
 from streambatch.plan.recipe import Budget
+from streambatch.plan.rows import Axis, Rows
+from streambatch.plan.table import Held
 
 STATE_VERSION = 2
 
@@ -24,6 +29,13 @@ class Stop:
     steps: int
 
 
+class Holding(NamedTuple):
+    """Some shards of a source."""
+
+    source: int
+    held: Held
+
+
 @dataclass(frozen=True)
 class Position:
     """A place between two steps. It is the same on every rank."""
@@ -32,6 +44,8 @@ class Position:
     step: int  # Steps taken in the epoch.
     number: int  # The pass.
     stops: tuple[Stop, ...] = ()  # How that pass has been read so far.
+    holdings: tuple[Holding, ...] = ()  # What that pass goes through, if shards have been added since it began.
+    is_version1: bool = False  # Whether release 0.1.0 began that pass.
 
 
 def state_version(state: object) -> int:
@@ -49,72 +63,85 @@ def damaged_state(cause: object) -> OptionError:
     return OptionError(f"This loader state is damaged ({cause!r}). Load an earlier checkpoint.")
 
 
-def save_position(
-    position: Position, fingerprint: Mapping[str, str], saved_limits: Callable[[Budget], object], *, endless: bool
-) -> dict[str, Any]:
-    settings = []
-    history = []
-    for stop in position.stops:
-        budget = stop.budget
-        entry = [saved_limits(budget), budget.oversize, budget.tail, budget.step_multiple, budget.buffer_bytes]
-        if entry not in settings:
-            settings.append(entry)
-        history.append([settings.index(entry), budget.world_size, stop.workers, stop.steps])
-    return {
-        "version": STATE_VERSION,
-        "data": dict(fingerprint),
-        "epoch": position.epoch,
-        "step": position.step,
-        "pass": position.number,
-        "endless": endless,
-        "settings": settings,
-        "history": history,
-    }
-
-
-def check_state(
-    state: Mapping[str, Any], fingerprint: Mapping[str, str], version1_fingerprint: str, *, endless: bool
-) -> None:
-    """Raises unless this run has kept all that a resumed run must."""
-    version = state_version(state)
-    saved = state.get("data")
-    if version > 1 and isinstance(saved, Mapping):
-        differences = [str(name) for name in {**fingerprint, **saved} if saved.get(name) != fingerprint.get(name)]
-    elif version == 1 and saved == version1_fingerprint:
-        differences = []
-    else:
-        differences = ["the examples, seed, ordering, chunking, filters, packing or padding"]
-    if state.get("endless") != endless:
-        differences.append("the use of epoch_steps")
-    if differences:
-        raise OptionError(
-            f"This state belongs to other data or options. It differs in: {', '.join(differences)}. "
-            "Restore those, or start the epoch afresh with set_epoch(state['epoch'])."
-        )
-
-
-def load_position(state: Mapping[str, Any], own_limits: Sequence[tuple[object, Limit]]) -> Position:
-    """`own_limits` pairs this run's limits with their saved form, since a function cannot be read from a state."""
-    stops = []
+@contextlib.contextmanager
+def reading_state() -> Iterator[None]:
+    """What goes wrong while a state is taken apart is its damage."""
     try:
-        for at, world_size, workers, steps in state["history"]:
-            saved_limits, oversize, tail, step_multiple, buffer_bytes = state["settings"][at]
-            limits = tuple(_limit(saved, own_limits) for saved in saved_limits)
-            if not limits:
-                raise damaged_state("settings with no limit")
-            budget = Budget(limits, oversize, world_size, tail, step_multiple, buffer_bytes)
-            stops.append(Stop(budget, whole("workers", workers), whole("steps", steps)))
-        epoch, step, number = (whole(name, state[name], 0) for name in ("epoch", "step", "pass"))
+        yield
     except OptionError:
         raise
-    except (LookupError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
         raise damaged_state(error) from error
-    if len(stops) > _MOST_STOPS:
+
+
+def other_data(differences: str) -> OptionError:
+    return OptionError(
+        f"This state belongs to other data or options. It differs in: {differences}. "
+        "Restore those, or start the epoch afresh with set_epoch(state['epoch'])."
+    )
+
+
+def refuse_differences(differences: Sequence[str]) -> None:
+    if differences:
+        raise other_data(", ".join(differences))
+
+
+def check_state(state: Mapping[str, Any], fingerprint: Mapping[str, str], *, endless: bool, is_mix: bool) -> None:
+    """Raises unless this run has kept all options that a resumed run must."""
+    state_version(state)
+    saved = state.get("data")
+    if not isinstance(saved, Mapping) or "sources" not in state:
+        refuse_differences(["the examples"])
+    elif ("mix" in state) != is_mix:
+        refuse_differences(["the use of weights, which a mix must have from its start"])
+    else:
+        differences = [str(name) for name in {**fingerprint, **saved} if saved.get(name) != fingerprint.get(name)]
+        if state.get("endless") != endless:
+            differences.append("the use of epoch_steps")
+        refuse_differences(differences)
+
+
+def saved_limit(limit: Limit, axes: Sequence[Axis], sample: Rows) -> object:
+    """As JSON data. One that cannot be written down is known by what it does to a sample of the rows."""
+    if saved := save_limit(limit):
+        return saved
+    return seed_of(Limits([limit], axes).capacity(sample.length, sample.rate).tolist()) >> 32
+
+
+def save_settings(settings: list[object], budget: Budget, saved_limits: Sequence[object]) -> int:
+    """The number of a budget, but for its ranks, among a state's `settings`. It is added if it is new."""
+    entry = [saved_limits, budget.oversize, budget.tail, budget.step_multiple, budget.buffer_bytes]
+    if entry not in settings:
+        settings.append(entry)
+    return settings.index(entry)
+
+
+def load_stop(state: Mapping[str, Any], saved: Sequence[Any], own_limits: Sequence[tuple[object, Limit]]) -> Stop:
+    """`own_limits` pairs this run's limits with their saved form, since a function cannot be read from a state."""
+    at, world_size, workers, steps = saved
+    saved_limits, oversize, tail, step_multiple, buffer_bytes = state["settings"][at]
+    limits = tuple(_limit(limit, own_limits) for limit in saved_limits)
+    if not limits:
+        raise damaged_state("settings with no limit")
+    budget = Budget(limits, oversize, world_size, tail, step_multiple, buffer_bytes)
+    stop = Stop(budget, whole("workers", workers), whole("steps", steps))
+    if budget.world_size * max(stop.workers, budget.step_multiple) > _MOST_READERS:
+        raise damaged_state(f"{budget.world_size:,} ranks of {stop.workers:,} workers")
+    return stop
+
+
+def refuse_long_history(history: Sequence[object]) -> None:
+    if len(history) > _MOST_STOPS:
         raise OptionError(f"This state has over {_MOST_STOPS:,} changes of settings. Start the next epoch.")
-    for stop in stops:
-        if stop.budget.world_size * max(stop.workers, stop.budget.step_multiple) > _MOST_READERS:
-            raise damaged_state(f"{stop.budget.world_size:,} ranks of {stop.workers:,} workers")
-    return Position(epoch, step, number, tuple(stops))
+
+
+def save_place(position: Position) -> dict[str, Any]:
+    return {"epoch": position.epoch, "step": position.step, "pass": position.number}
+
+
+def load_place(state: Mapping[str, Any]) -> Position:
+    epoch, step, number = (whole(name, state[name], 0) for name in ("epoch", "step", "pass"))
+    return Position(epoch, step, number)
 
 
 def _limit(saved: Any, own_limits: Sequence[tuple[object, Limit]]) -> Limit:

@@ -15,6 +15,7 @@ Ordering = Literal["bucketed", "random", "stored", "sorted", "sorted_reverse", "
 Direction = Literal["ascending", "descending"]
 WeightBy = Literal["hours", "examples"]
 Oversize = Literal["error", "skip", "alone"]
+Shuffle = bool | Literal["examples"]
 Tail = Literal["split", "drop", "uneven"]
 
 
@@ -26,11 +27,12 @@ class Sampling:
     packing: Packing | None = None
     ordering: Ordering | str = "bucketed"  # Also "laplace:N" and "laplace:.M".
     sort_in_batch: Direction | None = None
-    shuffle: bool = True
+    shuffle: Shuffle = True
     seed: int = 0
     drop: float = 0.0
     row_multiple: int = 1
     min_cuts: int = 1
+    group_size: int | None = None
     weight_by: WeightBy = "hours"
 
     def __post_init__(self) -> None:
@@ -39,7 +41,11 @@ class Sampling:
         if self.sort_in_batch is not None:
             one_of("sort_in_batch", self.sort_in_batch, get_args(Direction))
         one_of("weight_by", self.weight_by, get_args(WeightBy))
+        if isinstance(self.shuffle, str):
+            one_of("shuffle", self.shuffle, ["examples"])
         vars(self).update(
+            shuffle=self.shuffle if isinstance(self.shuffle, str) else bool(self.shuffle),
+            group_size=None if self.group_size is None else whole("group_size", self.group_size),
             seed=whole("seed", self.seed, -(2**63)),
             drop=fraction("drop", self.drop),
             row_multiple=whole("row_multiple", self.row_multiple),
@@ -47,6 +53,13 @@ class Sampling:
         )
         if self.packing and (self.sort_in_batch or self.row_multiple > 1 or self.min_cuts > 1):
             raise OptionError("sort_in_batch, row_multiple and min_cuts do not apply to packing. Leave them out.")
+        if self.group_size and (self.packing or self.sort_in_batch or self.group_size % self.row_multiple):
+            raise OptionError(
+                "With group_size, each group's rows lie side by side, so packing, sort_in_batch and a row_multiple "
+                "that does not divide it cannot apply. Leave them out."
+            )
+        if self.shuffle == "examples" and self.ordering == "stored":
+            raise OptionError("shuffle='examples' and ordering='stored' contradict each other. Leave one out.")
 
     @property
     def in_order(self) -> bool:
@@ -55,7 +68,7 @@ class Sampling:
 
     @property
     def shuffles_blocks(self) -> bool:
-        return self.shuffle and self.ordering != "stored"
+        return bool(self.shuffle) and self.ordering != "stored"
 
     @property
     def splits_rows(self) -> bool:
@@ -102,11 +115,6 @@ class Recipe(Sampling):
     def starts_axis(self) -> int:
         """The axis in whose frames a batch's `starts` count."""
         return self.grid.chunked[0] if self.grid else 0
-
-    @property
-    def lengths_vary(self) -> bool:
-        """Whether passes differ in the lengths that they hold."""
-        return len(self.speeds) > 1 or self.drop > 0 or self.chunks_vary
 
 
 @dataclass(frozen=True)

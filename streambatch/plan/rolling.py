@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streambatch.arrays import Ints
-from streambatch.plan.batches import LEAST_WINDOW_BYTES, Batcher, Batches, Job
+from streambatch.plan.batches import LEAST_WINDOW_BYTES, Batcher
 from streambatch.plan.integers import permutation, seed_of
+from streambatch.plan.jobs import Batches, Job
 from streambatch.plan.numbering import Numbering
 from streambatch.plan.recipe import Budget, Recipe
-from streambatch.plan.rows import Rows, Table
+from streambatch.plan.rows import Rows
+from streambatch.plan.table import Table
 
 # The first window is small, so that reading starts at once. Each later one may be twice the one before.
 _FIRST_BYTES = 8 << 20
@@ -65,11 +67,12 @@ class Roller:
         rows, dropped = self._rows(recipe, table, name)
         if not len(rows):
             return Rolled([], [], dropped)
-        batcher = Batcher(recipe, self._budget, rows[:: len(rows) // _SAMPLE_ROWS + 1], name)
+        batcher = Batcher(recipe, self._budget, rows[:: len(rows) // _SAMPLE_ROWS + 1], name, may_drop=last)
         self._full_bytes, full_rows = batcher.window_size(int(sizes.sum()) / len(rows))
         self._full_examples = max(full_rows * len(table) // len(rows), 1)
         batches = batcher.cut(rows, self._seed)
         dropped["oversize"] += len(batches.oversize)
+        dropped["tail"] += len(batches.short)
         carried: list[int] = []
         if not last:
             batches, carried = self._hold_back(batcher, batches, sizes)
@@ -84,9 +87,9 @@ class Roller:
             keep &= table.keep
         seed = seed_of(self._seed, self.rows_seen)
         table = replace(table, keep=keep)
-        numbering = Numbering(table, recipe, first_example=0, seed=seed, target=ONE_BLOCK, name=name)
+        numbering = Numbering(table, recipe, seed=seed, target=ONE_BLOCK, name=name)
         ids = np.arange(len(numbering))
-        rows = numbering.drawn(ids, ids + self.rows_seen, np.zeros_like(ids), seed=self._seed, crop_seed=self._seed)
+        rows = numbering.drawn(ids, ids + self.rows_seen, seed=self._seed, crop_seed=self._seed)
         self.rows_seen += len(ids)
         gone = rows.dropped(self._seed, recipe.drop)
         dropped = numbering.dropped + Counter(random_drop=int(gone.sum()))

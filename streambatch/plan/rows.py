@@ -1,4 +1,4 @@
-"""What the planner knows of a corpus, and the table of rows that it plans on."""
+"""The time axes, and the table of rows that the planner works on."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -75,46 +75,6 @@ def by_axis(option: str, value: Any, axes: Sequence[Axis]) -> dict[int, Any]:
     return {number: value[name] for number, name in enumerate(names) if name in value}
 
 
-@dataclass(frozen=True)
-class Table:
-    """One corpus as numbers. Its examples lie in blocks, the units of shuffling."""
-
-    lengths: Sequence[Ints]  # Per axis, each example's stored length.
-    blocks: Ints  # The example at which each block starts, and the end.
-    block_bytes: Ints
-    seekable: Mask  # Per block: whether a part of it can be read without the rest.
-    keep: Mask | None = None
-    groups: Ints | None = None
-    rates: Floats | None = None  # Each example's lead rate, where they differ.
-    weight: float | None = None
-
-    def __len__(self) -> int:
-        return int(self.blocks[-1])
-
-    @staticmethod
-    def join(tables: Sequence["Table"]) -> "Table":
-        def column(name: str, absent: object) -> AnyArray | None:
-            if all(getattr(table, name) is None for table in tables):
-                return None
-            parts = []
-            for table in tables:
-                values = getattr(table, name)
-                parts.append(np.full(len(table), absent) if values is None else values)
-            return np.concatenate(parts)
-
-        firsts = np.cumsum([0, *map(len, tables)])
-        starts = [table.blocks[:-1] + first for table, first in zip(tables, firsts[:-1], strict=True)]
-        return Table(
-            lengths=[np.concatenate(parts) for parts in zip(*(table.lengths for table in tables), strict=True)],
-            blocks=np.concatenate([*starts, firsts[-1:]]),
-            block_bytes=np.concatenate([table.block_bytes for table in tables]),
-            seekable=np.concatenate([table.seekable for table in tables]),
-            keep=column("keep", True),
-            groups=column("groups", 0),
-            rates=column("rates", 0),
-        )
-
-
 def _take(column: AnyArray, which: AnyArray) -> AnyArray:
     if column.size and not column.strides[-1]:  # A constant stays one, and takes no memory.
         return np.broadcast_to(column[..., :1], (*column.shape[:-1], len(which)))
@@ -148,6 +108,17 @@ class Rows:
     def dropped(self, seed: int, rate: float) -> Mask:
         """Which rows a random drop at this rate takes."""
         return np.asarray(draw(seed_of(seed, "drop"), self.tag) < rate * 2**32)
+
+    @property
+    def frames(self) -> Ints:
+        """Those of the lead that each row reads, and at least 1."""
+        return np.maximum(self.size[0], 1) if len(self.size) else np.ones(len(self), np.int64)
+
+    def lack_lead(self, weight_by: str) -> Mask:
+        """Which rows have no time to add to a mix that goes by it."""
+        if weight_by == "examples" or not len(self.size):
+            return np.zeros(len(self), bool)
+        return np.asarray(self.size[0] == 0)
 
     def amounts(self, weight_by: str) -> Ints:
         """What each row adds to a mix: 1, or its lead's milliseconds (frames, if it has no rate)."""

@@ -1,73 +1,96 @@
-"""Maps epochs onto passes. It is all that the loader sees of the planner."""
+"""The epochs of a corpus whose sources have no weights. A pass is one lap through all of them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import logging
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from streambatch.errors import OptionError, whole
-from streambatch.plan.batches import Job
-from streambatch.plan.passes import Pass, Passes, Remember
-from streambatch.plan.position import Position, Stop, check_state, load_position, save_position
-from streambatch.plan.recipe import Budget, Recipe
-from streambatch.plan.rows import Table
-from streambatch.plan.sampler import Sampler
+from streambatch.plan.epochs import Epochs
+from streambatch.plan.identity import Match, Saved, match, other_examples
+from streambatch.plan.integers import seed_of
+from streambatch.plan.length import CountedPasses, Passes
+from streambatch.plan.passes import Pass
+from streambatch.plan.position import (
+    Holding,
+    Position,
+    Stop,
+    check_state,
+    load_place,
+    load_stop,
+    reading_state,
+    refuse_long_history,
+    save_settings,
+    saved_limit,
+)
+from streambatch.plan.quotas import QuotaPasses, part_count
+from streambatch.plan.recipe import Budget
+from streambatch.plan.rest import Rest
+from streambatch.plan.rows import Rows
+from streambatch.plan.sampler import Sampler, longest_rows
+from streambatch.plan.stock import Stock
+from streambatch.plan.table import Table
+
+log = logging.getLogger("streambatch")
+
+_Holdings = tuple[Holding, ...]
+
+
+class _Known(NamedTuple):
+    holdings: _Holdings
+    passes: Passes
+    saved_limits: list[object]
 
 
 class _Latest(NamedTuple):
+    holdings: _Holdings
     stops: tuple[Stop, ...]
     found: Pass
 
 
-class Schedule:
-    """An epoch is a pass, or with `epoch_steps` the next so many steps of an endless series of passes.
-
-    `fingerprint` has a hash for each thing that a resumed run must keep, and `name` describes an example.
-    """
-
-    def __init__(
-        self,
-        tables: Sequence[Table],
-        recipe: Recipe,
-        budget: Budget,
-        epoch_steps: int | None = None,
-        *,
-        fingerprint: Mapping[str, str] | None = None,
-        version1_fingerprint: str = "",
-        name: Callable[[int], str] = "example {}".format,
-        remember: Remember | None = None,
-    ) -> None:
-        self.epoch_steps = None if epoch_steps is None else whole("epoch_steps", epoch_steps)
-        if self.epoch_steps:
-            if self.epoch_steps % budget.step_multiple:
-                raise OptionError(f"epoch_steps={epoch_steps} is no multiple of step_multiple={budget.step_multiple}.")
-            # The ranks must reach the end of a pass together, to keep one position.
-            budget = replace(budget, step_multiple=1, tail="split" if budget.tail == "uneven" else budget.tail)
-        self.budget = budget
-        self.version1_fingerprint = version1_fingerprint
-        self._fingerprint = fingerprint or {}
-        self._name = name
-        self._remember = remember
-        self.sampler = Sampler(tables, recipe, budget, name)
-        if budget.oversize == "error":  # Fail now, and not hours into a job.
-            self.sampler.batcher.refuse_oversize(self.sampler.longest_rows())
-        self._passes = [Passes(self.sampler, self._fingerprint, remember)]  # For each budget that has come up.
+class Schedule(Epochs):
+    def __init__(self, stock: Stock, budget: Budget, epoch_steps: int | None = None) -> None:
+        super().__init__(stock, budget, epoch_steps)
+        if self.epoch_steps:  # The ranks must reach the end of a pass together, to keep one position.
+            self.budget = replace(budget, step_multiple=1, tail="split" if budget.tail == "uneven" else budget.tail)
+        self._tables: dict[_Holdings, Table] = {}
+        self._known: list[_Known] = []  # For each budget that has come up.
         self._latest: _Latest | None = None
-        self.pass_steps = self._under(budget).whole(0).steps(0)
+        self._sampler: Sampler | None = None
+        self.pass_steps = self._under(self.budget, ()).passes.whole(0).steps(0)
 
-    def _under(self, budget: Budget) -> Passes:
-        for passes in self._passes:
-            if passes.sampler.budget == budget:
-                return passes
-        sampler = Sampler(self.sampler.tables, self.sampler.recipe, budget, self._name)
-        self._passes.append(Passes(sampler, self._fingerprint, self._remember))
-        return self._passes[-1]
+    def _table(self, holdings: _Holdings) -> Table:
+        if holdings not in self._tables:
+            tables = self.stock.tables
+            self._tables[holdings] = Table.join([tables[source].only(held) for source, held in holdings] or tables)
+        return self._tables[holdings]
 
-    def _dealt_to(self, workers: int) -> int:
-        """The workers, as far as the deal depends on them. It does not if batches are taken in turn."""
-        return 1 if self.sampler.recipe.in_order else max(workers, 1)
+    def _mark(self, budget: Budget, holdings: _Holdings) -> object:
+        limits = self._under(budget, holdings).saved_limits
+        settings = [limits, budget.oversize, budget.tail == "drop", budget.buffer_bytes]
+        return [self.stock.fingerprint, self.stock.saved_sources, holdings, settings]
+
+    def _passes(self, budget: Budget, holdings: _Holdings) -> Passes:
+        stock = self.stock
+        sampler = Sampler(self._table(holdings), stock.recipe, budget, stock.name)
+        if self._sampler is None:
+            self._sampler = sampler
+            if budget.oversize == "error":  # Fail now, and not hours into a job.
+                sampler.batcher.refuse_oversize(longest_rows(sampler.series, budget, stock.name))
+        kind = QuotaPasses if part_count(sampler) > 1 else CountedPasses
+        return kind(sampler, partial(self._mark, budget, holdings), stock.remember)
+
+    def _under(self, budget: Budget, holdings: _Holdings) -> _Known:
+        for known in self._known:
+            if known.holdings == holdings and known.passes.batcher.budget == budget:
+                return known
+        passes = self._passes(budget, holdings)
+        limits = [saved_limit(limit, self.stock.recipe.axes, passes.batcher.sample) for limit in budget.limits]
+        self._known.append(_Known(holdings, passes, limits))
+        return self._known[-1]
 
     def continues(self, position: Position, workers: int) -> bool:
-        """Whether these settings are the last that the pass was read with, if it was."""
         if not position.stops:
             return True
         last = position.stops[-1]
@@ -79,41 +102,49 @@ class Schedule:
             return position.stops[:-1], position.stops[-1].steps
         return position.stops, 0
 
-    def _pass(self, number: int, stops: tuple[Stop, ...]) -> Pass:
+    def _pass(self, number: int, holdings: _Holdings, stops: tuple[Stop, ...]) -> Pass:
         latest = self._latest
-        if latest and latest.found.number == number and latest.stops == stops:
+        if latest and (latest.found.number, latest.holdings, latest.stops) == (number, holdings, stops):
             return latest.found
         budgets = [*(stop.budget for stop in stops), self.budget]
-        found = self._under(budgets[0]).whole(number)
+        found = self._under(budgets[0], holdings).passes.whole(number)
+        history: object = number
         for stop, budget in zip(stops, budgets[1:], strict=True):
-            found = self._under(budget).rest(found, stop)
-        self._latest = _Latest(stops, found)
+            settings = vars(replace(stop.budget, limits=()))
+            history = seed_of(
+                history, self._under(stop.budget, holdings).saved_limits, settings, stop.workers, stop.steps
+            )
+            passes = self._under(budget, holdings).passes
+            found = Rest(found, stop, passes.batcher, partial(passes.recall, ["rest", history]))
+        self._latest = _Latest(holdings, stops, found)
         return found
 
-    def pass_at(self, position: Position, workers: int) -> Pass:
-        """The pass that goes on from `position`, or the rest of one if the settings have changed."""
-        stops, _ = self._split(position, workers)
-        return self._pass(position.number, stops)
+    def pass_at(self, position: Position, workers: int) -> tuple[Pass, int]:
+        stops, step = self._split(position, workers)
+        found = self._pass(position.number, position.holdings, stops)
+        if self.epoch_steps and step >= found.steps(0):  # Nothing was left of a resumed pass.
+            return self._pass(position.number + 1, (), ()), 0
+        return found, step
 
     def advance(self, position: Position, workers: int, steps: int) -> Position:
-        """The position `steps` steps later, in the same epoch."""
         if not steps:
             return position
         number = position.number
+        holdings = position.holdings
         stops, step = self._split(position, workers)
         step += steps
         if self.epoch_steps:
-            present_steps = self._pass(number, stops).steps(0) if stops else self.pass_steps
+            present_steps = self._pass(number, holdings, stops).steps(0) if stops or holdings else self.pass_steps
             if step >= present_steps:
                 whole_passes, step = divmod(step - present_steps, self.pass_steps)
                 number += 1 + whole_passes
                 stops = ()
+                holdings = ()
         if step:
             stops = (*stops, Stop(self.budget, self._dealt_to(workers), step))
-        return Position(position.epoch, position.step + steps, number, stops)
+        return replace(position, step=position.step + steps, number=number, stops=stops, holdings=holdings)
 
     def start(self, epoch: int, known: Position | None, workers: int) -> Position:
-        """Where `epoch` starts. An endless series goes on from a `known` earlier position, whatever its settings."""
         if not self.epoch_steps:
             return Position(epoch, step=0, number=epoch)
         if known is None or known.epoch >= epoch:
@@ -121,42 +152,63 @@ class Schedule:
         steps = (epoch - known.epoch - 1) * self.epoch_steps + self.left(known, 0, workers)
         return replace(self.advance(known, workers, steps), epoch=epoch, step=0)
 
+    def start_after(self, position: Position, epoch: int) -> Position:
+        return Position(epoch, step=0, number=position.number if self.epoch_steps else epoch)
+
     def left(self, position: Position, rank: int, workers: int) -> int:
-        """The steps that a rank has left in the epoch."""
         if self.epoch_steps:
             return max(self.epoch_steps - position.step, 0)
-        stops, step = self._split(position, workers)
-        return max(self._pass(position.number, stops).steps(rank) - step, 0)
+        found, step = self.pass_at(position, workers)
+        return max(found.steps(rank) - step, 0)
 
-    def shares(self, position: Position, rank: int, workers: int, turn: int) -> Iterator[tuple[Pass, list[Job]]]:
-        """The batches of a worker that serves steps `turn`, `turn + workers`, ... after `position`."""
-        left = self.left(position, rank, workers)
-        stride = max(workers, 1)
-        while turn < left:
-            here = self.advance(position, workers, turn)
-            stops, step = self._split(here, workers)
-            present = self._pass(here.number, stops)
-            if self.epoch_steps and step >= present.steps(rank):  # Nothing was left of a resumed pass.
-                present = self._pass(here.number + 1, ())
-                step = 0
-            for jobs in present.shares(rank, stride, step, step + left - turn):
-                yield present, jobs
-                turn += stride * len(jobs)
+    def counts(self, position: Position, workers: int) -> Counter[str]:
+        stops, _ = self._split(position, workers)
+        return self._pass(position.number, position.holdings, stops).counts()
 
-    def jobs(self, position: Position, rank: int, workers: int) -> list[Job]:
-        """A rank's batches from `position` on, in the order in which a loader hands them out."""
-        stride = max(workers, 1)
-        by_worker = []
-        for turn in range(stride):
-            by_worker.append([job for _, jobs in self.shares(position, rank, workers, turn) for job in jobs])
-        return [by_worker[step % stride][step // stride] for step in range(sum(map(len, by_worker)))]
+    def laps(self, position: Position, workers: int) -> list[float]:
+        return [self.left(position, 0, workers) / self.pass_steps] * len(self.stock.sources)
 
-    def _saved_limits(self, budget: Budget) -> list[object]:
-        return self._under(budget).sampler.batcher.saved_limits
+    def rows_of(self, example: int) -> Rows:
+        assert self._sampler
+        return self._sampler.series.numbering.of_example(example)
+
+    def _saved_stops(self, position: Position) -> dict[str, Any]:
+        settings: list[object] = []
+        history = []
+        for stop in position.stops:
+            at = save_settings(settings, stop.budget, self._under(stop.budget, position.holdings).saved_limits)
+            history.append([at, stop.budget.world_size, stop.workers, stop.steps])
+        return {"settings": settings, "history": history}
+
+    def _loaded_stops(self, state: Mapping[str, Any], holdings: _Holdings) -> tuple[Stop, ...]:
+        refuse_long_history(state["history"])
+        own_limits = list(zip(self._under(self.budget, holdings).saved_limits, self.budget.limits, strict=True))
+        return tuple(load_stop(state, saved, own_limits) for saved in state["history"])
 
     def save(self, position: Position) -> dict[str, Any]:
-        return save_position(position, self._fingerprint, self._saved_limits, endless=bool(self.epoch_steps))
+        state = self._saved(position) | self._saved_stops(position)
+        if position.holdings:
+            state["holdings"] = [[source, list(map(list, held))] for source, held in position.holdings]
+        return state
+
+    def _loaded_holdings(self, state: Mapping[str, Any]) -> _Holdings:
+        matches: list[Match] = []
+        for at, found in enumerate(match(list(map(Saved.parse, state["sources"])), self.stock.sources)):
+            if found is None:
+                raise other_examples(f"Its source {at} is gone, which only a mix with weights allows")
+            matches.append(found)
+        saved = state.get("holdings") or [[at, []] for at in range(len(matches))]
+        holdings = tuple(Holding(matches[at].source, matches[at].held(held)) for at, held in saved)
+        everything = tuple(Holding(source, table.all_shards) for source, table in enumerate(self.stock.tables))
+        return () if holdings == everything or not state["history"] else holdings
 
     def load(self, state: Mapping[str, Any]) -> Position:
-        check_state(state, self._fingerprint, self.version1_fingerprint, endless=bool(self.epoch_steps))
-        return load_position(state, list(zip(self._saved_limits(self.budget), self.budget.limits, strict=True)))
+        check_state(state, self.stock.fingerprint, endless=bool(self.epoch_steps), is_mix=False)
+        with reading_state():
+            holdings = self._loaded_holdings(state)
+            position = replace(load_place(state), stops=self._loaded_stops(state, holdings), holdings=holdings)
+        if holdings and state["sources"] != self.stock.saved_sources:
+            log.warning(
+                "The sources have changed. This pass ends on the shards that it began with, and the next has all."
+            )
+        return position

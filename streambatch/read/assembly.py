@@ -13,8 +13,8 @@ from streambatch.fields.base import SequenceField
 from streambatch.fields.entries import stack_values
 from streambatch.fields.supervisions import Segment, moved
 from streambatch.formats.refs import Form
-from streambatch.plan.batches import Job
 from streambatch.plan.integers import edges_of
+from streambatch.plan.jobs import Job
 from streambatch.plan.recipe import Recipe
 from streambatch.read.batch import Batch
 from streambatch.read.draft import Draft

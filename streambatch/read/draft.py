@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from streambatch.arrays import Ints
-from streambatch.plan.batches import Job
+from streambatch.plan.jobs import Job
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Runs the transforms of a batch, stage by stage, and holds them to the plan."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -8,13 +9,14 @@ import numpy as np
 import torch
 
 from streambatch.arrays import AnyArray, Ints
-from streambatch.augment.transform import STAGES, Example, Transform
+from streambatch.augment.transform import Example, Transform
+from streambatch.corpus.corpus import Corpus
 from streambatch.errors import Error, ExampleError, OptionError
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import Field, SequenceField
 from streambatch.fields.infer import is_batch_entry
 from streambatch.formats.refs import Form
-from streambatch.plan.batches import Job
+from streambatch.plan.jobs import Job
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Axis
 from streambatch.read.batch import Batch
@@ -35,20 +37,36 @@ def _plain(value: Any) -> Any:
 
 
 class Stages:
-    def __init__(self, transforms: Sequence[Transform], recipe: Recipe, fields: Mapping[str, Field], seed: int) -> None:
+    def __init__(
+        self, shared: Sequence[Transform], own: Sequence[Sequence[Transform]], recipe: Recipe, corpus: Corpus, seed: int
+    ) -> None:
+        """Each source's `own` transforms run before the `shared` ones."""
+        fields = corpus.fields
+        self._shared = shared
+        self._own = own
+        self._firsts = corpus.firsts
         self._recipe = recipe
         self._seed = seed
         self._fields = {name: field for name, field in fields.items() if isinstance(field, SequenceField)}
         self._timed = [name for name, field in fields.items() if field.timed]
-        self._stages = {stage: [transform for transform in transforms if transform.stage == stage] for stage in STAGES}
-        has_example_stage = bool(self._stages["waveform"] or self._stages["features"])
+        self._stages = {transform.stage for transform in itertools.chain(shared, *own)}
+        has_example_stage = not self._stages <= {"batch"}
         self.change_examples = has_example_stage or any(map(_takes_whole_rows, self._fields.values()))
 
     def wants_waveform(self, axis: Axis) -> bool:
-        return axis.audio and bool(self._stages["waveform"] or _takes_whole_rows(self._fields[axis.name]))
+        return axis.audio and ("waveform" in self._stages or _takes_whole_rows(self._fields[axis.name]))
 
-    def _apply(self, stage: str, example: Any, rng: np.random.Generator, where: Callable[[], str]) -> Any:
-        for transform in self._stages[stage]:
+    def _apply(
+        self,
+        stage: str,
+        transforms: Sequence[Transform],
+        example: Any,
+        rng: np.random.Generator,
+        where: Callable[[], str],
+    ) -> Any:
+        for transform in transforms:
+            if transform.stage != stage:
+                continue
             try:
                 result = transform(example, rng)
             except ExampleError:
@@ -87,13 +105,19 @@ class Stages:
         return example
 
     def _transform(
-        self, example: Example, rng: np.random.Generator, longest: Mapping[str, int], where: Callable[[], str]
+        self,
+        source: int,
+        example: Example,
+        rng: np.random.Generator,
+        longest: Mapping[str, int],
+        where: Callable[[], str],
     ) -> None:
-        self._apply("waveform", example, rng, where)
+        transforms = [*self._own[source], *self._shared]
+        self._apply("waveform", transforms, example, rng, where)
         for axis in self._recipe.axes:
             if axis.hop > 1 and self.wants_waveform(axis):
                 self._extract(example, axis, longest[axis.name])
-        self._apply("features", example, rng, where)
+        self._apply("features", transforms, example, rng, where)
 
     def run(
         self, draft: Draft, outputs: Mapping[str, Form], describe: Callable[[int], str], failures: Failures
@@ -101,12 +125,13 @@ class Stages:
         """What the transforms make of the rows that they do not reject. `describe` takes a row of the window."""
         rows = draft.job.rows
         longest = {name: int(lens.max()) for name, lens in draft.lens.items()}
+        sources = (np.searchsorted(self._firsts, rows.example, "right") - 1).tolist()
         examples = []
         for at, row in enumerate(draft.rows.tolist()):
             example = self._example(draft, at, outputs, longest)
             rng = _generator(self._seed, int(rows.tag[at]), int(rows.start[0, at]) if self._recipe.axes else 0)
             try:
-                self._transform(example, rng, longest, partial(describe, row))
+                self._transform(sources[at], example, rng, longest, partial(describe, row))
             except ExampleError as error:
                 failures.add(row, error)
             else:
@@ -169,9 +194,9 @@ class Stages:
 
     def finish(self, batch: Batch, job: Job) -> Batch:
         """Runs the batch transforms."""
-        if self._stages["batch"]:
+        if "batch" in self._stages:
             start = int(job.rows.start[0, 0]) if self._recipe.axes else 0
             rng = _generator(self._seed + 1, int(job.rows.tag[0]), start)
             first = batch["keys"][0]
-            self._apply("batch", batch, rng, lambda: f"The batch with {first!r}")
+            self._apply("batch", self._shared, batch, rng, lambda: f"The batch with {first!r}")
         return batch

@@ -17,8 +17,8 @@ from streambatch.fields.audio import Audio
 from streambatch.fields.base import mixed_forms
 from streambatch.fields.supervisions import cropped
 from streambatch.formats.refs import NO_FORM, Form
-from streambatch.plan.batches import Job
 from streambatch.plan.integers import edges_of
+from streambatch.plan.jobs import Job
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Rows
 from streambatch.read.assembly import allocate, assemble, layouts, provenance, takes_parts, time_second
@@ -46,6 +46,7 @@ class Setup:
     corpus: Corpus
     recipe: Recipe
     transforms: Sequence[Transform]
+    own_transforms: Sequence[Sequence[Transform]]  # Of each source.
     outputs: Mapping[str, Form]  # For a window in which no example has the field.
     seed: int  # For the transforms.
     provenance: bool
@@ -85,7 +86,7 @@ class Window:
         self.jobs = jobs
         self.rows = Rows.join([job.rows for job in jobs])
         self._edges = edges_of(np.array([len(job) for job in jobs])).tolist()
-        self._stages = Stages(setup.transforms, setup.recipe, corpus.fields, setup.seed)
+        self._stages = Stages(setup.transforms, setup.own_transforms, setup.recipe, corpus, setup.seed)
         turn = np.repeat(np.arange(len(jobs)), np.diff(self._edges))
         examples, self._place = np.unique(self.rows.example, return_inverse=True)
         self._keys = np.array(corpus.keys(examples), object)[self._place]

@@ -15,7 +15,7 @@ import numpy as np
 
 from streambatch.arrays import AnyArray, Ints
 from streambatch.errors import ShardError
-from streambatch.storage.files import Handle, LocalFile, Ranges
+from streambatch.storage.files import Handle, LocalFile, Ranges, most_open
 
 
 class _Calls(NamedTuple):
@@ -38,7 +38,7 @@ _REQUEST = np.dtype({
 _EVENT = np.dtype({"names": ["result"], "formats": ["i8"], "offsets": [16], "itemsize": 32})
 
 _DEPTH = 256  # Requests in one call.
-_MOST_FILES = 32  # Whose descriptors are held at once.
+_THREADS = 4  # Each may hold the descriptors of its own batch.
 
 _libc = ctypes.CDLL(None)
 _calls = _CALLS_BY_MACHINE.get(platform.machine()) if sys.platform == "linux" else None
@@ -61,10 +61,11 @@ def _context(calls: _Calls) -> int | None:
 
 def _handles(sources: Sequence[Ranges], numbers: set[int]) -> dict[int, Handle] | None:
     """None unless all these sources are local files that can be opened."""
+    most_files = most_open() // _THREADS
     handles = {}
     for number in numbers:
         source = sources[number]
-        if not isinstance(source, LocalFile) or len(numbers) > _MOST_FILES:
+        if not isinstance(source, LocalFile) or len(numbers) > most_files:
             return None
         try:
             handles[number] = source.handle()

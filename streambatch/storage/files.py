@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import re
+import resource
 import time
 import urllib.parse
 import weakref
@@ -23,7 +24,8 @@ Locations = Location | Iterable[Location]
 
 RECENT_SECONDS = 2  # Where times count whole seconds, a file this young may be rewritten and keep its time.
 
-_MOST_OPEN = 64
+_MOST_OPEN = 2048
+_OPEN_SHARE = 3  # Of the descriptors that a process may have, one in so many.
 _TO_THE_END = 2**62
 _NANOSECONDS = 10**9
 
@@ -208,6 +210,12 @@ class Handle:
 _opened: deque[weakref.ref["LocalFile"]] = deque()  # The oldest first.
 
 
+def most_open() -> int:
+    """A shuffled batch draws on hundreds of shards, and opening one costs more than reading a small row."""
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return _MOST_OPEN if allowed == resource.RLIM_INFINITY else min(allowed // _OPEN_SHARE, _MOST_OPEN)
+
+
 class LocalFile(File):
     """Read with pread and not mmap: it measures as fast, and a file that shrinks cannot raise SIGBUS."""
 
@@ -247,7 +255,7 @@ class LocalFile(File):
             self._verify(handle)
             self._held = handle
             _opened.append(weakref.ref(self))
-            if len(_opened) > _MOST_OPEN:
+            if len(_opened) > most_open():
                 reference = _opened.popleft()
                 if oldest := reference():
                     oldest._held = None

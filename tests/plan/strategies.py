@@ -1,23 +1,50 @@
 """Random corpora and options for the planner, and a check of every limit that shares no code with it."""
 
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import strategies as st
 
 from streambatch.plan.chunking import Chunking, RandomCrop
+from streambatch.plan.identity import Identity
 from streambatch.plan.limits import Bins, Buckets, Cuts, Duration, Folded, Frames, Function, Padding, TotalFrames
+from streambatch.plan.mix.schedule import MixSchedule
+from streambatch.plan.mix.weights import WeightTree
 from streambatch.plan.packing import Packing
 from streambatch.plan.recipe import Budget, Recipe
-from streambatch.plan.rows import Axis, Table
+from streambatch.plan.rows import Axis
+from streambatch.plan.schedule import Schedule
+from streambatch.plan.stock import Stock
+from streambatch.plan.table import Origin, Table
 
 RATE = 10
 
 
-def table(*lengths, block=4, **options):
+def table(*lengths, block=4, row_bytes=100, ranged=False, shard=None, **options):
+    """Unless it is `ranged`, it is read in whole blocks, so a small buffer makes many windows."""
     count = len(lengths[0])
     blocks = np.append(np.arange(0, count, block), count)
     return Table(
-        [np.asarray(own) for own in lengths], blocks, np.diff(blocks) * 100, np.ones(len(blocks) - 1, bool), **options
+        lengths=[np.asarray(own) for own in lengths],
+        blocks=blocks,
+        block_bytes=np.diff(blocks) * row_bytes,
+        seekable=np.full(len(blocks) - 1, ranged),
+        ranged=np.full(len(blocks) - 1, ranged),
+        shards=np.append(np.arange(0, count, shard or count), count),
+        origins=(Origin(0, count),),
+        **options,
     )
+
+
+def planned(tables, recipe, budget, epoch_steps=None, weights=None):
+    """The schedule of some sources, which `weights` make a mix."""
+    firsts = np.cumsum([0, *map(len, tables)]).tolist()
+    numbered = [replace(own, origins=(own.origins[0]._replace(first=first),)) for own, first in zip(tables, firsts)]
+    stock = Stock(list(map(Identity, numbered)), recipe)
+    if weights is None:
+        return Schedule(stock, budget, epoch_steps)
+    members = tuple(WeightTree(weight=weight, source=source) for source, weight in enumerate(weights))
+    return MixSchedule(stock, WeightTree(members=members), budget, epoch_steps)
 
 
 def attention(longest):
@@ -77,7 +104,9 @@ def setups(draw, random_rows=False):
         row_multiple=1 if packing else draw(st.sampled_from([1, 1, 4])),
         min_cuts=1 if packing else draw(st.sampled_from([1, 1, 3])),
     )
-    return [table(x, x if split else y, block=draw(st.integers(1, 9)), groups=groups, keep=keep)], recipe
+    return [
+        table(x, x if split else y, block=draw(st.integers(1, 9)), ranged=draw(st.booleans()), groups=groups, keep=keep)
+    ], recipe
 
 
 @st.composite
@@ -98,7 +127,8 @@ def budgets(draw, recipe, tails=("split",)):
 def serve(schedule, position, rank, workers):
     """A rank's jobs, in the order in which a DataLoader would hand them out."""
     lanes = max(workers, 1)
-    own = [[job for _, jobs in schedule.shares(position, rank, workers, turn) for job in jobs] for turn in range(lanes)]
+    portions = [schedule.portions(position, rank, workers, turn) for turn in range(lanes)]
+    own = [[job for _, jobs in lane for job in jobs] for lane in portions]
     return [own[step % lanes][step // lanes] for step in range(sum(map(len, own)))]
 
 

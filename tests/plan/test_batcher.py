@@ -10,8 +10,7 @@ from streambatch.plan.limits import Cuts, Frames, Padding, TotalFrames
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rolling import Roller
 from streambatch.plan.rows import Axis
-from streambatch.plan.schedule import Schedule
-from tests.plan.strategies import table
+from tests.plan.strategies import planned, table
 
 AXES = (Axis("x"),)
 
@@ -22,20 +21,20 @@ def jobs_of(schedule, rank=0, workers=0):
 
 def test_padding_is_limited_in_every_field():
     own = table(np.full(6, 10), [1, 9, 1, 1, 9, 9])
-    schedule = Schedule([own], Recipe((Axis("x"), Axis("y")), ordering="stored"), Budget((Padding(4),)))
+    schedule = planned([own], Recipe((Axis("x"), Axis("y")), ordering="stored"), Budget((Padding(4),)))
     assert [job.rows.example.tolist() for job in jobs_of(schedule)] == [[0], [1], [2, 3], [4, 5]]
 
 
 @pytest.mark.parametrize(("last", "sizes"), [(40, [4, 3]), (41, [6, 1])])
 def test_a_short_last_batch_borrows_only_what_a_joint_limit_allows(last, sizes):
     own = table([5] * 6 + [last])
-    schedule = Schedule([own], Recipe(AXES, ordering="stored", min_cuts=3), Budget((TotalFrames(50),)))
+    schedule = planned([own], Recipe(AXES, ordering="stored", min_cuts=3), Budget((TotalFrames(50),)))
     assert list(map(len, jobs_of(schedule))) == sizes
 
 
 def test_flat_packing_of_many_small_examples_keeps_to_max_cuts():
     lengths = np.random.default_rng(0).integers(1, 6, 300)
-    jobs = jobs_of(Schedule([table(lengths)], Recipe(AXES, packing=sb.Packing()), Budget((Frames(100), Cuts(7)))))
+    jobs = jobs_of(planned([table(lengths)], Recipe(AXES, packing=sb.Packing()), Budget((Frames(100), Cuts(7)))))
     assert max(map(len, jobs)) == 7
     assert sum(map(len, jobs)) == 300
 
@@ -43,7 +42,7 @@ def test_flat_packing_of_many_small_examples_keeps_to_max_cuts():
 @pytest.mark.parametrize("workers", [0, 3])
 def test_all_ranks_get_batches_of_like_cost_at_each_step(workers):
     lengths = np.random.default_rng(0).integers(10, 1000, 20_000)
-    schedule = Schedule([table(lengths, block=20)], Recipe(AXES), Budget((Cuts(8),), world_size=4))
+    schedule = planned([table(lengths, block=20)], Recipe(AXES), Budget((Cuts(8),), world_size=4))
     longest = np.array([[job.rows.length.max() for job in jobs_of(schedule, rank, workers)] for rank in range(4)])
     assert longest.max(axis=0).sum() / longest.mean(axis=0).sum() < 1.1
 

@@ -13,8 +13,7 @@ from streambatch.plan.integers import seed_of
 from streambatch.plan.limits import Cuts, Frames
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Axis
-from streambatch.plan.schedule import Schedule
-from tests.plan.strategies import assert_within_limits, budgets, frames_in, serve, setups, table
+from tests.plan.strategies import assert_within_limits, budgets, frames_in, planned, serve, setups, table
 
 WORKERS = st.integers(0, 8)
 
@@ -39,7 +38,7 @@ def every_frame(tables, recipe):
 def test_an_epoch_holds_each_row_once_in_equal_steps_within_the_limits(setup, workers, epoch, data):
     tables, recipe = setup
     budget = data.draw(budgets(recipe, ("split", "split", "uneven")))
-    schedule = Schedule(tables, recipe, budget)
+    schedule = planned(tables, recipe, budget)
     position = schedule.start(epoch, None, workers)
     ranks = everyone(schedule, position, workers)
     jobs = [job for own in ranks for job in own]
@@ -52,7 +51,7 @@ def test_an_epoch_holds_each_row_once_in_equal_steps_within_the_limits(setup, wo
     assert budget.tail == "uneven" or {len(own) for own in ranks} == {schedule.pass_steps}
     assert schedule.pass_steps % budget.step_multiple == 0
     repeats = sum(job.repeated for job in jobs)
-    assert schedule.pass_at(position, workers).counts()["repeated"] == repeats
+    assert schedule.counts(position, workers)["repeated"] == repeats
     assert not repeats or (budget.tail != "uneven" and all(len(job) == 1 for job in jobs))
 
 
@@ -60,7 +59,7 @@ def test_an_epoch_holds_each_row_once_in_equal_steps_within_the_limits(setup, wo
 def test_random_rows_keep_the_length_and_the_limits(setup, workers, drop, data):
     tables, recipe = setup[0], replace(setup[1], drop=drop * (len(setup[0][0]) > 20))
     budget = data.draw(budgets(recipe))
-    schedule = Schedule(tables, recipe, budget)
+    schedule = planned(tables, recipe, budget)
     for epoch in (0, 5, 6):
         ranks = everyone(schedule, schedule.start(epoch, None, workers), workers)
         assert {len(own) for own in ranks} == {schedule.pass_steps}
@@ -74,17 +73,17 @@ def test_random_rows_keep_the_length_and_the_limits(setup, workers, drop, data):
 def test_dropping_the_tail_counts_what_it_drops(setup, workers, data):
     tables, recipe = setup
     budget = data.draw(budgets(recipe, ("drop",)))
-    whole = Schedule(tables, recipe, replace(budget, tail="uneven", step_multiple=1))
+    whole = planned(tables, recipe, replace(budget, tail="uneven", step_multiple=1))
     if sum(map(len, everyone(whole, whole.start(0, None, 0), 0))) < budget.world_size * budget.step_multiple:
         with pytest.raises(sb.Error, match="zero steps"):
-            Schedule(tables, recipe, budget)
+            planned(tables, recipe, budget)
         return
-    schedule = Schedule(tables, recipe, budget)
+    schedule = planned(tables, recipe, budget)
     position = schedule.start(1, None, workers)
     ranks = everyone(schedule, position, workers)
     assert len({len(own) for own in ranks}) == 1
     rows = sum(len(job) for own in everyone(whole, position, 0) for job in own)
-    assert sum(len(job) for own in ranks for job in own) + schedule.pass_at(position, workers).counts()["tail"] == rows
+    assert sum(len(job) for own in ranks for job in own) + schedule.counts(position, workers)["tail"] == rows
 
 
 @settings(max_examples=settings().max_examples * 2)
@@ -96,7 +95,7 @@ def test_any_history_of_stops_and_new_settings_gives_each_row_once(setup, stops,
         budget, workers = data.draw(budgets(recipe, ("split", "split", "uneven"))), data.draw(WORKERS)
         functions = functions or tuple(limit for limit in budget.limits if hasattr(limit, "function"))
         budget = replace(budget, limits=(*budget.limits, *functions))
-        schedule = Schedule(tables, recipe, budget)
+        schedule = planned(tables, recipe, budget)
         position = schedule.load(json.loads(state)) if state else schedule.start(2, None, workers)
         ranks = everyone(schedule, position, workers)
         steps = len(ranks[0])
@@ -108,7 +107,7 @@ def test_any_history_of_stops_and_new_settings_gives_each_row_once(setup, stops,
             done.append(job)
         state = json.dumps(schedule.save(schedule.advance(position, workers, taken)))
         assert len(state) < 2000
-        again = Schedule(tables, recipe, budget)
+        again = planned(tables, recipe, budget)
         rest = serve(again, again.load(json.loads(state)), 0, workers)
         assert [job.rows.tag.tolist() for job in rest] == [job.rows.tag.tolist() for job in ranks[0][taken:]]
     assert frames_in(done) == every_frame(tables, recipe)
@@ -118,7 +117,7 @@ def test_any_history_of_stops_and_new_settings_gives_each_row_once(setup, stops,
 def test_short_epochs_run_through_whole_passes(setup, workers, epoch_steps, data):
     tables, recipe = setup
     budget = replace(data.draw(budgets(recipe)), step_multiple=1, world_size=data.draw(st.integers(1, 3)))
-    passes, short = Schedule(tables, recipe, budget), Schedule(tables, recipe, budget, epoch_steps)
+    passes, short = planned(tables, recipe, budget), planned(tables, recipe, budget, epoch_steps)
     got = [serve(short, short.start(epoch, None, workers), 0, workers) for epoch in range(3)]
     assert {len(epoch) for epoch in got} == {epoch_steps}
     wanted = [
@@ -134,11 +133,11 @@ def test_short_epochs_run_through_whole_passes(setup, workers, epoch_steps, data
 @given(st.integers(0, 7), st.integers(1, 4), WORKERS)
 def test_short_epochs_resume_on_other_ranks_without_losing_a_row(taken, world_size, workers):
     tables, recipe = [table(np.full(96, 5))], Recipe((Axis("x"),))
-    first = Schedule(tables, recipe, Budget((Cuts(2),), world_size=2), 7)
+    first = planned(tables, recipe, Budget((Cuts(2),), world_size=2), 7)
     start = first.start(1, None, 3)
     done = [job for own in everyone(first, first.start(0, None, 3), 3) for job in own]
     done += [job for own in everyone(first, start, 3) for job in own[:taken]]
-    second = Schedule(tables, recipe, Budget((Cuts(3),), world_size=world_size), 7)
+    second = planned(tables, recipe, Budget((Cuts(3),), world_size=world_size), 7)
     known = second.load(first.save(first.advance(start, 3, taken)))
     later = [
         everyone(second, known if epoch == 1 else second.start(epoch, known, workers), workers) for epoch in range(1, 6)
@@ -151,21 +150,21 @@ def test_short_epochs_resume_on_other_ranks_without_losing_a_row(taken, world_si
 def test_the_plan_is_pinned_so_that_saved_states_stay_valid():
     tables = [table(np.arange(3000) * 7919 % 211 + 1)]
     first, wider = (
-        Schedule(tables, Recipe((Axis("x"),)), Budget((Frames(cap),), world_size=ranks, buffer_bytes=20_000))
+        planned(tables, Recipe((Axis("x"),)), Budget((Frames(cap),), world_size=ranks, buffer_bytes=20_000))
         for cap, ranks in ((900, 2), (700, 3))
     )
     start = first.start(3, None, 2)
     assert [
         seed_of([job.rows.example.tolist() for job in serve(schedule, position, 1, 2)])
         for schedule, position in ((first, start), (wider, wider.load(first.save(first.advance(start, 2, 37)))))
-    ] == [12557954777223595645, 8773125921548101534]
+    ] == [13776986680227335537, 13189722303500600273]
 
 
 def test_batches_differ_between_epochs_in_one_window_unless_shuffle_is_off():
     tables = [table(np.random.default_rng(0).integers(200, 400, 600))]
 
     def batches(epoch, shuffle):
-        schedule = Schedule(tables, Recipe((Axis("x"),), shuffle=shuffle), Budget((Frames(4000),)))
+        schedule = planned(tables, Recipe((Axis("x"),), shuffle=shuffle), Budget((Frames(4000),)))
         return [frozenset(job.rows.example.tolist()) for job in serve(schedule, schedule.start(epoch, None, 0), 0, 0)]
 
     assert len(set(batches(0, True)) & set(batches(1, True))) < len(batches(0, True)) / 4
@@ -179,19 +178,19 @@ def test_stored_order_gives_the_greedy_batches_across_windows_and_workers():
         if (len(wanted[-1]) + 1) * max([length, *lengths[wanted[-1]]]) > 200:
             wanted.append([])
         wanted[-1].append(example)
-    schedule = Schedule(
+    schedule = planned(
         [table(lengths)], Recipe((Axis("x"),), ordering="stored"), Budget((Frames(200),), buffer_bytes=4000)
     )
     assert [job.rows.example.tolist() for job in serve(schedule, schedule.start(4, None, 3), 0, 3)] == wanted
 
 
 def test_max_cuts_alone_leaves_one_short_batch():
-    schedule = Schedule([table(np.arange(1, 1004))], Recipe((Axis("x"),)), Budget((Cuts(8),), buffer_bytes=5000))
+    schedule = planned([table(np.arange(1, 1004))], Recipe((Axis("x"),)), Budget((Cuts(8),), buffer_bytes=5000))
     assert sorted(map(len, serve(schedule, schedule.start(3, None, 0), 0, 0))) == [3] + [8] * 125
 
 
 def test_min_cuts_evens_out_the_last_batch():
-    schedule = Schedule(
+    schedule = planned(
         [table(np.full(17, 10))], Recipe((Axis("x"),), ordering="stored", min_cuts=4), Budget((Frames(50),))
     )
     assert list(map(len, serve(schedule, schedule.start(0, None, 0), 0, 0))) == [5, 4, 4, 4]
@@ -202,15 +201,18 @@ def test_a_mix_follows_its_weights_and_repeats_nothing_inside_a_pass(weight_by):
     rng = np.random.default_rng(0)
     lengths = [rng.integers(1000, 1600, 9000), rng.integers(100, 700, 1500), rng.integers(100, 1500, 3000)]
     weights, firsts = np.array([0.5, 0.3, 0.2]), np.cumsum([0, *map(len, lengths)])
-    tables = [table(own, block=20, weight=weight) for own, weight in zip(lengths, weights, strict=True)]
-    schedule = Schedule(
-        tables, Recipe((Axis("x", 100),), weight_by=weight_by), Budget((Frames(6000),), buffer_bytes=60_000)
+    tables = [table(own, block=20) for own in lengths]
+    schedule = planned(
+        tables,
+        Recipe((Axis("x", 100),), weight_by=weight_by),
+        Budget((Frames(6000),), buffer_bytes=60_000),
+        weights=weights.tolist(),
     )
     times = np.zeros(firsts[-1], int)
     for epoch in range(20, 24):
         jobs = serve(schedule, schedule.start(epoch, None, 2), 0, 2)
-        assert len(jobs) == schedule.pass_steps
-        assert not schedule.pass_at(schedule.start(epoch, None, 2), 2).counts()
+        assert len(jobs) == schedule.length
+        assert not schedule.counts(schedule.start(epoch, None, 2), 2)
         for tenth in np.array_split(np.arange(len(jobs)), 10):
             examples = np.concatenate([jobs[at].rows.example for at in tenth])
             amounts = np.bincount(

@@ -9,8 +9,7 @@ import streambatch as sb
 from streambatch.plan.limits import Cuts, Frames
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Axis
-from streambatch.plan.schedule import Schedule
-from tests.plan.strategies import table
+from tests.plan.strategies import planned, table
 from tests.promises.oracles import Chunks
 
 AXES = (Axis("x", audio=True),)
@@ -27,15 +26,17 @@ def spans_of(schedule, epoch=0):
 
 
 def test_two_sources_draw_their_own_chunk_sizes():
-    tables = [table(np.full(30, 200), weight=1) for _ in range(2)]
-    schedule = Schedule(tables, Recipe(AXES, chunking=sb.Chunking(100, variance=0.9)), Budget((Cuts(8),)))
+    tables = [table(np.full(30, 200)) for _ in range(2)]
+    schedule = planned(
+        tables, Recipe(AXES, chunking=sb.Chunking(100, variance=0.9)), Budget((Cuts(8),)), weights=[1, 1]
+    )
     sizes = {example: size for epoch in range(2) for example, start, size in spans_of(schedule, epoch) if start == 0}
     assert sum(sizes[example] == sizes[example + 30] for example in range(30)) < 5
 
 
 def test_a_source_that_repeats_within_a_pass_gets_new_crops_in_each_lap():
-    tables = [table(np.full(10, 1000), weight=1), table(np.full(190, 1000), weight=1)]
-    schedule = Schedule(tables, Recipe(AXES, chunking=sb.RandomCrop(10)), Budget((Cuts(8),)))
+    tables = [table(np.full(10, 1000)), table(np.full(190, 1000))]
+    schedule = planned(tables, Recipe(AXES, chunking=sb.RandomCrop(10)), Budget((Cuts(8),)), weights=[1, 1])
     starts = defaultdict(set)
     for example, start, _ in spans_of(schedule):
         starts[example].add(start)
@@ -43,8 +44,8 @@ def test_a_source_that_repeats_within_a_pass_gets_new_crops_in_each_lap():
 
 
 def test_each_lap_through_a_source_takes_its_blocks_in_a_new_order():
-    tables = [table(np.full(300, 5), weight=1), table(np.full(100, 5), weight=7)]  # Six passes to a lap of the first.
-    schedule = Schedule(tables, Recipe(AXES), Budget((Cuts(8),)))
+    tables = [table(np.full(300, 5)), table(np.full(100, 5))]  # Six passes to a lap of the first.
+    schedule = planned(tables, Recipe(AXES), Budget((Cuts(8),)), weights=[1, 7])
     first, seventh = ({example for example, _, _ in spans_of(schedule, epoch) if example < 300} for epoch in (0, 6))
     assert len(first) == len(seventh) == 50
     assert len(first & seventh) < 25
@@ -55,12 +56,12 @@ def test_a_row_that_only_some_draws_make_too_long_is_refused_at_once(options):
     length = 200 if "chunking" in options else 100
     for seed in range(10):
         with pytest.raises(sb.OptionError, match="cannot fit a batch"):
-            Schedule([table([length])], Recipe(AXES, seed=seed, shuffle=False, **options), Budget((Frames(109),)))
+            planned([table([length])], Recipe(AXES, seed=seed, shuffle=False, **options), Budget((Frames(109),)))
 
 
 def test_a_pass_with_too_many_batches_is_drawn_again_and_loses_no_row():
     lengths = np.random.default_rng(0).integers(1, 60, 200)
-    schedule = Schedule([table(lengths)], Recipe(AXES, ordering="random"), Budget((Frames(200),)))
+    schedule = planned([table(lengths)], Recipe(AXES, ordering="random"), Budget((Frames(200),)))
     for epoch in range(60):
         assert sorted(example for example, _, _ in spans_of(schedule, epoch)) == list(range(200))
 
@@ -70,8 +71,8 @@ def test_a_pass_with_too_many_batches_is_drawn_again_and_loses_no_row():
 def test_the_frames_in_no_chunk_are_counted_at_every_length(tail, size, step):
     recipe = Recipe(AXES, chunking=sb.Chunking(size, step, tail=tail))
     for length in range(25):
-        schedule = Schedule([table([length, size])], recipe, Budget((Cuts(4),)))
+        schedule = planned([table([length, size])], recipe, Budget((Cuts(4),)))
         starts = Chunks(size, step, tail).starts(length)
         outside = [frame for frame in range(length) if not any(start <= frame < start + size for start in starts)]
-        counts = schedule.pass_at(schedule.start(0, None, 0), 0).counts()
+        counts = schedule.counts(schedule.start(0, None, 0), 0)
         assert counts == Counter(frames_outside_chunks=len(outside), too_short=int(not starts))

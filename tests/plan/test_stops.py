@@ -7,14 +7,13 @@ import numpy as np
 from streambatch.plan.limits import Cuts, Frames
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Axis
-from streambatch.plan.schedule import Schedule
-from tests.plan.strategies import table
+from tests.plan.strategies import planned, table
 
 LENGTHS = np.random.default_rng(0).integers(1, 60, 400)
 
 
 def schedule_of(limit, lengths=LENGTHS, epoch_steps=None, **options):
-    return Schedule([table(lengths)], Recipe((Axis("x"),)), Budget((limit,), buffer_bytes=6400, **options), epoch_steps)
+    return planned([table(lengths)], Recipe((Axis("x"),)), Budget((limit,), buffer_bytes=6400, **options), epoch_steps)
 
 
 def read(schedule, state, workers=0, steps=None):
@@ -30,7 +29,7 @@ def examples_in(jobs):
 
 
 def counts_at(schedule, state):
-    return schedule.pass_at(schedule.load(json.loads(state)), 0).counts()
+    return schedule.counts(schedule.load(json.loads(state)), 0)
 
 
 def test_skipped_rows_stay_counted_in_windows_that_were_finished_or_begun():

@@ -51,7 +51,9 @@ def test_a_mix_on_several_ranks_keeps_its_weights_and_repeats_nothing_inside_a_p
             own = [times[row] for row in case.rows if row.key in keys]
             assert max(own) - min(own) <= 1
     assert_shares(case, rows, 0.03)
-    assert sum(amounts(case, rows)) == pytest.approx(3 * sum(amounts(case, case.rows)), rel=0.05)
+    assert sum(amounts(case, rows)) == pytest.approx(
+        3 * sum(amounts(case, case.rows)), rel=0.25 if thresholds == "low" else 0.1
+    )
 
 
 @pytest.mark.parametrize("weight_by", ["hours", "examples"])

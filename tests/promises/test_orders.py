@@ -73,8 +73,8 @@ def test_bucketed_batches_hold_like_lengths_and_come_shuffled(pool):
 
 @pytest.mark.parametrize("ordering", ["bucketed", "random"])
 def test_seed_and_epoch_each_change_the_batches_unless_shuffle_is_off(pool, ordering):
-    options = {"ordering": ordering, "buffer_bytes": 8000}
-    case = Case([pool["tiny tar"]], {"x": Shape()}, (oracles.MaxFrames(150),), options=options)
+    options = {"ordering": ordering}
+    case = Case([pool["tiny tar"]], {"x": Shape()}, (oracles.MaxFrames(150),), oracles.Chunks(12, 12), options=options)
     other_seed = draws.with_options(case, seed=1)
     epochs = [case.epoch(0), case.epoch(1), other_seed.epoch(0), other_seed.epoch(1)]
     batches = [frozenset(step.rows) for (steps,) in epochs for step in steps]

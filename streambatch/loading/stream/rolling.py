@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from streambatch.corpus.corpus import Corpus
+from streambatch.corpus.planning import tables_of
 from streambatch.corpus.selection import refuse_many_failures
 from streambatch.formats.shard import Record, by_origin
 from streambatch.loading.config import Config
 from streambatch.loading.stream.feed import Lap
 from streambatch.loading.stream.settling import Settled, opened, settled_by_sample
 from streambatch.loading.supply import Report
-from streambatch.plan.batches import Job
+from streambatch.plan.jobs import Job
 from streambatch.plan.rolling import Roller
 from streambatch.read.window import Setup
 
@@ -72,7 +73,7 @@ class RollingBuffer:
         if applied is None:
             self._held = []
             return
-        (table,) = corpus.tables(applied.recipe.axes)
+        (table,) = tables_of(corpus, applied.recipe.axes, applied.effects)
         sizes = np.array([record.size for record in self._held])
         rolled = self._roller.roll(applied.recipe, table, sizes, corpus.describe, last=last)
         self._report(rolled.dropped)

@@ -235,10 +235,12 @@ class StreamSupply(Supply):
 
 
 def _check(source: Source, config: Config) -> None:
-    if source.fields or source.tags or source.where is not None:
+    if source.fields or source.tags or source.transforms or source.where is not None:
         raise OptionError(
-            "A Source's fields, tags and where need an index. For a stream, pass fields and where to the dataset."
+            "A Source's fields, tags, transforms and where need an index. For a stream, pass them to the dataset."
         )
+    if config.selection.repeat is not None or config.sampling.group_size or config.sampling.shuffle == "examples":
+        raise OptionError("repeat, group_size and shuffle='examples' need an index. Read shards without stream=True.")
     where = config.selection.where
     if source.join is not None or (where is not None and not callable(where)):
         raise OptionError("join and a where mask need an index. Read the shards without stream=True.")
