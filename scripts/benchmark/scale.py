@@ -63,10 +63,10 @@ def measure(corpora, shards):
         memory = f"{anonymous_mb() - base} and {worker - base}"
         del batches
         schedule = indexed(own.dataset).schedule
-        began = time.perf_counter()
         states = [
             schedule.save(schedule.advance(schedule.start(0, None, 2), 2, int(steps * part))) for part in (0.99, 0.5)
         ]
+        began = time.perf_counter()
         own.set_epoch(1)
         batches = iter(own)
         next(batches)
