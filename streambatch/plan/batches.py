@@ -217,7 +217,7 @@ class Batcher:
         order = made.members[spread(made.edges[turn[chosen]], sizes[chosen])]
         bounds = edges_of(sizes[chosen])[edges_of(np.array(list(map(len, filled))))]
         # The limits have the last word, even on a tuple that does not fit them alone.
-        edges = self.limits.cut(bounds, caps[order], rows.length.take(order, axis=1))
+        edges = self.limits.cut(bounds, caps[order], rows.length.take(order, axis=1), multiple=recipe.row_multiple)
         batches = Batches(rows, order, edges, None, oversize, rows[:0])
         if not self.drops_short:
             return batches

@@ -214,3 +214,13 @@ def test_an_example_that_never_comes_is_not_oversize():
     tables = [table([5, 500, 5], [1, 1, 1], repeats=np.array([1.0, 0, 2]))]
     schedule = planned(tables, Recipe(axes=AXES), Budget((Frames({"x": 50}),)))
     assert examples_in(epoch_jobs(schedule)) == {0: 1, 2: 2}
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_rows_that_are_left_of_groups_keep_the_row_multiple(ranks):
+    lengths = np.arange(301) * 7919 % 59 + 1
+    tables = [table(lengths, lengths, ranged=True, groups=np.arange(301) % 43)]
+    recipe = Recipe(axes=AXES, group_size=4, row_multiple=2)
+    jobs = epoch_jobs(planned(tables, recipe, Budget((Frames(500),), world_size=ranks)))
+    assert examples_in(jobs) == Counter(range(301))
+    assert all(len(job) == 1 or len(job) % 2 == 0 for job in jobs)
