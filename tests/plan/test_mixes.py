@@ -279,3 +279,13 @@ def test_a_changed_mix_is_pinned_so_that_saved_states_stay_valid():
     first = job.run(tables[:2], [1, 2], Budget((Frames({"x": 300}),), world_size=2), 9, workers=2)
     second = job.run(tables, [3, 1, 1], Budget((Frames({"x": 400}),), world_size=3), 30)
     assert [seed_of(first), seed_of(second)] == [5171957092652190969, 8349158665527883466]
+
+
+def test_a_state_that_is_past_the_end_of_its_pass_is_refused():
+    tables = [source(number, range(10)) for number in range(2)]
+    job = Job(Recipe(axes=AXES))
+    job.run(tables, [1, 1], Budget((Cuts(4),)), 3)
+    state = json.loads(job.state)
+    state["mix"]["open"][0][-1] = 10_000
+    with pytest.raises(sb.OptionError, match="damaged"):
+        job.schedule.jobs(job.schedule.load(state), 0, 0)

@@ -21,7 +21,7 @@ from streambatch.plan.mix.position import Member, MixPosition, Progress, Stage, 
 from streambatch.plan.mix.stages import Stages, blend_key, with_members
 from streambatch.plan.mix.weights import WeightTree
 from streambatch.plan.passes import steps_for
-from streambatch.plan.position import Position, check_state
+from streambatch.plan.position import Position, check_state, damaged_state
 from streambatch.plan.recipe import Budget
 from streambatch.plan.rows import Rows
 from streambatch.plan.sampler import longest_rows
@@ -155,7 +155,11 @@ class MixSchedule(Epochs):
 
     def pass_at(self, position: Position, workers: int) -> tuple[MixPass, int]:
         position = self._settled(position, workers)
-        return self._stages.pass_of(self._stage(position)), position.progress.steps if position.progress else 0
+        present = self._stages.pass_of(self._stage(position))
+        done = position.progress.steps if position.progress else 0
+        if done >= present.steps(0):
+            raise damaged_state("an open pass has no step left")
+        return present, done
 
     def _passes(self, position: MixPosition, workers: int, steps: int) -> Iterator[tuple[MixPass, int, MixPosition]]:
         """Those that the next steps lie in, each with how many of them it has and the position after those."""
