@@ -289,3 +289,8 @@ def test_a_state_that_is_past_the_end_of_its_pass_is_refused():
     state["mix"]["open"][0][-1] = 10_000
     with pytest.raises(sb.OptionError, match="damaged"):
         job.schedule.jobs(job.schedule.load(state), 0, 0)
+
+
+def test_a_batch_of_very_many_laps_is_refused():
+    with pytest.raises(sb.OptionError, match="add max_cuts"):
+        planned([source(0, range(3))], Recipe(axes=AXES), Budget((Frames(10**12),)), None, [1])

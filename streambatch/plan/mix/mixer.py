@@ -25,6 +25,8 @@ _FREE_ENDS = 4  # So many passes in a lap through all sources may end early, wit
 _LOST_PART = 0.035  # Of the steps, which such ends may cost under buckets and groups.
 _PROBED_WINDOWS = 4
 _LEAST_PROBED_ROWS = 64
+_MOST_BATCH_LAPS = 16
+_ALWAYS_ALLOWED_ROWS = 4096  # In a batch, however small the corpora are.
 _SPARE_ROWS = 8
 _SPARE_PART = 1.1
 
@@ -92,6 +94,11 @@ class Mixer:
         self.mixing = Mixing(len(members), self.members_of, self.amounts)
         self.rows_per_batch = self.batcher.rows_per_batch / max(1 - stock.recipe.drop, 1e-3)
         self._all_rows = math.fsum(blend.sizes) / blend.row_amount
+        if self.batcher.rows_per_batch > max(_MOST_BATCH_LAPS * self._all_rows, _ALWAYS_ALLOWED_ROWS):
+            raise OptionError(
+                f"A mix is endless, so these limits would fill one batch with {self.batcher.rows_per_batch:,.0f} rows, "
+                f"from corpora of about {self._all_rows:,.0f}. Lower the limits, or add max_cuts."
+            )
 
     def members_of(self, rows: Rows) -> Ints:
         return self._members[self._stock.sources_of(rows.example)]
