@@ -3,12 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from numpy import ma as _ma  # noqa: F401 (np.unique would import it)
-
+from streambatch import early as _early  # noqa: F401
 from streambatch import limits
 from streambatch.augment.transform import Example, Transform
 from streambatch.augment.waveform import Speed, Volume
-from streambatch.corpus import corpus as _corpus  # noqa: F401
 from streambatch.corpus.repeats import balanced
 from streambatch.corpus.source import Source
 from streambatch.errors import Error, ExampleError, MissingExtraError, OptionError, ShardError
@@ -19,16 +17,13 @@ from streambatch.fields.supervisions import Supervisions
 from streambatch.fields.tokens import Tokens
 from streambatch.fields.values import Bytes, Text, Value
 from streambatch.fields.visual import Image, Video
-from streambatch.plan import schedule as _schedule  # noqa: F401
 from streambatch.plan.chunking import Chunking, RandomCrop
 from streambatch.plan.limits import Limit
 from streambatch.plan.packing import Packing
-from streambatch.read import copying as _copying  # noqa: F401
 
 __version__ = "0.1.0"
 
-# What is above needs no torch, and is paid for where a script imports, not in its first epoch. These are imported on
-# first use, so that the command line, conversion and the planner never load torch.
+# Imported on first use, so that the command line, conversion and the planner never load torch.
 _LAZY = {
     "Batch": "read.batch",
     "BatchDataset": "loading.dataset",

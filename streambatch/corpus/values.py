@@ -104,7 +104,10 @@ class Values:
             first = first + low
         if self.links:
             last = np.where(np.isin(places, list(self.links)), first, last)
-        shards = self.shard[places]
+        return self.needs_in(self.shard[places], first, last, turn)
+
+    def needs_in(self, shards: Ints, first: Ints, last: Ints, turn: Ints) -> list[Need]:
+        """The same for bytes [first[i], last[i]) of `shards[i]`."""
         order = stable_order(shards)
         edges = np.searchsorted(shards[order], np.arange(len(self.picks) + 1)).tolist()
         needs = []

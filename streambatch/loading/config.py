@@ -19,9 +19,8 @@ from streambatch.plan.limits import Cuts
 from streambatch.plan.recipe import Budget, Recipe, Sampling
 from streambatch.plan.rows import NORMAL_SPEED, Axis, block_target
 from streambatch.plan.table import Effects
-from streambatch.read.loop import Reading
 from streambatch.read.pad import check_pad_value
-from streambatch.read.window import Setup
+from streambatch.read.setup import Reading, Setup
 from streambatch.storage.settings import Storage
 
 

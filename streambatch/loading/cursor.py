@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from streambatch.errors import Error, whole
-from streambatch.loading.ledger import Ledger, Ticket
+from streambatch.loading.book import Ticket
+from streambatch.loading.ledger import Ledger
 from streambatch.loading.ranks import RankGuard
 from streambatch.loading.supply import Supply
 from streambatch.plan.position import Position

@@ -17,10 +17,11 @@ from streambatch.corpus.selection import Selection
 from streambatch.corpus.source import Join, Source, Stream, Where, under_dataset
 from streambatch.errors import Error, OptionError, fraction, one_of, whole
 from streambatch.fields.base import Field
+from streambatch.loading.book import Ticket
 from streambatch.loading.config import Config
 from streambatch.loading.indexed import IndexedSupply
 from streambatch.loading.iterator import BatchIterator
-from streambatch.loading.ledger import Ledger, Ticket
+from streambatch.loading.ledger import Ledger
 from streambatch.loading.ranks import RankGuard
 from streambatch.loading.report import Plan, worst_jobs
 from streambatch.loading.shared import Shared
@@ -32,7 +33,7 @@ from streambatch.plan.packing import Packing, parse_packing
 from streambatch.plan.position import Position
 from streambatch.plan.recipe import Budget, Direction, Ordering, Oversize, Sampling, Shuffle, Tail, WeightBy
 from streambatch.read.batch import Batch
-from streambatch.read.loop import Reading
+from streambatch.read.setup import Reading
 from streambatch.storage.files import Location
 from streambatch.storage.settings import Storage
 

@@ -6,7 +6,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from streambatch.errors import Error
-from streambatch.loading.ledger import Ledger, Ticket
+from streambatch.loading.book import Ticket
+from streambatch.loading.ledger import Ledger
 from streambatch.loading.ranks import RankGuard
 from streambatch.loading.supply import Supply, Worker
 from streambatch.plan.position import Position

@@ -6,10 +6,10 @@ workers that start at different times and end with the pass. The ledger tells th
 
 import logging
 from collections import Counter
-from dataclasses import dataclass, field
 
 from torch.utils.data import get_worker_info
 
+from streambatch.loading.book import Book, Choice, Crew, Ticket
 from streambatch.loading.config import Config
 from streambatch.loading.shared import Shared
 from streambatch.loading.supply import Worker
@@ -19,68 +19,11 @@ log = logging.getLogger("streambatch")
 _KEPT_PASSES = 64
 
 
-@dataclass(frozen=True)
-class Choice:
-    """A call of `set_epoch`. They are numbered from 1."""
-
-    number: int = 0
-    epoch: int = 0
-
-
-@dataclass(frozen=True)
-class Ticket:
-    """One pass over the dataset."""
-
-    number: int
-    epoch: int
-    workers: int
-    choice: int  # The latest when it began. A later one outranks what this pass does.
-    repeats: bool  # Whether it serves an epoch again that nobody asked for again.
-
-
-@dataclass
-class _Crew:
-    """The workers of one pass."""
-
-    seed: int  # torch draws one for all the workers that it starts together.
-    turn: int  # How many passes those have begun before.
-    ticket: Ticket
-    arrived: set[int] = field(default_factory=set)
-    ended: set[int] = field(default_factory=set)
-
-
-@dataclass
-class _Book:
-    epoch: int = 0  # Running, left early, or next.
-    served: bool = False  # Whether a pass has gone further into it than a look.
-    choice: int = 0
-    passes: int = 0
-    warned: bool = False
-    latest: Ticket | None = None  # The pass that `counts` describes.
-    latest_is_look: bool = True
-    crews: list[_Crew] = field(default_factory=list)
-    counts: dict[int, Counter[str]] = field(default_factory=dict)  # By ticket, for the passes that have any.
-
-    def issue(self, epoch: int, workers: int, choice: int, *, repeats: bool) -> Ticket:
-        self.passes += 1
-        ticket = Ticket(self.passes, epoch, workers, choice, repeats)
-        if self.latest_is_look:
-            self.latest = ticket
-        return ticket
-
-    def crew_lacking(self, worker: int, seed: int, turn: int) -> _Crew | None:
-        """A program that seeds torch before each epoch gives every crew one seed, so only the newest can be meant."""
-        for crew in reversed(self.crews):
-            if crew.seed == seed and crew.turn == turn:
-                return None if worker in crew.arrived else crew
-        return None
-
-
 class Ledger:
     def __init__(self, config: Config) -> None:
         self._epochs_differ = config.epochs_differ
         self._alone = config.budget.world_size == 1
-        self._book = Shared(_Book())
+        self._book = Shared(Book())
         self._turns = 0  # The passes that this copy has begun in a worker.
         self.choice = Choice()
 
@@ -96,7 +39,7 @@ class Ledger:
         """The epoch of the next pass, and whether that would repeat it."""
         return self._upcoming(self._book.get())
 
-    def _upcoming(self, book: _Book) -> tuple[int, bool]:
+    def _upcoming(self, book: Book) -> tuple[int, bool]:
         if book.served and self.moves_on(chosen=book.choice > 0):
             return book.epoch + 1, False
         return book.epoch, book.served
@@ -127,12 +70,12 @@ class Ledger:
             seed = info.seed - info.id
             crew = book.crew_lacking(worker.number, seed, turn)
             if crew is None:
-                crew = _Crew(seed, turn, self._crew_ticket(book, worker, turn))
+                crew = Crew(seed, turn, self._crew_ticket(book, worker, turn))
                 book.crews = [*book.crews, crew][-_KEPT_PASSES:]
             crew.arrived.add(worker.number)
             return crew.ticket
 
-    def _crew_ticket(self, book: _Book, worker: Worker, turn: int) -> Ticket:
+    def _crew_ticket(self, book: Book, worker: Worker, turn: int) -> Ticket:
         if turn == 0 and self.choice.number != book.choice:  # That epoch was chosen after this worker was started.
             return book.issue(self.choice.epoch, worker.count, self.choice.number, repeats=False)
         epoch, repeats = self._upcoming(book)

@@ -2,7 +2,6 @@
 
 import threading
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,39 +9,17 @@ from streambatch.arrays import AnyArray, Ints, Octets
 from streambatch.corpus.values import ShardRanges
 from streambatch.errors import Error, ExampleError
 from streambatch.fields.casting import cast_into, holds_every
-from streambatch.plan.integers import edges_of, spread
+from streambatch.plan.integers import spread
 from streambatch.read.decoding import Decoded, Decoder, SharedSpan
 from streambatch.read.failures import Failures, RowError
 from streambatch.read.pad import Layout
 from streambatch.read.spans import Spans
-from streambatch.storage import bounds
+from streambatch.read.stretches import Gathered
 from streambatch.storage.batched import read_batched
-from streambatch.storage.buffer import Buffer, Lazy, Need, merge
+from streambatch.storage.buffer import Buffer, Lazy, Need
 from streambatch.storage.checksums import NO_CHECKSUM, checksum_of, damaged, verify
 
 _SMALL_BYTES = 2048  # Smaller rows are gathered from memory, as a system call for each would cost more.
-_BRIDGED_BYTES = 256  # Between two small rows that are read in one call.
-_SHARD_STRIDE = 2 * bounds.OFFSET  # Lays the offsets of all shards on one line.
-
-
-class _Bytes(NamedTuple):
-    """Where each row's frames lie in its value."""
-
-    first: Ints
-    size: Ints
-    checksum: Ints  # NO_CHECKSUM unless the row is the whole value.
-    header: Ints  # What the checksum covers before the frames.
-
-    @staticmethod
-    def of(spans: Spans) -> "_Bytes":
-        frame_bytes = spans.used[0].stored.frame_bytes
-        skip = spans.values.skip[spans.place]
-        checksum = np.where(spans.count == spans.total, spans.values.checksum[spans.place], NO_CHECKSUM)
-        header = np.where(checksum == NO_CHECKSUM, 0, skip)
-        return _Bytes(skip + spans.low * frame_bytes, spans.count * frame_bytes, checksum, header)
-
-    def needs(self, spans: Spans, turn: Ints) -> list[Need]:
-        return spans.values.needs(spans.place, turn, self.first - self.header, self.first + self.size)
 
 
 class Copier(Decoder):
@@ -54,9 +31,7 @@ class Copier(Decoder):
         super().__init__(spans, buffer, ranges)
         self._form = spans.used[0].stored
         self._dtype = np.dtype(self._form.dtype)
-        self._bytes = _Bytes.of(spans)
-        self._shard = spans.values.shard[spans.place]
-        self._offset = spans.values.offset[spans.place] + self._bytes.first
+        self._bytes = spans.stretches
 
     @staticmethod
     def _decoded(spans: Spans) -> Decoded:
@@ -68,7 +43,8 @@ class Copier(Decoder):
 
     @classmethod
     def needs(cls, spans: Spans) -> list[Need]:
-        return _Bytes.of(spans).needs(spans, spans.turn)
+        own = spans.stretches
+        return spans.values.needs_in(own.shard, own.offset - own.header, own.offset + own.size, spans.turn)
 
     @property
     def heavy(self) -> bool:
@@ -79,8 +55,8 @@ class Copier(Decoder):
             self._fill_row_by_row(rows, out, layout, pad, failures)
             return
         layout.blank(out, pad)
-        shards = self._shard[rows]
-        offsets = self._offset[rows]
+        shards = self._bytes.shard[rows]
+        offsets = self._bytes.offset[rows]
         lows = layout.starts * self._form.frame_bytes
         sizes = self._bytes.size[rows]
         checksums = self._bytes.checksum[rows]
@@ -104,14 +80,13 @@ class Copier(Decoder):
                 failures.add(row, error)
 
 
-def _read_ranges(ranges: ShardRanges, low: Ints, high: Ints, places: Ints, size: int) -> Octets:
-    """Ranges on the line of all shards, each to its place in one array."""
-    memory = np.empty(size, np.uint8)
+def _read_gathered(ranges: ShardRanges, gathered: Gathered, spare: int) -> Octets:
+    memory = np.empty(gathered.edges[-1] + spare, np.uint8)
     view = memory.data
-    for first, last, place in zip(low.tolist(), high.tolist(), places.tolist(), strict=False):
-        if last > first:
-            shard, offset = divmod(first, _SHARD_STRIDE)
-            ranges[shard].read_into(offset, view[place : place + last - first])
+    columns = (gathered.shard, gathered.offset, gathered.edges[:-1], gathered.edges[1:])
+    for shard, offset, low, high in zip(*(column.tolist() for column in columns), strict=True):
+        if high > low:
+            ranges[shard].read_into(offset, view[low:high])
     return memory
 
 
@@ -125,18 +100,17 @@ class Gatherer(Copier):
 
     def __init__(self, spans: Spans, buffer: Buffer, ranges: ShardRanges) -> None:
         super().__init__(spans, buffer, ranges)
-        on_line = self._shard * _SHARD_STRIDE + self._offset
-        low, high, number = merge(on_line - self._bytes.header, on_line + self._bytes.size, _BRIDGED_BYTES)
-        places = edges_of(high - low)
+        gathered = spans.stretches.gathered
         overshoot = (spans.axis.padded(spans.size.max()) + 1) * self._form.frame_bytes  # Rows are copied at full width.
-        self._first = places[number] + on_line - low[number]  # In the array.
-        self._memory = Lazy(partial(_read_ranges, ranges, low, high, places, int(places[-1] + overshoot)))
+        self._first = gathered.first
+        self._memory = Lazy(partial(_read_gathered, ranges, gathered, int(overshoot)))
         self._has_checksums = bool(self._bytes.checksum.any())
         buffer.hold(self._memory, last=int(spans.turn[-1]), first=0)
 
     @classmethod
     def needs(cls, spans: Spans) -> list[Need]:
-        return _Bytes.of(spans).needs(spans, np.zeros_like(spans.turn))
+        shard, offset, edges, _ = spans.stretches.gathered
+        return spans.values.needs_in(shard, offset, offset + np.diff(edges), turn=np.zeros_like(shard))
 
     @property
     def heavy(self) -> bool:

@@ -7,7 +7,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import NamedTuple, TypeGuard
 
 import torch
@@ -16,6 +15,7 @@ from streambatch.corpus.selection import refuse_many_failures
 from streambatch.errors import ExampleError
 from streambatch.read.batch import Batch
 from streambatch.read.failures import Failures
+from streambatch.read.setup import Reading
 from streambatch.read.slots import Pool
 from streambatch.read.window import Window
 from streambatch.storage.transports import CONNECTIONS
@@ -24,18 +24,6 @@ log = logging.getLogger("streambatch")
 
 _SEARCHED_ROWS = 1000  # For one that can stand in.
 _THREAD_NAME = "streambatch"
-
-
-@dataclass(frozen=True)
-class Reading:
-    """The options of reading, on which no plan depends."""
-
-    skip: bool = False
-    max_error_rate: float = 0.1
-    provenance: bool = False
-    threads: int = 1
-    keeps_steps: bool = True  # Whether a batch that loses every row must be replaced.
-    looks_ahead: bool = True  # Whether the next window may be asked for early.
 
 
 class _Made(NamedTuple):

@@ -12,6 +12,8 @@ from streambatch.fields.audio import Audio
 from streambatch.fields.base import SequenceField
 from streambatch.formats.refs import Form, by_form
 from streambatch.plan.rows import Axis
+from streambatch.read.stretches import Stretches
+from streambatch.storage.checksums import NO_CHECKSUM
 
 
 class Way(NamedTuple):
@@ -72,6 +74,21 @@ class Spans:
     @cached_property
     def output_bytes(self) -> int:
         return int(self.count.sum()) * self.used[0].output.frame_bytes if self.used else 0
+
+    @cached_property
+    def stretches(self) -> Stretches:
+        """Only for raw frames of one form."""
+        values = self.values
+        frame_bytes = self.used[0].stored.frame_bytes
+        checksum = np.where(self.count == self.total, values.checksum[self.place], NO_CHECKSUM)
+        skip = values.skip[self.place]
+        return Stretches(
+            shard=values.shard[self.place],
+            offset=values.offset[self.place] + skip + self.low * frame_bytes,
+            size=self.count * frame_bytes,
+            checksum=checksum,
+            header=np.where(checksum == NO_CHECKSUM, 0, skip),
+        )
 
     def by_way(self, traits: list[bool]) -> Mask:
         """Each row's item of `traits`, which has one for each way. False for a row with no value."""

@@ -1,14 +1,13 @@
 """Fetches, decodes and fills one reader's batches from one window of the plan."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from streambatch.arrays import AnyArray, Ints
-from streambatch.augment.transform import Transform
 from streambatch.corpus.corpus import Corpus
 from streambatch.corpus.originals import originals
 from streambatch.corpus.values import Values
@@ -27,30 +26,13 @@ from streambatch.read.copying import fastest_decoder
 from streambatch.read.draft import Draft
 from streambatch.read.failures import Failures, RowError
 from streambatch.read.pad import Layout, check_pad_value, common_form
+from streambatch.read.setup import Setup
 from streambatch.read.slots import Pool
 from streambatch.read.spans import Spans, spans_of
 from streambatch.read.stages import Stages
-from streambatch.storage.buffer import Buffer
+from streambatch.storage.buffer import Buffer, Lazy
 from streambatch.storage.checksums import damaged
 from streambatch.storage.files import File
-
-
-def _no_neighbours(_: Job) -> Iterator[Job]:
-    return iter(())
-
-
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    """What the windows of one pass have in common."""
-
-    corpus: Corpus
-    recipe: Recipe
-    transforms: Sequence[Transform]
-    own_transforms: Sequence[Sequence[Transform]]  # Of each source.
-    outputs: Mapping[str, Form]  # For a window in which no example has the field.
-    seed: int  # For the transforms.
-    provenance: bool
-    neighbours: Callable[[Job], Iterator[Job]] = _no_neighbours  # Where to find a row for a job that loses its own.
 
 
 def _each(function: Callable[[Any], Any], items: list[Any], rows: Ints, failures: Failures) -> list[Any]:
@@ -63,6 +45,10 @@ def _each(function: Callable[[Any], Any], items: list[Any], rows: Ints, failures
             failures.add(row, error)
             results.append(None)
     return results
+
+
+def _keys_of_rows(corpus: Corpus, examples: Ints, place: Ints) -> AnyArray:
+    return np.array(corpus.keys(examples), object)[place]
 
 
 def _longest_chunk(recipe: Recipe, axis: int) -> int:
@@ -89,7 +75,8 @@ class Window:
         self._stages = Stages(setup.transforms, setup.own_transforms, setup.recipe, corpus, setup.seed)
         turn = np.repeat(np.arange(len(jobs)), np.diff(self._edges))
         examples, self._place = np.unique(self.rows.example, return_inverse=True)
-        self._keys = np.array(corpus.keys(examples), object)[self._place]
+        # Made with the first batch, when other threads are already fetching.
+        self._keys = Lazy(partial(_keys_of_rows, corpus, examples, self._place))
         self._tags = corpus.tags(examples)
         self._values = {name: corpus.values(name, examples) for name in corpus.fields}
 
@@ -187,7 +174,7 @@ class Window:
         return Draft(
             job=job,
             rows=rows,
-            keys=self._keys[self._edges[turn] : self._edges[turn + 1]].tolist(),
+            keys=self._keys.get()[self._edges[turn] : self._edges[turn + 1]].tolist(),
             lens=dict(zip(self._decoders, job.rows.length, strict=True)),
             values={name: self._column(name, rows, failures) for name in names},
         )

@@ -14,7 +14,7 @@ from streambatch.loading.stream.settling import Settled, opened, settled_by_samp
 from streambatch.loading.supply import Report
 from streambatch.plan.jobs import Job
 from streambatch.plan.rolling import Roller
-from streambatch.read.window import Setup
+from streambatch.read.setup import Setup
 
 
 def _detached(records: list[Record]) -> list[Record]:

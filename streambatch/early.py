@@ -1,0 +1,10 @@
+"""All of a first batch's code that needs no torch. A script pays for it where it imports, not in its first epoch."""
+
+# ruff: noqa: F401
+from numpy import ma  # np.unique would import it.
+
+from streambatch.corpus import corpus, members, originals, planning
+from streambatch.formats import dicts, memory, tables, writing
+from streambatch.loading import book, config, figures, fingerprint
+from streambatch.plan import schedule
+from streambatch.read import copying, draft, exiting
