@@ -1,6 +1,7 @@
 """A resumed epoch holds what the uninterrupted one would have, on the same settings and on others."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 from itertools import islice
 from random import Random
@@ -92,6 +93,22 @@ def test_on_other_ranks_workers_and_limits_no_row_is_lost_repeated_or_drawn_agai
         assert sum(contents(case, rows).values()) == pytest.approx(sum(contents(case, wanted).values()), rel=0.4)
     else:
         assert contents(case, rows) == contents(case, wanted)
+
+
+@pytest.mark.parametrize("seed", draws.seeds(4))
+def test_a_balanced_epoch_holds_each_example_as_often_as_its_share_whatever_the_stops(pool, seed):
+    rng = Random(seed)
+    power = rng.choice([0, 0.5, 2])
+    case = draws.with_options(draws.draw_data(rng, pool), repeat=sb.balanced("speaker", power))
+    case = with_new_settings(rng, case)
+    before, state = run(case, 0, None, len(case.dataset(case.world_size - 1)) // 2)
+    after, _ = run(with_new_settings(rng, case), 0, state)
+    times = Counter(row.key for row in fresh_rows(before + after))
+    sizes = Counter(example.speaker for example in case.kept)
+    total = sum(size**power for size in sizes.values())
+    for example in case.kept:
+        share = sizes[example.speaker] ** (power - 1) / total * len(case.kept)
+        assert abs(times[example.key] - share) < 1 + 1e-6
 
 
 def test_a_resume_that_drops_its_tail_counts_it_with_what_was_dropped_before(pool):
