@@ -34,15 +34,16 @@ _LAZY = {
     "BatchDataset": "loading.dataset",
     "Fbank": "fields.fbank",
     "Loader": "loading.loader",
+    "Mel": "fields.melspectrogram",
     "Noise": "augment.noise",
     "Normalize": "augment.normalize",
     "Plan": "loading.report",
     "SpecAugment": "augment.specaugment",
-    "WhisperFbank": "fields.fbank",
-    "fbank": "fields.mel",
+    "WhisperFbank": "fields.whisper",
+    "fbank": "fields.fbank",
     "feature_stats": "augment.normalize",
     "unpack": "collate.packed",
-    "whisper_fbank": "fields.mel",
+    "whisper_fbank": "fields.whisper",
     "write": "convert.write",
 }
 
@@ -52,8 +53,9 @@ if TYPE_CHECKING:
     from streambatch.augment.specaugment import SpecAugment
     from streambatch.collate.packed import unpack
     from streambatch.convert.write import write
-    from streambatch.fields.fbank import Fbank, WhisperFbank
-    from streambatch.fields.mel import fbank, whisper_fbank
+    from streambatch.fields.fbank import Fbank, fbank
+    from streambatch.fields.melspectrogram import Mel
+    from streambatch.fields.whisper import WhisperFbank, whisper_fbank
     from streambatch.loading.dataset import BatchDataset
     from streambatch.loading.loader import Loader
     from streambatch.loading.report import Plan
@@ -84,6 +86,7 @@ __all__ = [
     "Image",
     "Limit",
     "Loader",
+    "Mel",
     "MissingExtraError",
     "Noise",
     "Normalize",

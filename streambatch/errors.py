@@ -76,6 +76,14 @@ def positive(option: str, value: Any) -> float:
     return float(value)
 
 
+def finite(option: str, value: Any, least: float = -math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise OptionError(f"{option} must be a number, not {value!r}.")
+    if float(value) < least:
+        raise OptionError(f"{option} must be at least {least:g}, not {value!r}.")
+    return float(value)
+
+
 def fraction(option: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise OptionError(f"{option} must lie between 0 and 1, not {value!r}.")

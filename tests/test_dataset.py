@@ -312,7 +312,7 @@ def test_the_public_names():
             "Limit",
         ),
         *("Field", "SequenceField", "Array", "Audio", "Fbank", "WhisperFbank", "Text", "Tokens", "Value", "Bytes"),
-        *("Supervisions", "Image", "Video", "fbank", "whisper_fbank"),
+        *("Supervisions", "Image", "Video", "Mel", "fbank", "whisper_fbank"),
         *("Transform", "Speed", "Volume", "Noise", "SpecAugment", "Normalize", "feature_stats"),
         *("Error", "OptionError", "ExampleError", "ShardError", "MissingExtraError"),
     }

@@ -100,12 +100,17 @@ class Audio(SequenceField):
         count = len(self.channels) if isinstance(self.channels, tuple) else self.channels or held
         return Form("", "<f4", (count,) if count > 1 else (), self.rate or form.rate)
 
+    @property
+    def needs_waveform(self) -> bool:
+        """Whether a row must be made by `features`, even if no transform wants its waveform."""
+        return self.whole_rows
+
     def waveform_field(self) -> "Audio":
         """The field that reads what waveform transforms see."""
         return self
 
-    def features(self, waveform: Floats, rate: int, width: int) -> Floats:
-        """The rest of the way from what `waveform_field` gives. `width` is that of the batch's rows."""
+    def features(self, waveform: Floats, rate: int, width: int, rng: np.random.Generator | None = None) -> Floats:
+        """The rest of the way from what `waveform_field` gives. `width` is that of the batch, and `rng` the row's."""
         return waveform
 
     def output(self, form: Form) -> Form:

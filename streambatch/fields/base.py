@@ -1,7 +1,7 @@
 """The two kinds of field, which users may subclass."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self, TypedDict, TypeVar
 
@@ -108,6 +108,9 @@ class Field:
         """The whole value."""
         return guarded(self.decode, ref.contents())
 
+    def inherit(self, shared: Self, names: Set[str]) -> None:
+        """Takes these options from a field of its class, where they are not plain attributes."""
+
     @property
     def signature(self) -> str:
         """Everything about the field that decides lengths and shapes, apart from a user's code."""
@@ -161,7 +164,7 @@ class SequenceField(Field):
     """
 
     inputs = Inputs(family=_USERS_SEQUENCES)
-    batch_options = ("pad_value", "pad_side", "pad_to", "pad_multiple")
+    batch_options: ClassVar[tuple[str, ...]] = ("pad_value", "pad_side", "pad_to", "pad_multiple")
     version = 0
     channels_first: ClassVar[bool] = False  # Whether batches are (B, C, T).
     default_pad: ClassVar[float] = 0

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from streambatch.errors import OptionError, choices
 from streambatch.fields.audio import Audio
@@ -46,12 +46,14 @@ def reading(field: F, stored: str) -> F:
 
 def with_options_of(shared: Field, own: F) -> F:
     """A Source's `own` field, with the options that only the dataset's `shared` field was given."""
+    only_shared = shared._given - own._given
+    field = copy.copy(own)
     inherited = list(_OPTIONS_OF_ANY)
     if builtin_class(own) is builtin_class(shared):
         inherited += _OPTIONS_OF_ONE_CLASS
-    field = copy.copy(own)
+        field.inherit(cast(F, shared), only_shared)
     for name in inherited:
-        if name in shared._given - own._given and name in vars(own):
+        if name in only_shared and name in vars(own):
             setattr(field, name, getattr(shared, name))
     return field
 

@@ -1,43 +1,46 @@
-"""Features computed from audio as it is read."""
+"""Kaldi's features, as a field and for a padded batch."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple, Unpack
+import math
+from typing import Unpack
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from streambatch.arrays import Floats
-from streambatch.errors import OptionError, whole
-from streambatch.fields import mel
-from streambatch.fields.audio import Audio, Channels
+from streambatch.errors import whole
+from streambatch.fields import kaldi, mel
+from streambatch.fields.audio import Channels
 from streambatch.fields.base import PadOptions
-from streambatch.formats.refs import Form, Ref
-from streambatch.plan.rows import Axis
+from streambatch.fields.framing import Framing
+from streambatch.fields.kaldi import Kaldi, Window
+from streambatch.fields.logmel import LogMel
+
+_NO_RATE = Framing.kaldi(1, 1)  # For a field that no example has.
 
 
-class _Framing(NamedTuple):
-    """A waveform has (samples + bias) // hop frames."""
+class Fbank(LogMel):
+    """Gives Kaldi's log-mel features (B, T, bins). The defaults are Lhotse's, and so icefall's.
 
-    hop: int
-    bias: int
-
-
-class Fbank(Audio):
-    """Gives Kaldi-style log-mel features (B, T, bins): 25 ms frames every 10 ms, as Lhotse's defaults do.
+    WeNet's are `scale=32768, snip_edges=True, high_hz=0`, and 3D-Speaker's the same with no `scale`.
 
     Args:
         stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
         bins: The number of mel filters.
         rate: The sample rate. Audio at another one is resampled first.
         channels: 1 averages the channels, and a list such as `[0]` picks one.
+        dither: The standard deviation of noise that is added after `scale`. It depends on seed, epoch and row alone.
+        snip_edges: Whether there are only frames that lie wholly in the audio. Otherwise its ends are mirrored.
+        window: Kaldi's name for a frame's window.
+        scale: Multiplies the samples, which lie between -1 and 1. Kaldi's own tools see them times 32768.
+        low_hz, high_hz: Where the filters start and end. A `high_hz` of 0 or less counts from half the rate.
+        frame_ms, hop_ms: The milliseconds in a frame, and from one frame to the next.
         pad_value, pad_side, pad_to, pad_multiple: What fills the padding (by default ln 1e-10), where it goes, a
             batch's least width, and what that width is a multiple of.
         optional: Whether an example may lack it, and then has length 0.
     """
 
-    channels_first = False
     default_pad = mel.LOG_EPSILON
+    recipe: Kaldi
 
     def __init__(
         self,
@@ -46,93 +49,94 @@ class Fbank(Audio):
         bins: int = 80,
         rate: int | None = None,
         channels: Channels = 1,
+        dither: float = Kaldi.dither,
+        snip_edges: bool = Kaldi.snip_edges,
+        window: Window = Kaldi.window,
+        scale: float = Kaldi.scale,
+        low_hz: float = Kaldi.low_hz,
+        high_hz: float = Kaldi.high_hz,
+        frame_ms: float = Kaldi.frame_ms,
+        hop_ms: float = Kaldi.hop_ms,
         **options: Unpack[PadOptions],
     ) -> None:
-        super().__init__(stored, rate=rate, channels=channels, **options)
-        self.bins = whole("bins", bins)
-        if self.waveform(Form(shape=(2,))).shape:
-            raise OptionError("Features are computed from one channel. Use channels=1 to average, or [n] to pick one.")
+        super().__init__(stored, bins=bins, rate=rate, channels=channels, **options)
+        self.recipe = Kaldi(
+            dither=dither,
+            snip_edges=snip_edges,
+            window=window,
+            scale=scale,
+            low_hz=low_hz,
+            high_hz=high_hz,
+            frame_ms=frame_ms,
+            hop_ms=hop_ms,
+        )
+        self._framing(int(self.rate or 0))
 
     @property
-    def signature(self) -> str:
-        return f"{super().signature}:{type(self).__name__}:{self.bins}"
+    def needs_waveform(self) -> bool:
+        return self.recipe.dither > 0
 
-    def waveform_field(self) -> Audio:
-        return Audio(self.stored, rate=int(self.rate) if self.rate else None, channels=self.channels)
+    def _framing(self, rate: int) -> Framing:
+        return kaldi.framing(self.recipe, rate) if rate else _NO_RATE
 
-    def output(self, form: Form) -> Form:
-        """Its rate is the waveform's, which is what must agree between examples."""
-        return replace(self.waveform(form), shape=(self.bins,))
-
-    def _framing(self, rate: float) -> _Framing:
-        hop = mel.kaldi_hop(rate)
-        return _Framing(hop, hop // 2)
-
-    def axis(self, name: str, output: Form) -> Axis:
-        hop, bias = self._framing(output.rate)
-        return replace(super().axis(name, output), rate=output.rate / hop or None, hop=hop, bias=bias)
-
-    def _extract(self, fill: Callable[[int, Floats], None], samples: int, rate: int, start: int, out: Floats) -> None:
-        """Features from frame `start` on. `fill(first, out)` gives the waveform's samples."""
-        hop = mel.kaldi_hop(rate)
-        before, after = mel.kaldi_margin(rate)
-        low = start * hop - before
-        high = (start + len(out)) * hop + after
-        first = max(low, 0)
-        last = min(high, samples)
-        signal = np.empty(high - low, np.float32)
-        fill(first, signal[first - low : last - low])
-        outside = np.concatenate([np.arange(low, first), np.arange(last, high)])
-        signal[outside - low] = signal[mel.mirrored(outside, samples) - low]
-        mel.kaldi_frames(torch.from_numpy(signal), rate, torch.from_numpy(out))
-
-    def read(self, ref: Ref, start: int, out: Floats) -> None:
-        samples = self.ref_length(ref)
-        rate = int(self.waveform(ref.form).rate)
-        self._extract(lambda first, into: self.read_samples(ref, first, into), samples, rate, start, out)
-
-    def features(self, waveform: Floats, rate: int, width: int) -> Floats:
-        def fill(first: int, into: Floats) -> None:
-            into[:] = waveform[first : first + len(into)]
-
-        hop, bias = self._framing(rate)
-        out = np.empty(((len(waveform) + bias) // hop, self.bins), np.float32)
-        if len(out):
-            self._extract(fill, len(waveform), rate, 0, out)
-        return out
+    def _compute(self, signal: Tensor, rate: int, out: Tensor, rng: np.random.Generator | None) -> None:
+        generator = None
+        if self.recipe.dither:
+            seed = int(rng.random() * 2**32) if rng else 0  # Outside a batch there is no row to go by.
+            generator = torch.Generator().manual_seed(seed)
+        self.recipe.compute(signal, rate, out, generator)
 
 
-class WhisperFbank(Fbank):
-    """Gives Whisper's input features (B, bins, T) at 16 kHz, padded as its own extractor pads.
+def fbank(
+    audio: Tensor,
+    lens: Tensor | None = None,
+    *,
+    rate: int = 16_000,
+    bins: int = 80,
+    dither: float = Kaldi.dither,
+    snip_edges: bool = Kaldi.snip_edges,
+    window: Window = Kaldi.window,
+    scale: float = Kaldi.scale,
+    low_hz: float = Kaldi.low_hz,
+    high_hz: float = Kaldi.high_hz,
+    frame_ms: float = Kaldi.frame_ms,
+    hop_ms: float = Kaldi.hop_ms,
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    """What `sb.Fbank` gives, (B, T, bins) and lengths, computed on the audio's device.
 
     Args:
-        stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
-        bins: The number of mel filters: 80, or 128 for large-v3.
-        channels: 1 averages the channels, and a list such as `[0]` picks one.
-        pad_to: The least width of a batch. 3000 frames are 30 s.
-        optional: Whether an example may lack it, and then has length 0.
+        audio: (B, samples), padded on the right.
+        lens: The samples of each row. By default rows are full.
+        rate: The sample rate.
+        bins: The number of mel bands.
+        dither, snip_edges, window, scale, low_hz, high_hz, frame_ms, hop_ms: As in `sb.Fbank`.
+        generator: Draws the dither, on the audio's device. By default, torch's global one.
     """
-
-    channels_first = True
-    whole_rows = True
-
-    def __init__(
-        self,
-        stored: str | None = None,
-        *,
-        bins: int = 80,
-        channels: Channels = 1,
-        pad_to: int = 3000,
-        optional: bool = False,
-    ) -> None:
-        super().__init__(
-            stored, bins=bins, channels=channels, rate=mel.WHISPER_RATE, pad_to=pad_to, pad_value=0, optional=optional
-        )
-
-    def _framing(self, rate: float) -> _Framing:
-        return _Framing(mel.WHISPER_HOP, mel.WHISPER_HOP - 1)
-
-    def features(self, waveform: Floats, rate: int, width: int) -> Floats:
-        signal = torch.from_numpy(np.ascontiguousarray(waveform))
-        features, _ = mel.whisper_fbank(signal[None], bins=self.bins, frames=width)
-        return features[0].T.numpy()[:width]
+    recipe = Kaldi(
+        dither=dither,
+        snip_edges=snip_edges,
+        window=window,
+        scale=scale,
+        low_hz=low_hz,
+        high_hz=high_hz,
+        frame_ms=frame_ms,
+        hop_ms=hop_ms,
+    )
+    rate = whole("rate", rate)
+    bins = whole("bins", bins)
+    lens = mel.checked_lens(audio, lens)
+    framing = kaldi.framing(recipe, rate)
+    frames = framing.frames(audio.shape[1])
+    # The rows are laid end to end, each mirrored at its own ends, and the spare frames between them are dropped.
+    spare = max(math.ceil(framing.width / framing.hop) - 1, 1)
+    period = lens.clamp(min=1)[:, None] * 2
+    at = (torch.arange((frames + spare) * framing.hop, device=audio.device) - framing.before) % period
+    out = audio.new_empty(len(audio), frames + spare, bins, dtype=torch.float32)
+    if frames and len(audio):
+        with torch.autocast(audio.device.type, enabled=False):
+            signal = audio.float().gather(1, torch.minimum(at, period - 1 - at))
+            recipe.compute(signal.view(-1), rate, out.view(-1, bins)[:-spare], generator)
+    frame_lens = framing.frames(lens)
+    padding = torch.arange(frames, device=audio.device) >= frame_lens[:, None]
+    return out[:, :frames].masked_fill(padding[..., None], mel.LOG_EPSILON), frame_lens

@@ -32,6 +32,14 @@ def stretched(samples: Any, speed: Any) -> Any:
     return (2 * NORMAL_SPEED * samples + speed) // (2 * speed)
 
 
+def frame_count(samples: Any, hop: int, bias: int) -> Any:
+    """(samples + bias) // hop, but never under 0, and 0 for no samples."""
+    count = (samples + bias) // hop
+    if 0 <= bias < hop:
+        return count
+    return count * ((count > 0) & (samples > 0))
+
+
 @dataclass(frozen=True)
 class Axis:
     """The time axis of one sequence field."""
@@ -48,13 +56,19 @@ class Axis:
     growth: tuple[Callable[[Any], Any], ...] = ()  # Length changes that transforms have declared.
 
     def frames(self, stored: Any) -> Any:
-        return stored if self.hop == 1 else (stored + self.bias) // self.hop
+        return stored if self.hop == 1 else frame_count(stored, self.hop, self.bias)
+
+    def samples(self, frames: Any) -> Any:
+        """The stored units that are nearest to `frames` hops, and give that many frames."""
+        extra = min(max(-self.bias, 0), self.hop - 1 - self.bias)
+        return (frames * self.hop + extra) * (frames > 0)
 
     def stored_span(self, start: Any, size: Any, stored: Any) -> Any:
         """The stored units behind `size` frames from `start`. The last frame owns the remainder."""
         if self.hop == 1:
             return size
-        return np.where(start + size == self.frames(stored), stored - start * self.hop, size * self.hop)
+        rest = np.maximum(stored - start * self.hop, size > 0)  # A centred last frame may lie just past the end.
+        return np.where(start + size == self.frames(stored), rest, self.samples(size))
 
     def padded(self, frames: Any) -> Any:
         if self.pad_to:

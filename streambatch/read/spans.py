@@ -109,7 +109,7 @@ def spans_of(
     if waveform:
         size = axis.stored_span(start, size, stored)
         start = start * axis.hop
-        reach *= axis.hop
+        reach = reach and axis.samples(reach + 1) - 1  # The last frame owns the remainder.
     total = stored if waveform else axis.frames(stored)
     low = np.maximum(start, 0)
     return Spans(

@@ -28,8 +28,8 @@ def _generator(seed: int, tag: int, start: int) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(seed << 128 | tag << 64 | start % 2**64))
 
 
-def _takes_whole_rows(field: Field) -> bool:
-    return isinstance(field, Audio) and field.whole_rows
+def _needs_waveform(field: Field) -> bool:
+    return isinstance(field, Audio) and field.needs_waveform
 
 
 def _plain(value: Any) -> Any:
@@ -51,10 +51,10 @@ class Stages:
         self._timed = [name for name, field in fields.items() if field.timed]
         self._stages = {transform.stage for transform in itertools.chain(shared, *own)}
         has_example_stage = not self._stages <= {"batch"}
-        self.change_examples = has_example_stage or any(map(_takes_whole_rows, self._fields.values()))
+        self.change_examples = has_example_stage or any(map(_needs_waveform, self._fields.values()))
 
     def wants_waveform(self, axis: Axis) -> bool:
-        return axis.audio and ("waveform" in self._stages or _takes_whole_rows(self._fields[axis.name]))
+        return axis.audio and ("waveform" in self._stages or _needs_waveform(self._fields[axis.name]))
 
     def _apply(
         self,
@@ -101,7 +101,7 @@ class Stages:
             array = draft.arrays[name][at]
             example[name] = array.T if self._fields[name].channels_first else array
             example.rates[name] = outputs[name].rate if wave else axis.rate or outputs[name].rate
-            example.room[name] = longest[name] * (axis.hop if wave else 1)
+            example.room[name] = axis.samples(longest[name]) if wave else longest[name]
         return example
 
     def _transform(
@@ -116,7 +116,7 @@ class Stages:
         self._apply("waveform", transforms, example, rng, where)
         for axis in self._recipe.axes:
             if axis.hop > 1 and self.wants_waveform(axis):
-                self._extract(example, axis, longest[axis.name])
+                self._extract(example, axis, longest[axis.name], rng)
         self._apply("features", transforms, example, rng, where)
 
     def run(
@@ -176,7 +176,7 @@ class Stages:
             most = np.full(len(true), axis.padded(int(planned.max())))
         return [array[:count] for array, count in zip(made, most.tolist(), strict=True)], true
 
-    def _extract(self, example: Example, axis: Axis, longest: int) -> None:
+    def _extract(self, example: Example, axis: Axis, longest: int, rng: np.random.Generator) -> None:
         name = axis.name
         field = self._fields[name]
         assert isinstance(field, Audio)
@@ -185,7 +185,7 @@ class Stages:
             raise OptionError(
                 f"Features need a mono waveform, but a transform left {name!r} with shape {waveform.shape}."
             )
-        features = field.features(waveform, int(example.rates[name]), int(axis.padded(longest)))
+        features = field.features(waveform, int(example.rates[name]), int(axis.padded(longest)), rng)
         if name in example.lens or field.whole_rows:
             example.lens[name] = axis.frames(example.lens.get(name, len(waveform)))
         example[name] = features.T if field.channels_first else features
