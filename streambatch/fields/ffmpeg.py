@@ -3,23 +3,22 @@
 import importlib.util
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from streambatch.arrays import Floats
-from streambatch.errors import ExampleError, need
+from streambatch.errors import ExampleError, ShardError, need
+from streambatch.fields import timeline
 from streambatch.storage import bounds
 from streambatch.storage.files import Blob
 
-# Naming the demuxers keeps a playlist in disguise from opening other files or URLs.
-_DEMUXERS = "mov,mp4,m4a,aac,matroska,webm,ogg,flac,wav,w64,caf,aiff"
 _ONLY_FFMPEG = re.compile(
     rb"....(?:ftyp|moov|mdat)|\xff[\xf0\xf1\xf8\xf9]|\x1aE\xdf\xa3"
     rb"|OggS.{24}(?:\x7fFLAC|Speex|\x80theora|fishead)",
     re.DOTALL,
 )
 _ALSO_FFMPEG = (b"RIFF", b"RF64", b"riff", b"caff", b"FORM", b"OggS")  # Not RIFX, whose samples it reads as noise.
-_PICTURES = ("mjpeg", "png", "bmp")  # The codecs of cover art.
+_DRIFT = 0.1  # Seconds by which sound may stray from its times, as in FFmpeg's resampler. Less may be mere jitter.
 _SAMPLE_BYTES = 4
 
 
@@ -50,36 +49,62 @@ def changes_midway(one: tuple[int, float], other: tuple[int, float]) -> ExampleE
     )
 
 
-def _container(av: Any, file: Any) -> Any:
-    return av.open(file, options={"format_whitelist": _DEMUXERS}, metadata_errors="replace")
-
-
 def is_audio_only(blob: Blob) -> bool:
     """Whether a file has sound and no moving picture. Cover art does not count."""
     av = need("av", "video")
     try:
-        with _container(av, blob.open()) as container:
-            moving = [own for own in container.streams.video if own.codec.name not in _PICTURES or own.frames > 1]
-            return bool(container.streams.audio) and not moving
+        with timeline.opened(blob.open()) as container:
+            return bool(container.streams.audio) and not timeline.moving_pictures(container)
     except (av.FFmpegError, ValueError, OSError):
         return False
 
 
-def _frames(blob: Blob) -> Iterator[Any]:
-    """The frames of the first audio track, as planar floats."""
+class _Piece(NamedTuple):
+    """Decoded samples, and their place in the waveform."""
+
+    frame: Any  # As planar floats.
+    start: int  # Where they overlap the piece before, they replace it.
+    end: int
+
+
+def _placed(frames: Iterable[Any], picture_start: float | None) -> Iterator[_Piece]:
+    """Sound alone is laid end to end. Beside a picture it goes by its times, so that the two stay in step."""
+    origin = None
+    end = 0
+    for frame in frames:
+        start = end
+        if picture_start is not None and frame.time is not None:
+            if origin is None:
+                origin = min(picture_start, frame.time)
+            due = max(round((frame.time - origin) * frame.sample_rate), 0)
+            if end == 0 or abs(due - end) > _DRIFT * frame.sample_rate:
+                start = due
+        end = start + frame.samples
+        yield _Piece(frame, start, end)
+
+
+def _frames(container: Any) -> Iterator[Any]:
+    to_float = need("av", "video").AudioResampler(format="fltp")
+    first = None
+    for frame in container.decode(audio=0):
+        found = (frame.layout.nb_channels, frame.sample_rate)
+        first = first or found
+        if found != first:
+            raise changes_midway(first, found)
+        yield from to_float.resample(frame)
+
+
+def _pieces(blob: Blob) -> Iterator[_Piece]:
+    """Those of the first audio track."""
     av = need("av", "video")
+    data = blob.view()
     try:
-        with _container(av, io.BytesIO(blob.view())) as container:
+        with timeline.opened(io.BytesIO(data)) as container:
             if not container.streams.audio:
                 raise ExampleError("it has no audio track. Remove it, or skip unreadable examples.")
-            to_float = av.AudioResampler(format="fltp")
-            first = None
-            for frame in container.decode(audio=0):
-                found = (frame.layout.nb_channels, frame.sample_rate)
-                first = first or found
-                if found != first:
-                    raise changes_midway(first, found)
-                yield from to_float.resample(frame)
+            pictures = timeline.moving_pictures(container)
+            picture_start = timeline.first_time(data, pictures[0]) if pictures else None
+            yield from _placed(_frames(container), picture_start)
     except (av.FFmpegError, ValueError, OSError) as error:
         why = getattr(error, "strerror", None) or error
         raise ExampleError(f"it is not audio that can be decoded ({why}). Encode it again, as FLAC or WAV.") from None
@@ -88,8 +113,8 @@ def _frames(blob: Blob) -> Iterator[Any]:
 def measure(blob: Blob) -> Measured:
     """Decodes it all, as no header tells what edit lists and decoder delays leave."""
     found = Measured(0, 0, 0)
-    for frame in _frames(blob):
-        found = Measured(found.length + frame.samples, frame.layout.nb_channels, frame.sample_rate)
+    for frame, _, end in _pieces(blob):
+        found = Measured(max(found.length, end), frame.layout.nb_channels, frame.sample_rate)
         if _SAMPLE_BYTES * found.length * found.channels > bounds.MEMBER_BYTES:
             raise ExampleError(f"it decodes to over {bounds.MEMBER_BYTES:,} bytes. Split it.")
     return found
@@ -98,12 +123,20 @@ def measure(blob: Blob) -> Measured:
 def decode(blob: Blob, out: Floats) -> int:
     """Fills `out`, which is (samples, channels). Returns the samples found, and stops once they are too many."""
     done = 0
-    for frame in _frames(blob):
+    stored = 0
+    for frame, start, end in _pieces(blob):
         if frame.layout.nb_channels != out.shape[1]:
             raise ExampleError("its channels are not those in the index. Build the index again.")
-        end = done + int(frame.samples)
-        if end > len(out):
-            return end
-        out[done:end] = frame.to_ndarray().T
-        done = end
+        if end <= len(out):
+            out[done:start] = 0
+            out[start:end] = frame.to_ndarray().T
+        done = max(done, end)
+        stored += frame.samples
+        if min(done, stored) > len(out):
+            break
+    if stored == len(out) != done:
+        raise ShardError(
+            "its sound was indexed without regard to the picture, with which it would be out of step. "
+            "Run `streambatch index --force`."
+        )
     return done

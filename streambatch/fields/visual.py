@@ -1,21 +1,24 @@
 """Images (with Pillow) and video (with PyAV)."""
 
-import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 
 from streambatch.arrays import AnyArray, Ints
 from streambatch.errors import ExampleError, need, whole
-from streambatch.fields.base import Field, Inputs, PadOptions, SequenceField
+from streambatch.fields import timeline
+from streambatch.fields.audio import resampled_length
+from streambatch.fields.base import Field, Inputs, PadOptions, SequenceField, refuse_oversize
 from streambatch.fields.entries import stack_values
 from streambatch.fields.subclasses import overrides
-from streambatch.formats.refs import Form, Measure, Refs
+from streambatch.formats.refs import Form, Measure, Ref, Refs, by_form
 from streambatch.storage import bounds
 from streambatch.storage.files import Blob
+
+T = TypeVar("T")
 
 
 def _size(size: tuple[int, int] | None) -> tuple[int, int] | None:
@@ -82,26 +85,22 @@ class Image(Field):
         return refs.form, forms
 
 
-@contextlib.contextmanager
-def _video(data: Any) -> Iterator[tuple[Any, Any]]:
-    options = {"format_whitelist": "mov,mp4,matroska,webm,avi"}  # No playlists, which could open other files.
-    with need("av", "video").open(io.BytesIO(data), options=options) as container:
-        yield container, container.streams.video[0]
-
-
 class Video(SequenceField):
-    """Gives uint8 (B, T, C, H, W) in RGB. Read its sound with an `sb.Audio` of the same stored name.
+    """Gives uint8 (B, T, C, H, W) in RGB. An `sb.Audio` of the same stored name gives its sound, in step with it.
+
+    Each frame is the one that is on screen at its time, so a variable frame rate becomes a constant one.
 
     Args:
         stored: A tar member, a column, or a path in JSON or a struct. By default, the field's name in the batch.
         size: A (height, width) to resize to.
-        rate: Frames a second. By default, what the file says.
+        rate: Frames a second. Video at another rate has frames dropped or repeated. By default, what the file says.
         pad_value, pad_side, pad_to, pad_multiple: What fills the padding, where it goes, a batch's least width, and
             what that width is a multiple of.
         optional: Whether an example may lack it, and then has length 0.
     """
 
-    inputs = Inputs(family="video", kinds=("video", "bytes", "audio"))
+    # The family "video" holds counts of stored frames, whatever their times.
+    inputs = Inputs(family="timed video", kinds=("video", "bytes", "audio"))
 
     def __init__(
         self,
@@ -119,24 +118,53 @@ class Video(SequenceField):
         return f"{super().signature}:{self.size}"
 
     def measure(self, data: Blob) -> Measure:
-        with _video(data.view()) as (container, stream):
-            form = Form("video", "|u1", (3, stream.height, stream.width), float(stream.average_rate or 0))
-            count = 0
-            for count, _ in enumerate(container.decode(stream), 1):  # Headers and packets both miscount edited clips.
-                if count * form.frame_bytes > bounds.MEMBER_BYTES:
-                    raise ExampleError(f"it decodes to over {bounds.MEMBER_BYTES:,} bytes. Split it.")
-        return Measure(count, form)
+        shapes, line = _played(data.view(), lambda frame: (3, frame.height, frame.width))
+        return Measure(line.length, Form("video", "|u1", shapes[0], line.rate))
 
     def output(self, form: Form) -> Form:
         return Form("", "|u1", (3, *self.size) if self.size else form.shape, self.rate or form.rate)
 
     def mismatch(self, one: Form, other: Form) -> str:
-        return "Resize them with size=(height, width)." if one.shape != other.shape else super().mismatch(one, other)
+        if one.shape != other.shape:
+            return "Resize them with size=(height, width)."
+        return "Resample them with sb.Video(..., rate=25)."
+
+    def lengths(self, length: Ints, form: Ints, forms: Sequence[Form]) -> Ints:
+        if not self.rate:
+            return length
+        rates = by_form([found.rate or self.rate for found in forms], form, 1)
+        return _resampled(length.astype(np.int64), rates, self.rate)
+
+    def load(self, ref: Ref) -> AnyArray:
+        return super().load(ref._replace(length=self.ref_length(ref)))
 
     def decode(self, data: bytes) -> AnyArray:
         height, width = self.size or (None, None)
-        with _video(data) as (container, stream):
-            frames = [
-                frame.to_ndarray(format="rgb24", height=height, width=width) for frame in container.decode(stream)
-            ]
-        return np.stack(frames).transpose(0, 3, 1, 2)
+        frames, line = _played(data, lambda frame: frame.to_ndarray(format="rgb24", height=height, width=width))
+        rate = self.rate or line.rate
+        count = int(_resampled(line.length, line.rate, rate))
+        refuse_oversize(count, Form(shape=frames[0].shape))
+        return np.stack([frames[at] for at in line.picks(rate, count)]).transpose(0, 3, 1, 2)
+
+
+def _resampled(length: Ints | int, old: AnyArray | float, new: float) -> Ints:
+    """A clip keeps at least one frame."""
+    return np.asarray(np.maximum(resampled_length(length, old, new), length > 0), np.int64)
+
+
+def _played(data: bytes | memoryview, take: Callable[[Any], T]) -> tuple[list[T], timeline.Timeline]:
+    """What `take` makes of each stored frame, and their times. Headers and packets both miscount edited clips."""
+    taken = []
+    shown = []
+    with timeline.opened(io.BytesIO(data)) as container:
+        stream = next(iter(timeline.moving_pictures(container) or container.streams.video), None)
+        for frame, when in timeline.shown_frames(container, stream) if stream else ():
+            taken.append(take(frame))
+            shown.append(when)
+            if len(taken) * 3 * frame.height * frame.width > bounds.MEMBER_BYTES:
+                raise ExampleError(f"it decodes to over {bounds.MEMBER_BYTES:,} bytes. Split it.")
+        if not taken:
+            raise ExampleError("it has no picture. Remove it, or skip unreadable examples.")
+        sounds = container.streams.audio
+        sound_start = timeline.first_time(data, sounds[0]) if sounds else None
+        return taken, timeline.Timeline.of(shown, stream, sound_start)

@@ -101,7 +101,7 @@ def spans_of(
     """For rows that are `size` frames from `start`. With `waveform`, a feature field gives its audio."""
     ways = _ways(values, waveform=waveform)
     stored = values.length[place]
-    if axis.audio:  # It may be resampled.
+    if any(way.field.rate for way in ways):  # It may be resampled.
         variants = values.variant[place]
         for variant, (field, form, _) in enumerate(ways):
             own = variants == variant
