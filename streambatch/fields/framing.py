@@ -45,20 +45,26 @@ class Framing:
         """What `count` frames from `start` cover of a waveform that has so many `samples`."""
         low = start * self.hop - self.before
         high = low + (count - 1) * self.hop + self.width
-        outside = np.concatenate([np.arange(low, 0), np.arange(samples, high)])
-        sources = self._mirrored(outside, samples)
-        # A mirror may show samples that no frame covers.
-        first = int(sources.min(initial=max(low, 0)))
-        last = int(sources.max(initial=min(high, samples) - 1)) + 1
+        repeats = int(self.edges == "symmetric")
+        # The mirrors may show samples that no frame covers.
+        first = max(min(low, 2 * samples - 1 + repeats - high), 0)
+        last = min(max(high, 1 - repeats - low), samples)
+        if count == self.frames(samples):  # All of a file is decoded faster than nearly all of it.
+            first = 0
+            last = samples
         origin = min(low, first)
         signal = np.empty(max(high, last) - origin, np.float32)
         fill(first, signal[first - origin : last - origin])
-        signal[outside - origin] = 0 if self.edges == "zeros" else signal[sources - origin]
+        outside = np.concatenate([np.arange(low, 0), np.arange(samples, high)])
+        if self.edges == "zeros":
+            signal[outside - origin] = 0
+        else:
+            signal[outside - origin] = signal[_mirrored(outside, samples, repeats) - origin]
         return signal[low - origin : high - origin]
 
-    def _mirrored(self, at: Ints, samples: int) -> Ints:
-        """Places folded into the waveform."""
-        repeats = int(self.edges == "symmetric")
-        period = max(2 * (samples - 1 + repeats), 1)
-        at = at % period
-        return np.asarray(np.minimum(at, period - repeats - at))
+
+def _mirrored(at: Ints, samples: int, repeats: int) -> Ints:
+    """Places folded into a waveform, whose outermost samples come `repeats` more times."""
+    period = max(2 * (samples - 1 + repeats), 1)
+    at = at % period
+    return np.asarray(np.minimum(at, period - repeats - at))

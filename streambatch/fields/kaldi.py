@@ -70,16 +70,16 @@ class Kaldi:
         return self.high_hz if self.high_hz > 0 else rate / 2 + self.high_hz
 
     def compute(self, signal: Tensor, rate: int, out: Tensor, generator: torch.Generator | None) -> None:
-        """Fills `out`, which is (frames, bins), from a signal that `framing` gave."""
+        """Fills `out`, which is (frames, bins), from the samples that `framing` covers. It may change those."""
         kernel = _kernel(self, rate, out.shape[1], signal.device)
         if self.scale != 1:
-            signal = signal * self.scale
+            signal.mul_(self.scale)
         if self.dither:
             noise = torch.randn(len(signal), generator=generator, dtype=signal.dtype, device=signal.device)
-            signal = torch.add(signal, noise, alpha=self.dither, out=noise)
+            signal.add_(noise, alpha=self.dither)
         # Kaldi pre-emphasises each frame alone. That differs from doing it once only in a frame's first sample.
         emphasised = torch.sub(signal[1:], signal[:-1], alpha=_PREEMPHASIS)
-        width = len(kernel.window)
+        width = kernel.width
         frames = signal[1:].unfold(0, width, kernel.hop)
         firsts = frames[:, 0] * (1 - _PREEMPHASIS) if self.window in _OPEN_WINDOWS else None
         means = frames.sum(1).mul_((1 - _PREEMPHASIS) / width)

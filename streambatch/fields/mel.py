@@ -97,13 +97,15 @@ class Kernel:
     """Cuts a signal into windowed frames, and applies mel filters to their spectra."""
 
     hop: int
+    width: int
     size: int  # Of the FFT.
     window: Tensor
     bands: list[_Band]
 
     @staticmethod
     def of(hop: int, size: int, window: Floats, filters: Floats, device: torch.device) -> "Kernel":
-        return Kernel(hop, size, torch.tensor(window, dtype=torch.float32, device=device), _bands(filters, device))
+        weights = torch.tensor(window, dtype=torch.float32, device=device)
+        return Kernel(hop, len(window), size, weights, _bands(filters, device))
 
     def energies(
         self,
@@ -120,13 +122,14 @@ class Kernel:
         A frame's first sample is replaced by its item of `firsts`, and it loses its constant in `offsets`. The filters
         get (magnitude ** 2 + epsilon) ** (power / 2).
         """
-        width = len(self.window)
+        width = self.width
+        total = len(out)
         step = _CPU_FRAMES if signal.is_cpu else _DEVICE_FRAMES
         frames = signal.unfold(0, width, self.hop)
-        padded = signal.new_empty(min(step, len(out)), self.size)
+        padded = signal.new_empty(min(step, total), self.size)
         padded[:, width:] = 0
-        for low in range(0, len(out), step):
-            count = min(step, len(out) - low)
+        for low in range(0, total, step):
+            count = min(step, total - low)
             rows = slice(low, low + count)
             windowed = torch.mul(frames[rows], self.window, out=padded[:count, :width])
             if firsts is not None:
