@@ -118,7 +118,7 @@ def spans_of(
     """For rows that are `size` frames from `start`. With `waveform`, a feature field gives its audio."""
     ways = _ways(values, waveform=waveform)
     stored = values.length[place]
-    if axis.audio:  # It may be resampled.
+    if any(way.field.rate for way in ways):  # It may be resampled.
         variants = values.variant[place]
         for variant, (field, form, _) in enumerate(ways):
             own = variants == variant
@@ -126,7 +126,7 @@ def spans_of(
     if waveform:
         size = axis.stored_span(start, size, stored)
         start = start * axis.hop
-        reach *= axis.hop
+        reach = reach and axis.samples(reach + 1) - 1  # The last frame owns the remainder.
     total = stored if waveform else axis.frames(stored)
     low = np.maximum(start, 0)
     return Spans(
