@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from streambatch.plan.chunking import Grid
+from streambatch.plan.following import with_followers
 from streambatch.plan.integers import seed_of
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Axis
@@ -49,7 +50,7 @@ def grown_lengths(axis: Axis) -> list[Any]:
 
 
 def _field(axis: Axis) -> dict[str, Any]:
-    return {**_chosen(axis, "growth"), "growth": grown_lengths(axis)}
+    return {**_chosen(axis, "growth", "bound"), "growth": grown_lengths(axis)}
 
 
 def _chunking(grid: Grid) -> dict[str, Any]:
@@ -75,6 +76,11 @@ def fingerprint(recipe: Recipe, *, is_mix: bool) -> dict[str, str]:
     values["fields"] = [_field(axis) for axis in recipe.axes]
     if recipe.grid:
         values["chunking"] = _chunking(recipe.grid)
+    if crops := [_chunking(grid) for partner, grid in recipe.grids.items() if partner is not None]:
+        values["the crops of partners"] = crops
+    if any(axis.bound for axis in recipe.axes):
+        probes = np.stack([_GROWTH_PROBE + at for at in range(len(recipe.axes))])
+        values["length="] = with_followers(recipe.axes, probes)
     if recipe.packing:
         values["packing"] = _chosen(recipe.packing)
         if isinstance(recipe.packing.row_frames, numbers.Real):

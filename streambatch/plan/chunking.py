@@ -88,22 +88,34 @@ def _shrunk(full: Ints, factor: Floats) -> Ints:
     return np.asarray(np.maximum(units * factor, 1).astype(np.int64) * (full // units))
 
 
+def covered_axes(spec: Chunking | RandomCrop, axes: Sequence[Axis]) -> list[int]:
+    """Those that are cut."""
+    covered = list(by_axis("chunking", spec.size, axes))
+    if not isinstance(spec.size, Mapping):
+        covered = [at for at, axis in enumerate(axes) if axis.timed == axes[0].timed and not axis.follows]
+    if not covered:
+        raise OptionError("chunking names no field. Give a size, or a dict of sizes by field.")
+    for at in covered:
+        if axes[at].follows:
+            raise OptionError(f"{axes[at].name!r} is derived from the row once that is cut. Give its inputs a size.")
+    return covered
+
+
 class Grid:
     """A chunking resolved against the fields. Its arrays have one row per chunked axis; the first is the reference."""
 
-    def __init__(self, spec: Chunking | RandomCrop, axes: Sequence[Axis]) -> None:
+    def __init__(self, spec: Chunking | RandomCrop, axes: Sequence[Axis], partner: int | None = None) -> None:
+        """It cuts the fields of the row's own example, or those of a `partner`, from which it takes one crop."""
+        if partner is not None:
+            spec = RandomCrop(spec.size)
         self.crops = 0
         if isinstance(spec, RandomCrop):
             self.crops = whole("count", spec.count)
             spec = Chunking(spec.size)
         self.spec = spec
         self._axes = axes
-        self.chunked = list(by_axis("chunking", spec.size, axes))
+        self.chunked = [at for at in covered_axes(spec, axes) if axes[at].partner == partner]
         is_plain = not isinstance(spec.size, Mapping)
-        if is_plain:
-            self.chunked = [at for at in self.chunked if axes[at].timed == axes[0].timed]
-        if not self.chunked:
-            raise OptionError("chunking names no field. Give a size, or a dict of sizes by field.")
         self._by_rate = np.array([[bool(is_plain and axes[at].rate and axes[0].rate)] for at in self.chunked])
         self.size = self._scaled("size", spec.size)
         self.step = self._scaled("step", spec.step) if spec.step else self.size
@@ -131,7 +143,9 @@ class Grid:
         out = []
         for at in self.chunked:
             axis = self._axes[at]
-            frames: float = whole(f"The chunk {what} of {axis.name!r}", given.get(at))
+            frames: float = whole(
+                f"The chunk {what} of {axis.name!r}", given.get(at) if isinstance(value, Mapping) else value
+            )
             if not isinstance(value, Mapping) and axis.rate and lead.rate:
                 frames = frames * axis.rate / lead.rate
                 if abs(frames - round(frames)) > 1e-6 or frames < 0.5:

@@ -9,6 +9,7 @@ import numpy as np
 
 from streambatch.arrays import Floats, Ints, Mask
 from streambatch.errors import OptionError
+from streambatch.plan.following import followers_starts, with_followers
 from streambatch.plan.integers import below, draw, edges_of, places_in_runs, seed_of
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import NORMAL_SPEED, Axis, Rows, slices, stretched
@@ -78,7 +79,7 @@ class Numbering:
     def lengths_vary(self) -> bool:
         """Whether passes differ in the lengths that they hold."""
         speeds_vary = any(len(effects.speeds) > 1 for effects in self._effects)
-        return speeds_vary or self.recipe.drop > 0 or self.recipe.chunks_vary
+        return speeds_vary or self.recipe.drop > 0 or self.recipe.chunks_vary or bool(self.table.pairings)
 
     def examples(self, ids: Ints) -> Ints:
         """Those of some rows, by the table's own numbers."""
@@ -156,17 +157,30 @@ class Numbering:
         self.dropped["frames_outside_chunks"] += int((length * kept - grid.inside(frames, rows, draws)).sum())
         return _Counted(rows, length, grid.covered(frames, rows, draws))
 
-    def _rows(self, ids: Ints, tag: Ints, speed_of: _SpeedOf, crop_seed: int) -> Rows:
+    def _rows(self, ids: Ints, tag: Ints, speed_of: _SpeedOf, crop_seed: int, partner_seed: int | None) -> Rows:
+        """With no `partner_seed`, each row has the longest partners that it could get."""
         table = self.table
         axes = self.recipe.axes
         grid = self.recipe.grid
         example = self.examples(ids)
         stored = self._stored(example, len(ids))
+        partner = np.zeros((len(table.pairings), len(ids)), np.int64)
+        for number, pairing in enumerate(table.pairings if partner_seed is not None else ()):
+            partner[number] = pairing.choice.draw(
+                seed_of(partner_seed, "partner", number), tag, self._in_corpus(example)
+            )
+            for at, lengths in pairing.lengths.items():
+                stored[at] = lengths[partner[number]]
         size = self._frames(stored)
         start: Ints = np.broadcast_to(np.int64(0), size.shape)
         if grid and self._first_rows is not None:
             draws = draw(crop_seed, tag) / 2**32 if grid.crops else self._size_draws(example)
             start, size = grid.spans(size, ids - self._first_rows[example], draws)
+        for owner, crop in self.recipe.grids.items():
+            if owner is not None:
+                draws = draw(seed_of(crop_seed, "partner", owner), tag) / 2**32
+                moved, size = crop.spans(size, np.zeros_like(ids), draws)
+                start = start + moved
         lead_rate = (axes[0].rate or 0.0) if axes else 0.0
         first, *others = self._effects
         speed = speed_of(first.speeds, tag)
@@ -177,6 +191,10 @@ class Numbering:
             for effects, own in self._of_other_effects(example):
                 speed[own] = speed_of(effects.speeds, tag[own])
                 length[:, own] = _grown(effects.axes, start[:, own], size[:, own], stored[:, own], speed[own])
+        if following := [at for at, axis in enumerate(axes) if axis.follows]:
+            start = followers_starts(axes, start)
+            size = size.copy()
+            size[following] = length[following]
         return Rows(
             tag=tag,
             example=self._in_corpus(example),
@@ -187,6 +205,7 @@ class Numbering:
             speed=np.broadcast_to(speed, ids.shape),
             group=np.broadcast_to(0, ids.shape) if table.groups is None else table.groups[example],
             rate=np.broadcast_to(lead_rate, ids.shape) if table.rates is None else table.rates[example],
+            partner=partner,
         )
 
     def _of_other_effects(self, examples: Ints) -> Iterator[tuple[Effects, Mask]]:
@@ -204,11 +223,11 @@ class Numbering:
                 return speeds[0]
             return np.array(speeds)[below(seed_of(seed, "speed"), tags, len(speeds))]
 
-        return self._rows(ids, tag, speed_of, crop_seed)
+        return self._rows(ids, tag, speed_of, crop_seed, partner_seed=seed)
 
     def longest(self, ids: Ints) -> Rows:
         """These rows at the slowest speed that they can be given."""
-        return self._rows(ids, ids, lambda speeds, _: min(speeds), crop_seed=0)
+        return self._rows(ids, ids, lambda speeds, _: min(speeds), crop_seed=0, partner_seed=None)
 
     def all_longest(self) -> Iterator[Rows]:
         """A slice at a time."""
@@ -240,19 +259,31 @@ class Numbering:
             ids = np.array([own])
             if self._first_rows is not None:
                 ids = np.arange(int(self._first_rows[own]), int(self._first_rows[own + 1]))
-        return self._rows(ids, ids, lambda speeds, _: speeds[0] if len(speeds) == 1 else NORMAL_SPEED, crop_seed=0)
+        return self._rows(
+            ids, ids, lambda speeds, _: speeds[0] if len(speeds) == 1 else NORMAL_SPEED, crop_seed=0, partner_seed=0
+        )
 
 
 def _grown(axes: Sequence[Axis], start: Ints, size: Ints, stored: Ints, speed: Ints | int) -> Ints:
     """The lengths of these spans after the change of speed, and the other transforms."""
     changes_speed = np.any(speed != NORMAL_SPEED)
-    if not changes_speed and not any(axis.growth for axis in axes):
+    if not changes_speed and not any(axis.growth or axis.follows for axis in axes):
         return size
     length = size.copy()
     for at, axis in enumerate(axes):
         if axis.audio and changes_speed:
             samples = axis.stored_span(start[at], size[at], stored[at])
             length[at] = axis.frames(stretched(samples, speed))
+    if any(axis.follows for axis in axes):
+        # A transform may run before the derived fields or after them, so they are planned for the longer case.
+        derived = with_followers(axes, np.maximum(length, _transformed(axes, length)))
+        length = np.where([[axis.follows] for axis in axes], derived, length)
+    return _transformed(axes, length)
+
+
+def _transformed(axes: Sequence[Axis], length: Ints) -> Ints:
+    length = length.copy()
+    for at, axis in enumerate(axes):
         for grow in axis.growth:
             length[at] = grow(length[at])
     return length

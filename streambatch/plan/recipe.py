@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal, get_args
 
 from streambatch.errors import OptionError, fraction, one_of, whole
-from streambatch.plan.chunking import Chunking, Grid, RandomCrop
+from streambatch.plan.chunking import Chunking, Grid, RandomCrop, covered_axes
 from streambatch.plan.limits import Limit
 from streambatch.plan.packing import Packing
 from streambatch.plan.rows import NORMAL_SPEED, Axis
@@ -101,10 +101,20 @@ class Recipe(Sampling):
             self.packing.check(self.axes)
         if self.splits_rows and self.speeds != (NORMAL_SPEED,):
             raise OptionError("Packing(split=True) cannot follow a speed change. Pack whole examples instead.")
+        if self.splits_rows and any(axis.follows or axis.partner is not None for axis in self.axes):
+            raise OptionError("Packing(split=True) cannot divide partners, or fields with length= or like=.")
+
+    @cached_property
+    def grids(self) -> dict[int | None, Grid]:
+        """By the number of the partner that each cuts, or None for the row's own example."""
+        if self.chunking is None:
+            return {}
+        owners = {self.axes[at].partner: None for at in covered_axes(self.chunking, self.axes)}
+        return {owner: Grid(self.chunking, self.axes, owner) for owner in owners}
 
     @cached_property
     def grid(self) -> Grid | None:
-        return None if self.chunking is None else Grid(self.chunking, self.axes)
+        return self.grids.get(None)
 
     @property
     def is_flat(self) -> bool:

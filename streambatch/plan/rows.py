@@ -54,6 +54,15 @@ class Axis:
     pad_to: int = 0
     pad_multiple: int = 1
     growth: tuple[Callable[[Any], Any], ...] = ()  # Length changes that transforms have declared.
+    hidden: bool = False  # Whether it is only read for a derived field, and no part of the batch.
+    partner: int | None = None  # The number of the partner that it is read from, if not from the row's own example.
+    like: str | None = None  # For a derived field that covers the same time as another.
+    bound: Callable[[Mapping[str, Ints]], Any] | None = None  # For one whose length a function of the others bounds.
+
+    @property
+    def follows(self) -> bool:
+        """Whether it is made from the row as that is cut and sped up, and so is not cut itself."""
+        return self.like is not None or self.bound is not None
 
     def frames(self, stored: Any) -> Any:
         return stored if self.hop == 1 else frame_count(stored, self.hop, self.bias)
@@ -77,12 +86,12 @@ class Axis:
 
 
 def by_axis(option: str, value: Any, axes: Sequence[Axis]) -> dict[int, Any]:
-    """A per-field option by axis number: a mapping covers the fields it names, anything else covers all."""
+    """A per-field option by axis number: a mapping covers the fields it names, anything else all of the batch."""
     names = [axis.name for axis in axes]
     if not names:
         raise OptionError(f"{option} needs a sequence field (Array, Audio, Fbank or Tokens), but there is none.")
     if not isinstance(value, Mapping):
-        return dict.fromkeys(range(len(axes)), value)
+        return {number: value for number, axis in enumerate(axes) if not axis.hidden}
     for name in value:
         if name not in names:
             raise OptionError(f"{option} names {name!r}, which is not a sequence field. {choices(name, names)}")
@@ -108,6 +117,7 @@ class Rows:
     speed: Ints
     group: Ints
     rate: Floats  # Lead frames a second, 0 if unknown.
+    partner: Ints  # (partners, rows): the example of each, by the numbers of the corpus that it comes from.
 
     def __len__(self) -> int:
         return len(self.tag)

@@ -8,6 +8,7 @@ import numpy as np
 
 from streambatch.arrays import AnyArray, Floats, Ints, Mask
 from streambatch.plan.integers import edges_of
+from streambatch.plan.partners import Pairing
 from streambatch.plan.rows import Axis
 
 Held = tuple[tuple[int, int], ...]  # Some of a table's shards, as ascending ranges.
@@ -32,7 +33,7 @@ class Origin(NamedTuple):
 class Table:
     """One corpus as numbers. Its examples lie in blocks of a few megabytes, or of a row group."""
 
-    lengths: Sequence[Ints]  # Per axis, each example's stored length.
+    lengths: Sequence[Ints]  # Per axis, each example's stored length, or the longest of its possible partners.
     blocks: Ints  # The example at which each block starts, and the end.
     block_bytes: Ints
     seekable: Mask  # Per block: whether a part of one of its examples can be read without the rest.
@@ -43,6 +44,7 @@ class Table:
     groups: Ints | None = None
     rates: Floats | None = None  # Each example's lead rate, where they differ.
     repeats: Floats | None = None  # How often each example comes in a pass, on average.
+    pairings: Sequence[Pairing] = ()  # They go by the numbers of the whole corpus.
 
     def __len__(self) -> int:
         return int(self.blocks[-1])
@@ -69,6 +71,7 @@ class Table:
             groups=None if self.groups is None else self.groups[own],
             rates=None if self.rates is None else self.rates[own],
             repeats=None if self.repeats is None else self.repeats[own],
+            pairings=self.pairings,
         )
 
     def only(self, held: Held) -> "Table":
@@ -108,4 +111,5 @@ class Table:
             groups=column("groups", 0),
             rates=column("rates", 0),
             repeats=column("repeats", 1.0),
+            pairings=tables[0].pairings,
         )

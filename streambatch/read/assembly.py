@@ -18,7 +18,7 @@ from streambatch.plan.jobs import Job
 from streambatch.plan.recipe import Recipe
 from streambatch.read.batch import Batch
 from streambatch.read.draft import Draft
-from streambatch.read.pad import Layout, batch_shape, pad
+from streambatch.read.pad import Layout, batch_shape
 from streambatch.read.slots import Pool
 
 _CACHE_LINE = 64
@@ -30,13 +30,15 @@ def takes_parts(recipe: Recipe) -> bool:
 
 
 def layouts(recipe: Recipe, fields: Mapping[str, SequenceField], lens: Sequence[Ints], job: Job) -> dict[str, Layout]:
-    """`lens` has each piece's frames, for each axis."""
+    """Of the fields that are part of the batch. `lens` has each piece's frames, for each axis."""
     if recipe.packing is None or job.line is None:
         pairs = zip(recipe.axes, lens, strict=True)
-        return {axis.name: Layout.padded(own, axis, fields[axis.name].pad_side) for axis, own in pairs}
+        return {
+            axis.name: Layout.padded(own, axis, fields[axis.name].pad_side) for axis, own in pairs if not axis.hidden
+        }
     row, offsets = recipe.packing.layout(np.stack(lens), job.line)
     triples = zip(recipe.axes, lens, offsets, strict=True)
-    return {axis.name: Layout.packed(own, axis, row, offset) for axis, own, offset in triples}
+    return {axis.name: Layout.packed(own, axis, row, offset) for axis, own, offset in triples if not axis.hidden}
 
 
 def allocate(
@@ -90,14 +92,7 @@ def _add_values(batch: Batch, corpus: Corpus, draft: Draft, stored: Draft, lead:
         if lead and name in corpus.fields and corpus.fields[name].timed:
             batch[name] = _segments_by_row(column, lead, draft.job)
             continue
-        collated = _collated(corpus, name, column, stored.values.get(name, column))
-        is_new_sequence = name not in stored.values and isinstance(collated, list) and isinstance(column[0], np.ndarray)
-        if is_new_sequence:  # A transform added it, and no limit counts it.
-            padded, lens = pad(column, 0)
-            batch[name] = torch.from_numpy(padded)
-            batch[f"{name}_lens"] = torch.from_numpy(lens)
-        else:
-            batch[name] = _tensors(collated)
+        batch[name] = _tensors(_collated(corpus, name, column, stored.values.get(name, column)))
 
 
 def _add_packing(batch: Batch, placed: Mapping[str, Layout], *, in_rows: bool) -> None:
@@ -112,7 +107,9 @@ def _add_packing(batch: Batch, placed: Mapping[str, Layout], *, in_rows: bool) -
 
 def provenance(job: Job, placed: Mapping[str, Layout]) -> dict[str, dict[str, torch.Tensor]]:
     pieces = {}
-    for (name, layout), start, size in zip(placed.items(), job.rows.start, job.rows.size, strict=True):
+    for (name, layout), start, size in zip(
+        placed.items(), job.rows.start, job.rows.size, strict=False
+    ):  # Hidden axes come last.
         columns = {"start": start, "stop": start + size, "row": layout.row, "offset": layout.offset}
         pieces[name] = {what: torch.from_numpy(column.copy()) for what, column in columns.items()}
     return pieces

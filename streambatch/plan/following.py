@@ -1,0 +1,98 @@
+"""Plans the derived fields whose lengths follow from those of other fields."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from streambatch.arrays import Ints
+from streambatch.errors import Error, NoColumnError, OptionError, choices
+from streambatch.plan.rows import Axis
+
+_ROUNDING = 1e-6
+
+
+def at_rate(frames: Any, old: Axis, new: Axis) -> Any:
+    """The whole frames of `new` in the time that so many of `old` take."""
+    if not old.rate or not new.rate or old.rate == new.rate:
+        return frames
+    return np.floor(frames * (new.rate / old.rate) + _ROUNDING).astype(np.int64)
+
+
+def most_like(frames: Ints, old: Axis, new: Axis) -> Ints:
+    """At another rate, rounding up or centred windows give one frame more."""
+    if new.rate in (None, old.rate):
+        return frames
+    return np.where(frames > 0, at_rate(frames, old, new) + 1, 0)
+
+
+def bounded(axis: Axis, table: Mapping[str, Any], rows: int) -> Ints:
+    """What the axis's `bound` gives for a table with so many rows."""
+    assert axis.bound is not None
+    try:
+        most = np.broadcast_to(axis.bound(table), rows)
+        is_sound = most.dtype.kind in "iuf" and bool(((most >= 0) & (most < 2**62)).all())
+    except Error:
+        raise
+    except Exception as error:
+        raise OptionError(
+            f"The length= of {axis.name!r} failed with {error!r}. It gets whole NumPy columns, such as "
+            "table['audio_lens'], so use np.maximum and np.where in place of max and if."
+        ) from error
+    if not is_sound:
+        raise OptionError(f"The length= of {axis.name!r} must give a number of frames for each row, not {most!r:.80}.")
+    return np.ceil(most).astype(np.int64) if most.dtype.kind == "f" else most.astype(np.int64)
+
+
+class PlannedLengths(Mapping[str, Any]):
+    """What a `length=` function sees: `<name>_lens` for each sequence, and the lead's `duration` if it has a rate."""
+
+    def __init__(self, axes: Sequence[Axis], lengths: Ints) -> None:
+        """The `lengths` of the axes that follow are not used."""
+        self._axes = {f"{axis.name}_lens": axis for axis in axes}
+        self._lead = axes[0]
+        self._rows = lengths.shape[1]
+        self._known = {name: own for name, own in zip(self._axes, lengths, strict=True) if not self._axes[name].follows}
+        self._asked: list[str] = []
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._axes, "duration"] if self._lead.rate else self._axes)
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "duration" and self._lead.rate:
+            return self[f"{self._lead.name}_lens"] / self._lead.rate
+        if name not in self._axes:
+            raise NoColumnError(f"length= sees only planned lengths, and so no {name!r}. {choices(name, self)}")
+        if name not in self._known:
+            self._known[name] = self._following(self._axes[name])
+        return self._known[name].copy()  # A function may change it in place.
+
+    def _following(self, axis: Axis) -> Ints:
+        if axis.name in self._asked:
+            raise OptionError(f"The length of {axis.name!r} depends on itself. Bound it by other fields.")
+        self._asked.append(axis.name)
+        if axis.like is None:
+            return bounded(axis, self, self._rows)
+        other = f"{axis.like}_lens"
+        return most_like(self[other], self._axes[other], axis)
+
+
+def with_followers(axes: Sequence[Axis], lengths: Ints) -> Ints:
+    """These lengths, with those of the axes that follow filled in."""
+    planned = PlannedLengths(axes, lengths)
+    return np.stack([planned[f"{axis.name}_lens"] for axis in axes])
+
+
+def followers_starts(axes: Sequence[Axis], start: Ints) -> Ints:
+    """These starts, with each `like` field where its model starts."""
+    numbers = {axis.name: at for at, axis in enumerate(axes)}
+    moved = np.array(start)
+    for at, axis in enumerate(axes):
+        model = axis
+        while model.like is not None:
+            model = axes[numbers[model.like]]
+        moved[at] = at_rate(start[numbers[model.name]], model, axis)
+    return moved
