@@ -16,7 +16,7 @@ from streambatch.formats.refs import Form
 from streambatch.plan.integers import edges_of
 from streambatch.plan.jobs import Job
 from streambatch.plan.recipe import Recipe
-from streambatch.read.batch import Batch
+from streambatch.read.batch import Batch, Timing
 from streambatch.read.draft import Draft
 from streambatch.read.pad import Layout, batch_shape, pad
 from streambatch.read.slots import Pool
@@ -118,6 +118,23 @@ def provenance(job: Job, placed: Mapping[str, Layout]) -> dict[str, dict[str, to
     return pieces
 
 
+def _timing(corpus: Corpus, recipe: Recipe, job: Job, padded: Mapping[str, AnyArray]) -> dict[str, Timing]:
+    lead_rates = set(job.rows.rate.tolist())
+    lead_rate = lead_rates.pop() if len(lead_rates) == 1 else None
+    timing = {}
+    for at, axis in enumerate(recipe.axes):
+        field = corpus.sequences[axis.name]
+        timing[axis.name] = Timing(
+            rate=(lead_rate if at == 0 else axis.rate) or None,
+            is_waveform=axis.audio and axis.hop == 1,
+            is_time_last=field.channels_first and padded[axis.name].ndim > 2,
+            pad_side=field.pad_side,
+            pad_value=field.pad_value,
+            has_starts=at == recipe.starts_axis,
+        )
+    return timing
+
+
 def assemble(
     corpus: Corpus,
     recipe: Recipe,
@@ -128,6 +145,7 @@ def assemble(
 ) -> Batch:
     """`stored` is the draft as it was before the transforms."""
     batch = Batch(keys=draft.keys)
+    batch.timing = _timing(corpus, recipe, draft.job, padded)
     for name, out in padded.items():
         batch[name] = torch.from_numpy(out[0] if recipe.is_flat else out)
         batch[f"{name}_lens"] = torch.from_numpy(draft.lens[name].copy())

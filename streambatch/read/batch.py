@@ -4,7 +4,8 @@ import io
 import pickle
 from collections.abc import Callable, Mapping
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,13 +43,30 @@ def _reordered(value: Any, order: torch.Tensor) -> Any:
     return value[order] if getattr(value, "shape", ())[:1] == order.shape else value
 
 
+class Timing(NamedTuple):
+    """What the tensor of a sequence field does not tell about itself."""
+
+    rate: float | None = None  # Frames a second, if that is known and alike in all rows.
+    is_waveform: bool = False
+    is_time_last: bool = False  # As in (B, C, T).
+    pad_side: str = "right"
+    pad_value: float = 0
+    has_starts: bool = True  # Whether the batch's `starts` count in its frames.
+
+
 class Batch(dict[str, Any]):
     """A dict of tensors and lists. It stays yours for as long as you keep it."""
+
+    timing: Mapping[str, Timing] = MappingProxyType({})  # Of each sequence field. For collaters, which see no dataset.
+
+    def _with_timing(self, timing: Mapping[str, Timing]) -> "Batch":
+        self.timing = dict(timing)
+        return self
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
         """A copy with every tensor on `device`."""
         moved: Batch = _moved(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
-        return moved
+        return moved._with_timing(self.timing)
 
     def longest_first(self, name: str) -> tuple["Batch", torch.Tensor]:
         """The batch sorted by a field's lengths, and the order. With sort_in_batch="descending" nothing is copied."""
@@ -56,10 +74,10 @@ class Batch(dict[str, Any]):
             raise OptionError("A packed batch cannot be sorted by length. Leave out packing for this batch shape.")
         order = torch.argsort(self[f"{name}_lens"], descending=True, stable=True)
         is_sorted = bool((order.diff() > 0).all())
-        return (self if is_sorted else Batch(_reordered(self, order))), order
+        return (self if is_sorted else Batch(_reordered(self, order))._with_timing(self.timing)), order
 
     def __copy__(self) -> "Batch":
-        return Batch(self.items())
+        return Batch(self.items())._with_timing(self.timing)
 
     def __repr__(self) -> str:
         return f"Batch({_summary(self)[1:-1]})"
@@ -82,7 +100,8 @@ def _view(
 
 
 def _load(payload: bytes) -> Batch:
-    return Batch(pickle.loads(payload))  # noqa: S301 (written by this job's own worker)
+    items, timing = pickle.loads(payload)  # noqa: S301 (written by this job's own worker)
+    return Batch(items)._with_timing(timing)
 
 
 def _fail(message: str) -> None:
@@ -114,7 +133,7 @@ def _reduce(batch: Batch) -> tuple[Any, ...]:
 
     pickler.dispatch_table[torch.Tensor] = reduce_tensor
     try:
-        pickler.dump(list(batch.items()))
+        pickler.dump((list(batch.items()), dict(batch.timing)))
     except Exception as error:  # Raised here, in the queue's thread, it would only be printed, and the job would hang.
         return _fail, (f"A batch cannot leave its worker: {error!r}. Make transforms and fields return plain data.",)
     return _load, (stream.getvalue(),)

@@ -16,6 +16,13 @@ _SIDES = get_args(PadSide)
 _FILL_BYTES = 4096  # Filling this much costs as much as one more slice does.
 
 
+def offsets_in(width: int, lens: Ints, side: str) -> Ints:
+    """Where each row's frames start. With padding on "both" sides, an odd frame goes on the left."""
+    if side == "right":
+        return np.zeros(len(lens), np.int64)
+    return width - lens if side == "left" else (width - lens + 1) // 2
+
+
 class Layout(NamedTuple):
     """Piece i has `lens[i]` frames, and lies in `row[i]` from `offset[i]`. Pieces are in the order of their places."""
 
@@ -28,15 +35,9 @@ class Layout(NamedTuple):
 
     @staticmethod
     def padded(lens: Ints, axis: Axis, side: str = "right") -> "Layout":
-        """One piece to a row. With padding on "both" sides, an odd frame goes on the left."""
+        """One piece to a row."""
         width = int(axis.padded(lens.max(initial=0)))
-        offset: Ints
-        if side == "right":
-            offset = np.zeros(len(lens), np.int64)
-        elif side == "left":
-            offset = width - lens
-        else:
-            offset = (width - lens + 1) // 2
+        offset = offsets_in(width, lens, side)
         return Layout(np.arange(len(lens)), offset, lens, len(lens), width, plain=side == "right")
 
     @staticmethod
