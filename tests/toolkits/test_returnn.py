@@ -227,7 +227,7 @@ def test_tails(tmp_path, tail, spans, lost):
 
 def test_the_batch_shape(tmp_path):
     batch = collate_batch(next(iter(dataset(tmp_path, [{"data": 3}, {"data": 2}], max_cuts=2))))
-    assert (batch["data"].tolist(), batch["data:seq_len"].tolist(), batch["seq_tag"]) == (
+    assert (batch["data"].tolist(), batch["data:seq_len"].tolist(), batch["seq_tag"].tolist()) == (
         [[1, 2, 3], [1, 2, 0]],
         [3, 2],
         ["0", "1"],
