@@ -1,42 +1,48 @@
-"""Trains a digit classifier with the Hugging Face Trainer, which gets the loader unprepared.
+"""Trains, resumes and evaluates a digit classifier with the Hugging Face Trainer.
 
 torchrun --nproc-per-node 2 scripts/train_trainer.py WORK
 """
 
-import json
 import os
-from pathlib import Path
 
 import digits
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
+from streambatch.toolkits.transformers import TrainerMixin
 
-class StreamingTrainer(Trainer):
-    def __init__(self, arguments, loader, **options):
+
+class Model(digits.Classifier):
+    def forward(self, batch, labels):
+        logits = super().forward(batch)
+        return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+
+class DigitTrainer(TrainerMixin, Trainer):
+    def __init__(self, arguments, **options):
         super().__init__(**options)
         self.arguments = arguments
-        self.loader = loader
 
-    def get_train_dataloader(self):
-        return self.loader
-
-    def compute_loss(self, model, batch, **_):
-        digits.note(self.arguments, self.loader.epoch, self.state.global_step, batch)
-        return digits.loss(model(batch), batch)
+    def training_step(self, model, inputs, *others):
+        digits.note(self.arguments, int(self.state.epoch), self.state.global_step, inputs["batch"])
+        return super().training_step(model, inputs, *others)
 
 
-class SaveLoader(TrainerCallback):
-    def __init__(self, loader, stop_at):
-        self.loader = loader
-        self.stop_at = stop_at
+class StopAt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
 
     def on_save(self, args, state, control, **_):
-        if state.is_world_process_zero:
-            path = Path(args.output_dir, f"checkpoint-{state.global_step}", "loader.json")
-            path.write_text(json.dumps(self.loader.state_dict()))
-        control.should_training_stop |= state.global_step == self.stop_at
+        control.should_training_stop |= state.global_step == self.step
+
+
+def model_arguments(batch):
+    return {"batch": batch, "labels": batch["digit"]}
+
+
+def score(prediction):
+    return {"right": (prediction.predictions.argmax(1) == prediction.label_ids).sum(), "all": len(prediction.keys)}
 
 
 def main():
@@ -45,23 +51,27 @@ def main():
     settings = TrainingArguments(
         arguments.work,
         num_train_epochs=arguments.epochs,
-        ignore_data_skip=True,  # The loader resumes by itself, at once.
         learning_rate=2e-3,
         save_steps=5,
         save_total_limit=1,
+        dataloader_num_workers=arguments.workers,
         use_cpu=cpu,
         ddp_backend="gloo" if cpu and "RANK" in os.environ else None,
         disable_tqdm=True,
     )
-    loader = digits.loader(arguments, "train")
-    model = digits.Classifier()
-    if last := get_last_checkpoint(arguments.work):
-        loader.load_state_dict(json.loads(Path(last, "loader.json").read_text()))
-    trainer = StreamingTrainer(
-        arguments, loader, model=model, args=settings, callbacks=[SaveLoader(loader, arguments.stop_at)]
+    trainer = DigitTrainer(
+        arguments,
+        model=Model(),
+        args=settings,
+        data_collator=model_arguments,
+        train_dataset=digits.loader(arguments, "train").dataset,
+        eval_dataset=digits.loader(arguments, "test").dataset,
+        compute_metrics=score,
+        callbacks=[StopAt(arguments.stop_at)],
     )
-    trainer.train(resume_from_checkpoint=last)
-    digits.evaluate(model, digits.loader(arguments, "test"))
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(arguments.work))
+    metrics = trainer.evaluate()
+    digits.report((metrics["eval_right"], metrics["eval_all"]))
 
 
 if __name__ == "__main__":
