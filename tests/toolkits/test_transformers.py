@@ -19,12 +19,15 @@ from tests.toolkits.trainers import EXAMPLES, KEYS, Trainer, data, model_of, set
 
 
 @pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """The Trainer collects garbage before each run, which would take longer than the run."""
+def quick_runs():
+    """The Trainer's collection of garbage, and waiting for threads, would each take longer than a run."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     gc.collect()
     gc.freeze()
     yield
     gc.unfreeze()
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
