@@ -5,14 +5,18 @@ from typing import TYPE_CHECKING
 
 from streambatch import early as _early  # noqa: F401
 from streambatch import limits
+from streambatch.augment.oneof import OneOf
 from streambatch.augment.transform import Example, Transform
 from streambatch.augment.waveform import Speed, Volume
+from streambatch.corpus.partner import Partner
 from streambatch.corpus.repeats import balanced
 from streambatch.corpus.source import Source
 from streambatch.errors import Error, ExampleError, MissingExtraError, OptionError, ShardError
 from streambatch.fields.array import Array
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import Field, SequenceField
+from streambatch.fields.clips import Clips
+from streambatch.fields.derived import Derived
 from streambatch.fields.supervisions import Supervisions
 from streambatch.fields.tokens import Tokens
 from streambatch.fields.values import Bytes, Text, Value
@@ -33,6 +37,7 @@ _LAZY = {
     "Noise": "augment.noise",
     "Normalize": "augment.normalize",
     "Plan": "loading.report",
+    "Reverb": "augment.reverb",
     "SpecAugment": "augment.specaugment",
     "WhisperFbank": "fields.whisper",
     "fbank": "fields.fbank",
@@ -45,6 +50,7 @@ _LAZY = {
 if TYPE_CHECKING:
     from streambatch.augment.noise import Noise
     from streambatch.augment.normalize import Normalize, feature_stats
+    from streambatch.augment.reverb import Reverb
     from streambatch.augment.specaugment import SpecAugment
     from streambatch.collate.packed import unpack
     from streambatch.convert.write import write
@@ -73,6 +79,8 @@ __all__ = [
     "BatchDataset",
     "Bytes",
     "Chunking",
+    "Clips",
+    "Derived",
     "Error",
     "Example",
     "ExampleError",
@@ -85,10 +93,13 @@ __all__ = [
     "MissingExtraError",
     "Noise",
     "Normalize",
+    "OneOf",
     "OptionError",
     "Packing",
+    "Partner",
     "Plan",
     "RandomCrop",
+    "Reverb",
     "SequenceField",
     "ShardError",
     "Source",

@@ -7,4 +7,4 @@ from streambatch.corpus import corpus, members, originals, planning
 from streambatch.formats import dicts, memory, tables, writing
 from streambatch.loading import book, config, figures, fingerprint
 from streambatch.plan import schedule
-from streambatch.read import copying, draft, exiting
+from streambatch.read import copying, deriving, draft, exiting, wishes

@@ -2,20 +2,17 @@
 
 import copy
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
 import numpy as np
 
 from streambatch.arrays import AnyArray, Floats
-from streambatch.augment.transform import Example, Transform, chosen_axis
+from streambatch.augment.transform import Example, Setting, Transform
 from streambatch.errors import OptionError, choices
 from streambatch.fields.infer import sequence_names
-from streambatch.formats.refs import Form
-from streambatch.plan.rows import Axis
 from streambatch.storage.files import Location
-from streambatch.storage.settings import Storage
 
 _LEAST_STD = 1e-8  # A feature that varies less is not scaled.
 
@@ -88,6 +85,7 @@ class Normalize(Transform):
     """
 
     thread_safe = True
+    knows_padding = True
 
     def __init__(self, stats: Mapping[str, object] | Location, *, field: str | None = None) -> None:
         super().__init__()
@@ -103,8 +101,9 @@ class Normalize(Transform):
         self.scale = 1 / np.where(std > _LEAST_STD, std, np.float32(1))
         self.field = field
 
-    def prepared(self, axes: Sequence[Axis], forms: Mapping[str, Form], storage: Storage) -> Self:
-        name = chosen_axis(self.field, axes, self).name
+    def prepared(self, setting: Setting) -> Self:
+        name = setting.axis(self.field, self).name
+        forms = setting.forms
         if forms[name].dtype and self.mean.shape not in ((), forms[name].shape):
             raise OptionError(
                 f"The statistics have shape {self.mean.shape}, but a frame of {name!r} has {forms[name].shape}. "
@@ -115,8 +114,8 @@ class Normalize(Transform):
         return ready
 
     def __call__(self, example: Example, rng: np.random.Generator) -> None:
-        name = self.field or ""
+        name = self.field or example.lead
         frames = example.frames(name)
         dtype = frames.dtype if frames.dtype.kind == "f" else np.float32
         scaled = ((frames - self.mean) * self.scale).astype(dtype, copy=False)
-        example[name] = scaled.T if name in example.time_last else scaled
+        example.set_frames(name, scaled)

@@ -3,18 +3,14 @@
 import copy
 import itertools
 import math
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 
 from streambatch.arrays import AnyArray, Floats, Ints
-from streambatch.augment.transform import Example, Transform, chosen_axis, uniform_below
+from streambatch.augment.transform import Example, Setting, Transform, uniform_below
 from streambatch.errors import OptionError, fraction, whole
-from streambatch.formats.refs import Form
-from streambatch.plan.rows import Axis
-from streambatch.storage.settings import Storage
 
 # Keys' cubic convolution with a = -0.75, as torch's bicubic has it: the four weights as polynomials in the offset.
 _CUBIC = np.array([[0, 1, 0, 0], [-0.75, 0, 0.75, 0], [1.5, -2.25, 1.5, -0.75], [-0.75, 1.25, -1.25, 0.75]], np.float32)
@@ -85,6 +81,7 @@ class SpecAugment(Transform):
     """
 
     thread_safe = True
+    knows_padding = True
 
     def __init__(
         self,
@@ -108,9 +105,9 @@ class SpecAugment(Transform):
         self.p = fraction("p", p)
         self.field = field
 
-    def prepared(self, axes: Sequence[Axis], forms: Mapping[str, Form], storage: Storage) -> Self:
-        axis = chosen_axis(self.field, axes, self)
-        form = forms[axis.name]
+    def prepared(self, setting: Setting) -> Self:
+        axis = setting.axis(self.field, self)
+        form = setting.forms[axis.name]
         is_waveform = axis.audio and axis.hop == 1
         if form.dtype and (len(form.shape) != 1 or is_waveform):
             raise OptionError(
@@ -121,7 +118,7 @@ class SpecAugment(Transform):
         return ready
 
     def __call__(self, example: Example, rng: np.random.Generator) -> None:
-        name = self.field or ""
+        name = self.field or example.lead
         features = example.frames(name)[: example.lens.get(name)]
         if rng.random() >= self.p or not len(features):
             return

@@ -1,15 +1,16 @@
 """What a transform is, and what it is given."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
 from streambatch.arrays import AnyArray, Ints
+from streambatch.augment.clips import Clips, Lot, Wish
+from streambatch.corpus.corpus import Corpus
 from streambatch.errors import OptionError, one_of
 from streambatch.formats.refs import Form
 from streambatch.plan.rows import NORMAL_SPEED, Axis, by_axis
-from streambatch.storage.settings import Storage
 
 Stage = Literal["waveform", "features", "batch"]
 Growth = Callable[[Ints], Ints]  # From a field's lengths to the most that they can become.
@@ -37,39 +38,58 @@ class Range:
         return self.low + (self.high - self.low) * rng.random()
 
 
-def chosen_axis(name: str | None, axes: Sequence[Axis], transform: object) -> Axis:
-    """The field that a transform names, or the lead."""
-    named = {name: None} if name else None  # No name stands for all fields, of which the lead is the first.
-    return axes[min(by_axis(repr(transform), named, axes))]
+class Setting(NamedTuple):
+    """What a transform is made ready for."""
+
+    axes: Sequence[Axis]
+    forms: Mapping[str, Form]
+    corpus: Corpus
+    salt: int  # Sets its planned draws apart from those of the other transforms.
+
+    def axis(self, name: str | None, transform: object) -> Axis:
+        """The field that a transform names, or the lead."""
+        named = {name: None} if name else None  # No name stands for all fields, of which the lead is the first.
+        return self.axes[min(by_axis(repr(transform), named, self.axes))]
 
 
 class Example(dict[str, Any]):
     """One row on its way into a batch: its `key`, and its fields as NumPy arrays and plain values.
 
-    Sequences are laid out as in the batch: audio is (T,) or (C, T), and features are (T, F).
+    Sequences are laid out as in the batch, but have no padding: audio is (T,) or (C, T), and features are (T, F).
+    The inputs of derived fields are there too, even if the batch lacks them.
 
     Attributes:
-        rates: The frames a second of each sequence, at the present stage.
-        room: The frames of each sequence's longest row in the batch.
-        lens: The true length of each sequence whose padding a transform has filled too.
+        rates: The frames a second of each sequence, at the present stage. 0 if it has none.
         speed: The speed that the planner drew for this row, in parts of NORMAL_SPEED.
         timed: The fields that hold supervisions.
         time_last: The sequences whose last axis is time.
+        waveforms: The sequences that hold audio at the present stage.
     """
 
     def __init__(self, fields: Mapping[str, object] | Iterable[tuple[str, object]] = ()) -> None:
         super().__init__(fields)
         self.rates: dict[str, float] = {}
-        self.room: dict[str, int] = {}
-        self.lens: dict[str, int] = {}
         self.speed = NORMAL_SPEED
         self.timed: list[str] = []
         self.time_last: list[str] = []
+        self.waveforms: list[str] = []
+        # The rest serves the built-in transforms.
+        self.room: dict[str, int] = {}  # The frames of each sequence with the padding behind it.
+        self.lens: dict[str, int] = {}  # The true length of each sequence whose padding has been filled too.
+        self.id = 0  # As in a `Lot`.
+        self.clips: Clips = {}
 
     def frames(self, name: str) -> AnyArray:
         """A view of a sequence with time first."""
         sequence: AnyArray = self[name]
         return sequence.T if name in self.time_last else sequence
+
+    def set_frames(self, name: str, frames: AnyArray) -> None:
+        self[name] = frames.T if name in self.time_last else frames
+
+    @property
+    def lead(self) -> str:
+        return next(iter(self.rates))
 
 
 class Transform:
@@ -87,6 +107,8 @@ class Transform:
     """
 
     thread_safe = False
+    knows_padding = False  # Whether it may be shown the padding that a transform has filled.
+    fills_padding = False
     speeds: tuple[int, ...] | None = None  # For the planner to draw from, in parts of NORMAL_SPEED.
 
     def __init__(
@@ -111,9 +133,13 @@ class Transform:
     def __repr__(self) -> str:
         return getattr(self.function, "__qualname__", None) or type(self.function or self).__name__
 
-    def prepared(self, axes: Sequence[Axis], forms: Mapping[str, Form], storage: Storage) -> "Transform":
+    def prepared(self, setting: Setting) -> "Transform":
         """The transform made ready for these fields. Mistakes show here, before the first batch."""
         return self
+
+    def wishes(self, lot: Lot) -> Iterable[Wish]:
+        """The clips that it will need for these rows."""
+        return ()
 
     def growth(self, axes: Sequence[Axis]) -> dict[int, Growth]:
         """The declared growth, by the number of each axis."""

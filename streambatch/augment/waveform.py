@@ -1,18 +1,16 @@
 """Speed and volume."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 
-from streambatch.augment.transform import Example, Range, Transform
+from streambatch.augment.transform import Example, Range, Setting, Transform
 from streambatch.errors import OptionError, fraction, positive
 from streambatch.fields.audio import resample
 from streambatch.fields.supervisions import moved
-from streambatch.formats.refs import Form
-from streambatch.plan.rows import NORMAL_SPEED, Axis, stretched
-from streambatch.storage.settings import Storage
+from streambatch.plan.rows import NORMAL_SPEED, stretched
 
 _SLOWEST = NORMAL_SPEED // 10
 _FASTEST = NORMAL_SPEED * 10
@@ -27,7 +25,8 @@ class _OnAudio(Transform):
         super().__init__(stage="waveform")
         self._names: list[str] = []
 
-    def prepared(self, axes: Sequence[Axis], forms: Mapping[str, Form], storage: Storage) -> Self:
+    def prepared(self, setting: Setting) -> Self:
+        axes = setting.axes
         ready = copy.copy(self)
         ready._names = [axis.name for axis in axes if axis.audio]
         if not ready._names:
@@ -52,6 +51,8 @@ class Speed(_OnAudio):
             raise OptionError(f"Speed needs factors between 0.1 and 10, not {factors}.")
 
     def __call__(self, example: Example, rng: np.random.Generator) -> None:
+        if not self._names:
+            raise OptionError("The planner draws speeds, so Speed must be an item of `transforms` itself.")
         if example.speed == NORMAL_SPEED:
             return
         for name in self._names:
@@ -71,13 +72,17 @@ class Volume(_OnAudio):
         p: The probability that a row is changed.
     """
 
+    knows_padding = True
+
     def __init__(self, factor: float | tuple[float, float] = (0.125, 2.0), *, p: float = 1.0) -> None:
         super().__init__()
         self.factor = Range("factor", factor)
         self.p = fraction("p", p)
 
     def __call__(self, example: Example, rng: np.random.Generator) -> None:
+        if not example.waveforms:
+            raise OptionError("Volume finds no audio. Call it from sb.Transform(function, stage='waveform').")
         if rng.random() < self.p:
             factor = np.float32(self.factor.draw(rng))
-            for name in self._names:
+            for name in example.waveforms:
                 example[name] = example[name] * factor

@@ -15,7 +15,8 @@ import xxhash
 from streambatch.arrays import Ints
 from streambatch.corpus.cache import cached_name, remembered, remembered_array
 from streambatch.corpus.index import ShardIndex
-from streambatch.corpus.lengths import OwnLengths, suspects
+from streambatch.corpus.lengthcache import suspects
+from streambatch.corpus.lengths import OwnLengths
 from streambatch.corpus.shards import Shards
 from streambatch.corpus.summary import (
     SUMMARY_VERSION,
@@ -112,7 +113,7 @@ class Catalog:
         examples = np.array(self.summary.suspects, np.int64)
         wrong = [(number, row) for number, rows, _ in self._by_shard(examples) for row in own.wrong_rows(number, rows)]
         for number, row in wrong:
-            own.drop(number, row)
+            own.cache.drop(number, row)
         return bool(wrong)
 
     def _index(self, number: int, *, verify: bool = False) -> ShardIndex:
@@ -129,14 +130,14 @@ class Catalog:
         summary = summarise(self.shards.files, list(self.shards.each(of_shard, threaded=threaded)))
         if self._own_lengths is None:
             return summary
-        self._own_lengths.make_room()
+        self._own_lengths.cache.make_room()
         lengths = [summary.lengths[name].each for name, field in self.fields.items() if field.runs_own_code]
         return replace(summary, suspects=suspects(lengths, summary.unusable).tolist())
 
     @property
     def _summary_place(self) -> tuple[str, object]:
         """Its folder in the cache, and what it is made from."""
-        folder = f"{self._own_lengths.folder}/catalogs" if self._own_lengths else "catalogs"
+        folder = f"{self._own_lengths.cache.folder}/catalogs" if self._own_lengths else "catalogs"
         signatures = [(name, field.signature, field.optional) for name, field in self.fields.items()]
         return folder, (SUMMARY_VERSION, self.identity, signatures, self._blocks.target, self._blocks.decoded)
 

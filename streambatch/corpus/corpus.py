@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streambatch.arrays import Floats, Ints
+from streambatch.arrays import Floats, Ints, Mask
 from streambatch.corpus.cache import remembered_array
-from streambatch.corpus.joined import Joined
+from streambatch.corpus.joined import Joined, is_foreign
 from streambatch.corpus.opening import open_shards
+from streambatch.corpus.pairing import Examples, choice_of
+from streambatch.corpus.partner import Partner
 from streambatch.corpus.repeats import Repeat, repeats_of
 from streambatch.corpus.selection import Groups, Kept, Selection, groups_of, select
 from streambatch.corpus.source import Source
@@ -22,9 +24,12 @@ from streambatch.corpus.values import Pick, Values
 from streambatch.errors import OptionError
 from streambatch.fields.base import Field, SequenceField, mixed_forms
 from streambatch.fields.binding import unknown_field
+from streambatch.fields.derived import Derived
 from streambatch.fields.entries import ABSENT, NO_NUMBER, EntryType, form_of
+from streambatch.fields.inputs import hidden_last
 from streambatch.formats.refs import NO_FORM, Form
 from streambatch.plan.integers import edges_of
+from streambatch.plan.partners import Choice
 from streambatch.plan.rows import NORMAL_SPEED, Axis
 from streambatch.storage.settings import Storage
 
@@ -70,6 +75,7 @@ def _refuse_other_layout(name: str, sources: Sequence[Joined]) -> None:
     """A batch holds rows of all corpora, so a field cannot be padded or typed in two ways."""
     one, *others = sources
     options = dict.fromkeys(option for source in sources for option in source.fields[name].batch_options)
+    options["partner"] = None
     for other, option in itertools.product(others, options):
         wishes = [getattr(source.fields[name], option, None) for source in (one, other)]
         # Compared as text too, for NaN. A dtype equals None if it is NumPy's default.
@@ -85,6 +91,7 @@ def _common_fields(sources: Sequence[Joined]) -> dict[str, Field]:
     fields: dict[str, Field] = {}
     for source in sources:
         fields |= {name: field for name, field in source.fields.items() if name not in fields}
+    fields = hidden_last(fields)
     sequences = [name for name, field in fields.items() if isinstance(field, SequenceField)]
     for source in sources:
         if source.sequences.keys() != set(sequences):
@@ -105,25 +112,35 @@ class Corpus:
     """All sources, filtered and numbered as one. With no `selection`, even unreadable examples are kept."""
 
     def __init__(
-        self, sources: Sequence[Joined], selection: Selection | None, earlier: Precedent | None = None
+        self,
+        sources: Sequence[Joined],
+        selection: Selection | None,
+        earlier: Precedent | None = None,
+        foreign: Mapping[Partner, "Corpus"] | None = None,
     ) -> None:
+        """`foreign` has the corpus of each partner that comes from another."""
+        self._foreign = foreign or {}
         self.sources = sources
         self.storage = sources[0].main.shards.storage
         self.files = [file for source in sources for file in source.main.shards.files]
         self.firsts = edges_of(np.array([len(source) for source in sources]))
         self.fields = _common_fields(sources)
         self.sequences = {name: field for name, field in self.fields.items() if isinstance(field, SequenceField)}
+        self.derives = any(isinstance(field, Derived) for source in sources for field in source.fields.values())
         self.kept = [Kept(None, Counter()) for _ in sources]
         self.groups: Groups | None = None
         self.repeats: Sequence[Floats | None] = [None] * len(sources)
+        self._speeds = (selection and selection.speeds) or [(NORMAL_SPEED,)] * len(sources)
+        self._refuse_misplaced_partners()
         tables = self.index_tables(earlier.are_text if earlier else {})
         if selection:
-            speeds = selection.speeds or [(NORMAL_SPEED,)] * len(sources)
-            self.kept = list(map(select, sources, tables, itertools.repeat(selection), speeds))
+            self.kept = list(map(select, sources, tables, itertools.repeat(selection), self._speeds))
             if selection.group_by is not None:
                 self.groups = groups_of(tables, selection.group_by)
             if selection.repeat is not None:
                 self.repeats = self._repeats(selection.repeat, tables)
+        drawn = dict.fromkeys(field.partner for field in self.fields.values() if field.partner is not None)
+        self.partners = {partner: self.choice(partner, self._foreign.get(partner, self)) for partner in drawn}
         # The fields and tags whose type the kept examples settle.
         self.entries = self._entries(earlier.entries if earlier else {})
         known = {name: entry for name, entry in self.entries.items() if entry.forms}
@@ -131,6 +148,11 @@ class Corpus:
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether it is only the part of one that is in memory."""
+        return self.sources[0].main.shards.identity is None
 
     @property
     def dropped(self) -> Counter[str]:
@@ -143,11 +165,59 @@ class Corpus:
     def kept_table(self, tables: Sequence[IndexTable] = ()) -> KeptTable:
         return KeptTable(tables or self.index_tables(), [kept.mask for kept in self.kept])
 
-    def _repeats(self, repeat: Repeat, tables: Sequence[IndexTable]) -> list[Floats]:
+    def keep(self) -> Mask:
+        """Which examples are kept."""
         pairs = zip(self.sources, self.kept, strict=True)
-        keep = np.concatenate(
+        return np.concatenate(
             [np.ones(len(source), bool) if kept.mask is None else kept.mask for source, kept in pairs]
         )
+
+    def _refuse_misplaced_partners(self) -> None:
+        for name, field in self.fields.items():
+            if field.partner is not None and self.is_stream:
+                raise OptionError(f"{name!r} is a partner's, which needs an index. Read shards without stream=True.")
+            if is_foreign(field) and field.partner not in self._foreign:
+                raise OptionError(f"{name!r} is a partner's, so it belongs in the dataset's fields, not in a Source's.")
+        if self.sequences and next(iter(self.sequences.values())).partner is not None:
+            raise OptionError(
+                "The first sequence field leads, so it cannot be a partner's. Put one of the row's first."
+            )
+
+    def home(self, name: str) -> "Corpus":
+        """The corpus that a field is read from."""
+        return self._foreign.get(self.fields[name].partner, self)
+
+    def choice(self, partner: Partner, home: "Corpus", usable: Mask | bool = True) -> Choice:
+        """Which of the `usable` examples of `home` each of its own may get as this partner."""
+        rows = Examples(self.index_tables(), self.keep())
+        choice = choice_of(partner, rows, Examples(home.index_tables(), home.keep() & usable))
+        if choice.ranges is not None and (lacks := rows.kept & (choice.ranges.sizes == 0)).any():
+            raise OptionError(
+                f"{self.describe(int(lacks.argmax()))} can have no {partner}: no example fits. "
+                "Leave it out with where=, or loosen the partner."
+            )
+        return choice
+
+    def source_lengths(self, at: int, name: str) -> Ints:
+        """Each example's stored length in one source. A derived field has the most that any speed gives it."""
+        source = self.sources[at]
+        field = source.fields[name]
+        if not isinstance(field, Derived):
+            return source.lengths(name)
+        table = self.index_tables()[at]
+        return np.asarray(np.maximum.reduce([table.at_speed(speed)[name] for speed in self._speeds[at]]))
+
+    def lengths(self, name: str) -> Ints:
+        return np.concatenate([self.source_lengths(at, name) for at in range(len(self.sources))])
+
+    def report_stale_length(self, example: int) -> None:
+        """Drops the cached lengths of derived fields, because one is wrong for this example."""
+        ((source, own, _),) = self._by_source(np.array([example]))
+        for cache in source.length_caches:
+            cache.drop(0, int(own[0]))
+
+    def _repeats(self, repeat: Repeat, tables: Sequence[IndexTable]) -> list[Floats]:
+        keep = self.keep()
         repeats = np.zeros(len(keep))
         repeats[keep] = repeats_of(repeat, self.kept_table(tables), int(keep.sum()))
         return np.split(repeats, self.firsts[1:-1])
@@ -166,6 +236,8 @@ class Corpus:
 
     def outputs(self, name: str) -> dict[Form, int]:
         """The outputs that kept examples have, each with one of those examples."""
+        if self.home(name) is not self:
+            return self.home(name).outputs(name)
         found: dict[Form, int] = {}
         for at in range(len(self.sources)):
             for form, example in self._source_outputs(at, name).items():
@@ -187,8 +259,14 @@ class Corpus:
         return found
 
     def _entries(self, earlier: Mapping[str, EntryType]) -> dict[str, EntryType]:
-        entries = {}
+        entries: dict[str, EntryType] = {}
         for name in dict.fromkeys(name for source in self.sources for name in (*source.fields, *source.tags)):
+            if name in self.fields and is_foreign(self.fields[name]):
+                if name in self.home(name).entries:
+                    entries[name] = self.home(name).entries[name]
+                continue
+            if name in self.fields and self.fields[name].hidden:
+                continue
             if not all(source.fields[name].settles_entry for source in self.sources if name in source.fields):
                 continue
             dtype = getattr(self.fields.get(name), "dtype", None)
@@ -201,6 +279,8 @@ class Corpus:
         return entries
 
     def output_of(self, name: str, example: int) -> Form:
+        if self.fields[name].partner is not None:
+            return next(iter(self.outputs(name)), NO_FORM)
         ((source, own, _),) = self._by_source(np.array([example]))
         forms, number = source.outputs(name)
         if not forms:
@@ -210,9 +290,11 @@ class Corpus:
     def _axis(self, name: str, *, apart: bool) -> Axis:
         field = self.sequences[name]
         outputs = self.outputs(name) or {field.output(NO_FORM): 0}
-        if len(outputs) > 1 and not apart:
-            raise mixed_forms(name, field, outputs, self.describe)
+        if len(outputs) > 1 and (not apart or field.partner is not None):
+            raise mixed_forms(name, field, outputs, self.home(name).describe)
         axes = [field.axis(name, form) for form in outputs]
+        if field.partner is not None:
+            axes = [replace(axis, partner=list(self.partners).index(field.partner)) for axis in axes]
         if len({axis.hop for axis in axes}) > 1:
             raise OptionError(f"The audio of {name!r} has several sample rates. Choose one: sb.Fbank(..., rate=16000).")
         widest = max(axes, key=lambda axis: axis.elements)

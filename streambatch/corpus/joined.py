@@ -1,5 +1,6 @@
 """One source, opened: its shards, with the rows of its side files matched to them by key."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from streambatch.arrays import Ints, Mask
 from streambatch.corpus.binder import Binder
 from streambatch.corpus.catalog import Catalog, small_values
+from streambatch.corpus.lengthcache import LengthCache
 from streambatch.corpus.matching import UNMATCHED, matches
 from streambatch.corpus.shards import Shards
 from streambatch.corpus.sides import Side
@@ -17,8 +19,21 @@ from streambatch.corpus.summary import NO_OUTPUT, BlockSize, Outputs
 from streambatch.corpus.values import Pick
 from streambatch.errors import OptionError
 from streambatch.fields.base import Field, SequenceField
+from streambatch.fields.clips import Clips
+from streambatch.fields.derived import Derived
+from streambatch.fields.inputs import Named, as_stored, laid_out
 from streambatch.fields.tokens import Tokens
 from streambatch.fields.values import Value
+from streambatch.formats.refs import Form
+
+
+def is_foreign(field: Field) -> bool:
+    """Whether it is read from another corpus."""
+    return field.partner is not None and bool(field.partner.is_foreign)
+
+
+def is_stored_here(field: Field) -> bool:
+    return not isinstance(field, Derived) and not is_foreign(field)
 
 
 class _Home(NamedTuple):
@@ -54,8 +69,10 @@ class Joined:
         self.where = source.where
         self.name = source.name or shards.name
         wanted = wanted_fields(source, shared)
+        clips = [field for field in (wanted or {}).values() if isinstance(field, Clips)]
         optional = {name for name, field in (shared or {}).items() if field.optional}
         may_lack = set() if is_alone else optional - source.fields.keys()
+        may_lack.update(name for field in clips for name in field.takes[1:])
         key = source.key
         sides: list[Side] = []
         if source.join is not None:
@@ -68,17 +85,39 @@ class Joined:
             everything = self._binder.everything()
             kept = untagged(source, {name: own.field for name, own in everything.items()})
             self._bound = {name: everything[name] for name in kept}
+            self.fields = {name: own.field for name, own in self._bound.items()}
         else:
+            wanted = laid_out(self._with_stored_inputs(wanted))
+            stored = {name: field for name, field in wanted.items() if is_stored_here(field)}
             self._bound = {
-                name: self._binder.bind(name, field, may_lack=name in may_lack) for name, field in wanted.items()
+                name: self._binder.bind(name, field, may_lack=name in may_lack) for name, field in stored.items()
             }
-        self.fields = {name: own.field for name, own in self._bound.items()}
+            self.fields = wanted | {name: own.field for name, own in self._bound.items()}
+        for field in clips:
+            self._refuse_more_clips(field)
+        self.measured: dict[str, Ints] = {}  # The lengths of derived fields, by what they depend on.
+        self.length_caches: list[LengthCache] = []  # Where those lie.
         self.sequences = {name: field for name, field in self.fields.items() if isinstance(field, SequenceField)}
         self.main = Catalog(shards, self._fields_in(None), key, blocks, may_lack)
         self._homes: dict[Side | None, _Home] = {None: _Home(self.main)}
         for side in sides:
             catalog = Catalog(side.shards, self._fields_in(side), side.key, blocks)
             self._homes[side] = _Home(catalog, matches(self.main, catalog, side.fields))
+
+    def _with_stored_inputs(self, wanted: dict[str, Field]) -> dict[str, Field]:
+        named = {name: field for name, field in wanted.items() if isinstance(field, Named)}
+        if not named:
+            return wanted
+        inferred = {name: own.field for name, own in self._binder.everything().items()}
+        return wanted | {name: as_stored(name, field, inferred) for name, field in named.items()}
+
+    def _refuse_more_clips(self, clips: Clips) -> None:
+        """Any shard may have them, not only the sampled ones."""
+        excess = copy.copy(self.fields[clips.takes[0]])
+        excess.stored = clips.excess
+        shards = self._binder.shards_of(self._bound[clips.takes[0]])
+        if Catalog(shards, {"excess": excess}, None, BlockSize(), may_lack=["excess"]).summary.found:
+            raise OptionError(f"{self.name} has {clips.excess!r}, and so more than {clips.most} clips. Raise most=.")
 
     def __getstate__(self) -> dict[str, Any]:
         """`where` has been applied by now, and is often a lambda, which does not pickle."""
@@ -104,7 +143,19 @@ class Joined:
         home = self._home(name)
         return home.in_order(home.catalog.lengths(name), 0)
 
+    def _derived_outputs(self, name: str, field: Derived) -> Outputs:
+        """Only its rate is known before it runs."""
+        if field.rate or field.like is None:
+            return Outputs([Form(rate=field.rate or 0)], None)
+        model = self.sequences[field.like]
+        if model.partner is not None and model.partner.is_foreign:
+            raise OptionError(f"{name!r} cannot be like {field.like!r}, which is of another corpus. Give length=.")
+        forms, number = self.outputs(field.like)
+        return Outputs([Form(rate=model.axis(field.like, form).rate or 0) for form in forms], number)
+
     def outputs(self, name: str) -> Outputs:
+        if isinstance(field := self.fields[name], Derived):
+            return self._derived_outputs(name, field)
         home = self._home(name)
         forms, number = home.catalog.summary.outputs[name]
         return Outputs(forms, None if number is None else home.in_order(number, NO_OUTPUT))
@@ -141,7 +192,9 @@ class Joined:
 
     def holds(self, name: str) -> bool:
         """Whether any of its examples has this field."""
-        return name in self.fields and name in self.catalog_of(name).summary.found
+        if name not in self._bound:
+            return name in self.fields
+        return name in self.catalog_of(name).summary.found
 
     def ranged(self) -> Mask:
         """By block. A side that is read in whole row groups is likely in the source's order, so that must be kept."""

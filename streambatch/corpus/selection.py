@@ -78,7 +78,8 @@ def select(source: Joined, table: IndexTable, selection: Selection, speeds: Sequ
     """Keeps what every `where` keeps at every speed, then refuses or leaves out what is known to be unreadable."""
     wheres = [where for where in (selection.where, source.where) if where is not None]
     dropped = Counter[str]()
-    unusable = source.unusable()
+    rejected = table.rejected()
+    unusable = np.union1d(source.unusable(), np.array(list(rejected), np.int64))
     keep = None
     at_own_speed = None
     if wheres:
@@ -91,7 +92,8 @@ def select(source: Joined, table: IndexTable, selection: Selection, speeds: Sequ
         unusable = unusable[keep[unusable]]
     if not len(unusable):
         return Kept(keep, dropped, at_own_speed=at_own_speed)
-    complaint = source.complaint(int(unusable[0]))
+    first = int(unusable[0])
+    complaint = rejected.get(first, source).complaint(first)
     if not selection.skip:
         if len(unusable) > 1:
             complaint += f" {len(unusable) - 1} more example(s) are unreadable; `streambatch check` lists them."

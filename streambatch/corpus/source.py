@@ -10,6 +10,7 @@ from streambatch.errors import OptionError, one_of, positive
 from streambatch.fields.base import Field
 from streambatch.fields.binding import check_fields, reading, with_options_of
 from streambatch.fields.infer import is_batch_entry
+from streambatch.fields.inputs import with_inputs
 from streambatch.fields.values import Value
 from streambatch.formats.member_names import DOTS, Dots
 from streambatch.manifests.options import Columns, CorpusFormat, Intake
@@ -109,7 +110,7 @@ def untagged(source: Source, fields: Mapping[str, Field]) -> dict[str, Field]:
 
 def wanted_fields(source: Source, shared: Mapping[str, Field] | None) -> dict[str, Field] | None:
     """The dataset's `shared` fields as this corpus has them. None if they are to be inferred."""
-    fields = dict(shared or {})
+    fields = with_inputs(shared or {})
     for name, own in source.fields.items():
         if isinstance(own, str) and name not in fields:
             raise OptionError(f"A Source renames {name!r}, which is not among the dataset's fields {list(fields)}.")
@@ -121,4 +122,4 @@ def wanted_fields(source: Source, shared: Mapping[str, Field] | None) -> dict[st
             fields[name] = own
     if fields or shared is not None:
         check_fields(fields)
-    return untagged(source, fields) or None
+    return untagged(source, with_inputs(fields)) or None

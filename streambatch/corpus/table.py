@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 
 from streambatch.arrays import AnyArray, Floats, Ints, Mask
-from streambatch.corpus.joined import Joined
+from streambatch.corpus.deriving import REJECTED, Measurer, measured_lengths
+from streambatch.corpus.joined import Joined, is_foreign
 from streambatch.errors import NoColumnError, OptionError, choices
+from streambatch.fields.derived import Derived
+from streambatch.fields.inputs import lens_owner, origins
 from streambatch.formats.refs import NO_FORM, Form
+from streambatch.plan.following import PlannedLengths
 from streambatch.plan.rows import NORMAL_SPEED, Axis, stretched
 
 
@@ -79,7 +83,7 @@ class IndexTable(Mapping[str, AnyArray]):
         return table
 
     def __iter__(self) -> Iterator[str]:
-        sequences = self._source.sequences
+        sequences = [name for name, field in self._source.sequences.items() if not is_foreign(field)]
         about = [f"{name}_{what}" for name in sequences for what in ("lens", "rate", "channels")]
         timed = ["duration"] if self._is_timed() else []
         return iter(dict.fromkeys(["key", *timed, *sequences, *about, *self._source.metadata_names()]))
@@ -115,7 +119,38 @@ class IndexTable(Mapping[str, AnyArray]):
     def _channels(self, name: str) -> Ints:
         return self._by_output(name, lambda form: form.shape[0] if form.shape else 1)
 
+    def _measurer(self, name: str) -> Measurer:
+        for own in origins(name, self._source.fields):
+            field = self._source.fields.get(lens_owner(own, self._source.fields) or own)
+            if field is not None and (field.partner is not None or (isinstance(field, Derived) and field.random)):
+                raise OptionError(
+                    f"{name!r} takes {own!r}, which is drawn anew in each epoch. Give it length= or like=."
+                )
+        return Measurer(self._source, name, self)
+
+    def rejected(self) -> dict[int, Measurer]:
+        """The examples that the function of a derived field rejects, each with one that does."""
+        found: dict[int, Measurer] = {}
+        for name, field in self._source.fields.items():
+            if isinstance(field, Derived) and field.is_measured:
+                measurer = self._measurer(name)
+                lengths = measured_lengths(self._source, measurer)
+                found |= dict.fromkeys(np.flatnonzero(lengths == REJECTED).tolist(), measurer)
+        return found
+
+    def _derived_lens(self, name: str, field: Derived) -> Ints:
+        if field.is_measured:
+            return np.maximum(measured_lengths(self._source, self._measurer(name)), 0)
+        axes = [self._axis(own) for own, other in self._source.sequences.items() if not is_foreign(other)]
+        planned = PlannedLengths(axes, lambda at: self[axes[at].name], self.examples)
+        return np.asarray(planned[f"{name}_lens"])
+
     def _lens(self, name: str) -> Ints:
+        field = self._source.sequences[name]
+        if is_foreign(field):
+            raise NoColumnError(f"{name!r} is drawn from another corpus, so filter it with sb.Partner(..., where=).")
+        if isinstance(field, Derived):
+            return self._derived_lens(name, field)
         axis = self._axis(name)
         stored = self._source.lengths(name).astype(np.int64)
         if axis.audio:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self, TypedDict, TypeVar
 
 import numpy as np
@@ -73,6 +73,8 @@ class Field:
     timed: ClassVar[bool] = False  # Whether its values hold times that must move with the lead.
     batch_options: ClassVar[tuple[str, ...]] = ()  # Those on which all corpora of a mix must agree.
     default: Any = None  # Stands for a missing value.
+    hidden = False  # Whether it is only read for a derived field, and no part of the batch.
+    partner: Any = None  # The `Partner` that it is read from, if not from the row's own example.
     _given: frozenset[str]
 
     def __init_subclass__(cls) -> None:
@@ -240,7 +242,8 @@ class SequenceField(Field):
 
     def axis(self, name: str, output: Form) -> Axis:
         elements = math.prod(output.shape)
-        return Axis(name, output.rate or None, elements=elements, pad_to=self.pad_to, pad_multiple=self.pad_multiple)
+        axis = Axis(name, output.rate or None, elements=elements, pad_to=self.pad_to, pad_multiple=self.pad_multiple)
+        return replace(axis, hidden=self.hidden)
 
     def time_axis(self, frame: tuple[int, ...]) -> int:
         """Where time lies in one row of a batch, among the axes of a frame of this shape."""

@@ -17,6 +17,8 @@ F = TypeVar("F", bound=Field)
 _OPTIONS_OF_ANY = ("optional", "default", "pad_value", "pad_side", "pad_to", "pad_multiple")
 _OPTIONS_OF_ONE_CLASS = ("rate", "channels", "dtype", "bins", "size", "mode")
 
+PROVENANCE = "pieces"  # A field may have its name, as long as that option is off.
+
 _GENERAL_NAMES = ("text", "tokens", "features")  # A field of such a name means the only thing of its kind.
 
 
@@ -33,7 +35,7 @@ def check_fields(fields: Any) -> None:
                 f"fields[{name!r}] has a `decode` of its own, but audio is decoded straight into the batch. Change "
                 "the waveform with sb.Transform(function, stage='waveform'), or subclass sb.SequenceField."
             )
-        if is_batch_entry(name, fields):
+        if is_batch_entry(name, fields) and name != PROVENANCE:
             raise OptionError(f"A field cannot be called {name!r}: batches use that name themselves. Rename it.")
 
 
@@ -48,6 +50,8 @@ def with_options_of(shared: Field, own: F) -> F:
     """A Source's `own` field, with the options that only the dataset's `shared` field was given."""
     only_shared = shared._given - own._given
     field = copy.copy(own)
+    field.hidden = shared.hidden
+    field.partner = shared.partner
     inherited = list(_OPTIONS_OF_ANY)
     if builtin_class(own) is builtin_class(shared):
         inherited += _OPTIONS_OF_ONE_CLASS

@@ -6,19 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streambatch.augment.transform import STAGES, Transform
+from streambatch.augment.transform import STAGES, Setting, Transform
 from streambatch.corpus.corpus import Corpus, open_sources
+from streambatch.corpus.foreign import open_foreign
 from streambatch.corpus.selection import Selection
 from streambatch.corpus.source import Source
 from streambatch.corpus.summary import BlockSize
 from streambatch.errors import OptionError, whole
 from streambatch.fields.base import Field
-from streambatch.fields.binding import check_fields
+from streambatch.fields.binding import PROVENANCE, check_fields
 from streambatch.formats.refs import Form
+from streambatch.loading.timing import check_derived, clocks_of
+from streambatch.plan.integers import seed_of
 from streambatch.plan.limits import Cuts
 from streambatch.plan.recipe import Budget, Recipe, Sampling
 from streambatch.plan.rows import NORMAL_SPEED, Axis, block_target
 from streambatch.plan.table import Effects
+from streambatch.read.forms import Forms
 from streambatch.read.pad import check_pad_value
 from streambatch.read.setup import Reading, Setup
 from streambatch.storage.settings import Storage
@@ -31,6 +35,8 @@ class Applied(NamedTuple):
     transforms: list[Transform]
     outputs: Mapping[str, Form]  # Of each sequence field. With no type if no example tells.
     own_transforms: list[list[Transform]]  # Of each source.
+    forms: Forms
+    clocks: Mapping[str, int]
     effects: list[Effects | None]  # Of each source, if its own transforms change lengths.
 
 
@@ -58,6 +64,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.fields is not None:
             check_fields(self.fields)
+        if self.reading.provenance and PROVENANCE in (self.fields or {}):
+            raise OptionError(f"With provenance=True, a field cannot be called {PROVENANCE!r}. Rename it.")
         if self.threads is not None:
             vars(self).update(threads=whole("threads", self.threads))
         if self.epoch_steps is not None:
@@ -79,7 +87,8 @@ class Config:
 
     def open(self, sources: Sequence[Source]) -> Corpus:
         blocks = BlockSize(block_target(self.budget.buffer_bytes), decoded=self.sampling.chunking is not None)
-        return Corpus(open_sources(sources, self.fields, self.storage, blocks), self.selection)
+        foreign = open_foreign(self.fields or {}, self.storage, self.selection)
+        return Corpus(open_sources(sources, self.fields, self.storage, blocks), self.selection, foreign=foreign)
 
     @property
     def keeps_forms_apart(self) -> bool:
@@ -91,20 +100,18 @@ class Config:
         axes = corpus.axes(apart=self.keeps_forms_apart)
         forms = {name: next(iter(corpus.outputs(name)), Form()) for name in corpus.sequences}
         self._check_padding(corpus, forms)
-        has_supervisions = any(field.timed for field in corpus.fields.values())
-        if has_supervisions and axes and not forms[axes[0].name].rate:
-            raise OptionError(
-                f"Supervisions are in seconds, so the lead {axes[0].name!r} needs a frame rate. Give it rate=."
-            )
+        clocks = clocks_of(corpus, axes, forms, is_packed=self.sampling.packing is not None)
         prepared: dict[int, Transform] = {}  # The members of a group share their transforms.
         for transform in self.all_transforms:
             if id(transform) not in prepared:
-                prepared[id(transform)] = transform.prepared(axes, forms, corpus.storage)
+                prepared[id(transform)] = transform.prepared(Setting(axes, forms, corpus, salt=seed_of(len(prepared))))
         transforms = [prepared[id(transform)] for transform in self.transforms]
         own_transforms = [[prepared[id(transform)] for transform in own] for own in self.own_transforms]
         recipe = self._recipe(axes, transforms)
         effects = [self._effects(axes, own, transforms) for own in own_transforms]
-        return Applied(recipe, transforms, forms, own_transforms, effects)
+        for own in own_transforms if corpus.derives else ():
+            check_derived(self._recipe(axes, [*own, *transforms]), corpus)
+        return Applied(recipe, transforms, forms, own_transforms, Forms(), clocks, effects)
 
     def _recipe(self, axes: Sequence[Axis], transforms: Sequence[Transform]) -> Recipe:
         recipe = self.sampling.applied_to(_grown(axes, transforms), _speeds(transforms))
@@ -125,6 +132,8 @@ class Config:
             transforms=applied.transforms,
             own_transforms=applied.own_transforms,
             outputs=applied.outputs,
+            forms=applied.forms,
+            clocks=applied.clocks,
             seed=seed,
             provenance=self.reading.provenance,
         )
@@ -156,5 +165,5 @@ def _grown(axes: Sequence[Axis], transforms: Sequence[Transform]) -> tuple[Axis,
 def _check_speed(axes: Sequence[Axis], chunked: Sequence[int]) -> None:
     for at, axis in enumerate(axes):
         keeps_time = axis.rate or at in chunked
-        if keeps_time and not axis.audio:
+        if keeps_time and not axis.audio and not axis.follows:
             raise OptionError(f"Speed would leave {axis.name!r} out of step with the audio. Leave out one of the two.")

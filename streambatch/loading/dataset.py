@@ -213,7 +213,8 @@ class BatchDataset(IterableDataset[Batch]):
     @property
     def fields(self) -> dict[str, Field]:
         """The fields, with the lead first among the sequences."""
-        return dict(indexed(self, "list its fields").corpus.fields)
+        fields = indexed(self, "list its fields").corpus.fields
+        return {name: field for name, field in fields.items() if not field.hidden}
 
     @property
     def table(self) -> Mapping[str, np.ndarray]:

@@ -30,7 +30,10 @@ def _budgets_used(limit: Limit, axes: Sequence[Axis], rows: Rows) -> float | Non
         caps = by_axis("frames", limit.max_frames if isinstance(limit, Frames) else limit.frames, axes)
         return max(int(real[at]) / int(cap) for at, cap in caps.items())
     if isinstance(limit, Bins):
-        return float(real @ [axis.elements if limit.numel else 1 for axis in axes]) / limit.batch_bins
+        return (
+            sum(int(real[at]) * (axes[at].elements if limit.numel else 1) for at in by_axis("Bins", 0, axes))
+            / limit.batch_bins
+        )
     if isinstance(limit, Duration):
         seconds = rows.length[0] / rows.rate
         return float((seconds + seconds**2 / (limit.quadratic or np.inf)).sum()) / limit.max_duration

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from streambatch.corpus.corpus import Corpus
-from streambatch.corpus.planning import tables_of
+from streambatch.corpus.planning import partners_mark, tables_of
 from streambatch.corpus.source import Source
 from streambatch.errors import OptionError
+from streambatch.fields.derived import Derived
+from streambatch.formats.refs import Form
 from streambatch.loading.config import Applied, Config
 from streambatch.loading.fingerprint import effects_mark, fingerprint
 from streambatch.loading.supply import Report, Supply, Worker, other_settings
@@ -19,6 +21,7 @@ from streambatch.plan.epochs import Epochs
 from streambatch.plan.identity import Identity
 from streambatch.plan.integers import seed_of
 from streambatch.plan.jobs import Job
+from streambatch.plan.limits import Bins
 from streambatch.plan.mix.weights import WeightTree
 from streambatch.plan.passes import Pass
 from streambatch.plan.position import Position, state_version
@@ -27,6 +30,7 @@ from streambatch.plan.schedule import Schedule
 from streambatch.plan.stock import Stock
 from streambatch.read.assembly import layouts
 from streambatch.read.batch import Batch
+from streambatch.read.failures import Failures
 from streambatch.read.loop import Reader
 from streambatch.read.pad import Layout
 from streambatch.read.slots import Pool
@@ -35,13 +39,19 @@ from streambatch.read.window import Window
 if TYPE_CHECKING:
     from streambatch.plan.version1.schedule import Schedule1
 
+_TRIED_EXAMPLES = 8
+
 
 def _stock(corpus: Corpus, applied: Applied, tree: WeightTree) -> Stock:
     sources = []
     tables = tables_of(corpus, applied.recipe.axes, applied.effects)
     for source, table, effects in zip(corpus.sources, tables, applied.effects, strict=True):
         groups = corpus.groups.marks if corpus.groups else None
-        sources.append(Identity(table, source.name, source.main.summary.key_marks, groups, effects_mark(effects)))
+        sources.append(
+            Identity(
+                table, source.name, source.main.summary.key_marks, groups, effects_mark(effects) ^ partners_mark(table)
+            )
+        )
     options = fingerprint(applied.recipe, is_mix=tree.is_mix)
     return Stock(sources, applied.recipe, options, corpus.describe, corpus.remember)
 
@@ -66,6 +76,26 @@ class IndexedSupply(Supply):
         self.remote = any(file.remote for file in corpus.files)
         self._tree = tree
         self.schedule = _schedule(_stock(corpus, self._applied, tree), tree, config)
+        if corpus.derives:
+            self._settle_derived()
+
+    def _settle_derived(self) -> None:
+        """Makes a few rows, so that mistakes show now, and that the types of derived fields are known ahead."""
+        kept = np.flatnonzero(self.corpus.keep())[:_TRIED_EXAMPLES].tolist()
+        derived = [name for name, field in self.corpus.sequences.items() if isinstance(field, Derived)]
+        setup = self.config.setup(self.corpus, self._applied, seed=0)
+        for rows in filter(len, map(self.schedule.rows_of, kept)):
+            Window(setup, [self._job(rows[:1])]).batch(0, Pool(shared=False), Failures(skip=True))
+            if all(self.frame_of(name).dtype for name in derived if not self.corpus.fields[name].hidden):
+                break
+        counts_numbers = any(isinstance(limit, Bins) and limit.numel for limit in self.config.budget.limits)
+        for name in derived:
+            if counts_numbers and self.frame_of(name).shape:
+                raise OptionError(f"Bins(numel=True) cannot count the frames of {name!r}. Cap it with max_frames.")
+
+    def frame_of(self, name: str) -> Form:
+        """That of a derived field. It has no type if no row has given a frame yet."""
+        return self._applied.forms.frame(name, self._applied.outputs[name]) or Form()
 
     def __getstate__(self) -> dict[str, Any]:
         """No worker needs the columns that were looked at."""
@@ -166,7 +196,9 @@ class IndexedSupply(Supply):
         """A batch of these examples, with all their chunks, whatever the limits say."""
         if not keys:
             raise OptionError("A batch needs at least one key.")
-        rows = Rows.join([self._rows_of(key) for key in keys])
+        return self._job(Rows.join([self._rows_of(key) for key in keys]))
+
+    def _job(self, rows: Rows) -> Job:
         packing = self.recipe.packing
         if packing is None:
             return Job(rows)

@@ -9,6 +9,7 @@ from typing import Any, overload
 import numpy as np
 
 from streambatch.arrays import Floats, Ints
+from streambatch.fields.derived import Derived
 from streambatch.formats.refs import Form
 from streambatch.loading import figures
 from streambatch.loading.indexed import IndexedSupply
@@ -93,11 +94,14 @@ class Plan(Sequence[PlannedBatch]):
         self._supply = supply
         self._workers = workers
         self._start = supply.start(epoch, workers)
-        self._forms = {name: list(supply.corpus.outputs(name)) or [Form()] for name in supply.corpus.sequences}
+        shown = [name for name, field in supply.corpus.sequences.items() if not field.hidden]
+        self._forms = {name: list(supply.corpus.outputs(name)) or [Form()] for name in shown}
         self.epoch = epoch
         self.steps = supply.left(self._start, workers)
 
     def _form(self, name: str, example: int) -> Form:
+        if isinstance(self._supply.corpus.fields[name], Derived):
+            return self._supply.frame_of(name)
         if len(self._forms[name]) == 1:
             return self._forms[name][0]
         return self._supply.corpus.output_of(name, example)
@@ -174,9 +178,12 @@ class Plan(Sequence[PlannedBatch]):
         recipe = self._supply.recipe
         sizes = list(self._sizes.values())
         has_lines = recipe.packing is not None and not recipe.is_flat
+        width = np.ones((len(recipe.axes), self.steps), np.int64)
+        for at, own in enumerate(sizes):  # Hidden axes come last.
+            width[at] = own.width
         shapes = figures.Shapes(
             rows=sizes[0].rows if has_lines else np.array(list(map(len, self))),
-            width=np.array([own.width for own in sizes], np.int64).reshape(len(sizes), self.steps),
+            width=width,
             rate=np.array([batch._job.rows.rate[0] for batch in self]),
         )
         fill = figures.fill(self._supply.config.budget.limits, recipe, self._rows, shapes)

@@ -1,6 +1,6 @@
 """Plans the derived fields whose lengths follow from those of other fields."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,12 +47,13 @@ def bounded(axis: Axis, table: Mapping[str, Any], rows: int) -> Ints:
 class PlannedLengths(Mapping[str, Any]):
     """What a `length=` function sees: `<name>_lens` for each sequence, and the lead's `duration` if it has a rate."""
 
-    def __init__(self, axes: Sequence[Axis], lengths: Ints) -> None:
-        """The `lengths` of the axes that follow are not used."""
+    def __init__(self, axes: Sequence[Axis], lengths: Callable[[int], Ints], rows: int) -> None:
+        """`lengths` gives those of an axis that does not follow, by its number."""
         self._axes = {f"{axis.name}_lens": axis for axis in axes}
         self._lead = axes[0]
-        self._rows = lengths.shape[1]
-        self._known = {name: own for name, own in zip(self._axes, lengths, strict=True) if not self._axes[name].follows}
+        self._lengths = lengths
+        self._rows = rows
+        self._known: dict[str, Ints] = {}
         self._asked: list[str] = []
 
     def __iter__(self) -> Iterator[str]:
@@ -67,7 +68,8 @@ class PlannedLengths(Mapping[str, Any]):
         if name not in self._axes:
             raise NoColumnError(f"length= sees only planned lengths, and so no {name!r}. {choices(name, self)}")
         if name not in self._known:
-            self._known[name] = self._following(self._axes[name])
+            axis = self._axes[name]
+            self._known[name] = self._following(axis) if axis.follows else self._lengths(list(self._axes).index(name))
         return self._known[name].copy()  # A function may change it in place.
 
     def _following(self, axis: Axis) -> Ints:
@@ -82,7 +84,7 @@ class PlannedLengths(Mapping[str, Any]):
 
 def with_followers(axes: Sequence[Axis], lengths: Ints) -> Ints:
     """These lengths, with those of the axes that follow filled in."""
-    planned = PlannedLengths(axes, lengths)
+    planned = PlannedLengths(axes, lengths.__getitem__, lengths.shape[1])
     return np.stack([planned[f"{axis.name}_lens"] for axis in axes])
 
 

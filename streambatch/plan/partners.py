@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,20 +10,36 @@ from streambatch.arrays import Ints
 from streambatch.plan.integers import below
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Choice:
-    """What each example of a corpus may be paired with: a range of the candidates, less a gap inside it."""
+class Ranges(NamedTuple):
+    """For each example, the candidates [low, high) that it may get, but for a gap among them."""
 
-    candidates: Ints  # Examples of the partners' corpus.
     low: Ints
-    count: Ints  # Without the gap.
+    high: Ints
     gap_low: Ints
     gap_count: Ints
 
+    def of(self, examples: Ints | slice) -> "Ranges":
+        return Ranges(*(column[examples] for column in self))
+
+    @property
+    def sizes(self) -> Ints:
+        return np.asarray(self.high - self.low - self.gap_count)
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """What the examples of a corpus may be paired with."""
+
+    candidates: Ints  # Examples of the partners' corpus.
+    ranges: Ranges | None = None  # None if each may get any.
+
     def draw(self, seed: int, tags: Ints, examples: Ints) -> Ints:
         """A partner for each of these rows."""
-        place = self.low[examples] + below(seed, tags, self.count[examples])
-        place += np.where(place >= self.gap_low[examples], self.gap_count[examples], 0)
+        if self.ranges is None:
+            return np.asarray(self.candidates[below(seed, tags, len(self.candidates))])
+        own = self.ranges.of(examples)
+        place = own.low + below(seed, tags, own.sizes)
+        place += np.where(place >= own.gap_low, own.gap_count, 0)
         return np.asarray(self.candidates[place])
 
 

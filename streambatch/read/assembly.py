@@ -119,7 +119,7 @@ def _timing(corpus: Corpus, recipe: Recipe, job: Job, padded: Mapping[str, AnyAr
     lead_rates = set(job.rows.rate.tolist())
     lead_rate = lead_rates.pop() if len(lead_rates) == 1 else None
     timing = {}
-    for at, axis in enumerate(recipe.axes):
+    for at, axis in enumerate(recipe.axes[: len(padded)]):  # Hidden axes come last.
         field = corpus.sequences[axis.name]
         timing[axis.name] = Timing(
             rate=(lead_rate if at == 0 else axis.rate) or None,

@@ -2,12 +2,19 @@
 
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from streambatch.arrays import Ints
+from streambatch.arrays import AnyArray, Ints
 from streambatch.plan.jobs import Job
+
+
+class Added(NamedTuple):
+    """A sequence that a transform has added."""
+
+    arrays: list[AnyArray]  # With time first.
+    is_time_last: bool  # In the batch.
 
 
 @dataclass
@@ -20,6 +27,7 @@ class Draft:
     lens: dict[str, Ints]
     values: dict[str, list[Any]] = field(default_factory=dict)  # The fields that have no time axis.
     arrays: dict[str, list[Any]] = field(default_factory=dict)  # The sequences that cannot go straight into the batch.
+    added: dict[str, Added] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -36,4 +44,5 @@ class Draft:
             {name: column[places] for name, column in self.lens.items()},
             {name: [column[at] for at in keep] for name, column in self.values.items()},
             {name: [column[at] for at in keep] for name, column in self.arrays.items()},
+            {name: own._replace(arrays=[own.arrays[at] for at in keep]) for name, own in self.added.items()},
         )

@@ -51,6 +51,14 @@ class Layout(NamedTuple):
         """Each piece's first frame, counted through all rows."""
         return np.asarray(self.row * self.width + self.offset)
 
+    @property
+    def room(self) -> Ints:
+        """The frames from each piece's start to the next piece, or to the end of its row."""
+        starts = self.starts
+        return np.asarray(
+            np.minimum(np.append(starts[1:], self.rows * self.width), (self.row + 1) * self.width) - starts
+        )
+
     def views(self, out: AnyArray) -> list[AnyArray]:
         places = zip(self.row.tolist(), self.offset.tolist(), self.lens.tolist(), strict=True)
         return [out[row, offset : offset + length] for row, offset, length in places]

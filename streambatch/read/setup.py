@@ -8,6 +8,7 @@ from streambatch.corpus.corpus import Corpus
 from streambatch.formats.refs import Form
 from streambatch.plan.jobs import Job
 from streambatch.plan.recipe import Recipe
+from streambatch.read.forms import Forms
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Setup:
     transforms: Sequence[Transform]
     own_transforms: Sequence[Sequence[Transform]]  # Of each source.
     outputs: Mapping[str, Form]  # For a window in which no example has the field.
+    forms: Forms
+    clocks: Mapping[str, int]  # For each field of segments, the axis whose time it keeps.
     seed: int  # For the transforms.
     provenance: bool
     neighbours: Callable[[Job], Iterator[Job]] = _no_neighbours  # Where to find a row for a job that loses its own.

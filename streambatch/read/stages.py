@@ -1,27 +1,29 @@
-"""Runs the transforms of a batch, stage by stage, and holds them to the plan."""
+"""Takes a window's rows through the transforms and derived fields, stage by stage."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from streambatch.arrays import AnyArray, Ints
+from streambatch.arrays import Ints
+from streambatch.augment.clips import Clips, Lot, Wish
+from streambatch.augment.running import run_transform
 from streambatch.augment.transform import Example, Transform
-from streambatch.corpus.corpus import Corpus
-from streambatch.errors import Error, ExampleError, OptionError
+from streambatch.errors import Error, ExampleError, OptionError, StaleLengthError
 from streambatch.fields.audio import Audio
-from streambatch.fields.base import Field, SequenceField
-from streambatch.fields.infer import is_batch_entry
+from streambatch.fields.base import Field
 from streambatch.formats.refs import Form
+from streambatch.plan.integers import draw, seed_of
 from streambatch.plan.jobs import Job
-from streambatch.plan.recipe import Recipe
-from streambatch.plan.rows import Axis
+from streambatch.plan.rows import Axis, Rows
+from streambatch.read.assembly import layouts
 from streambatch.read.batch import Batch
+from streambatch.read.deriving import Deriver
 from streambatch.read.draft import Draft
 from streambatch.read.failures import Failures
+from streambatch.read.harvest import Harvest, plain
+from streambatch.read.setup import Setup
 
 
 def _generator(seed: int, tag: int, start: int) -> np.random.Generator:
@@ -32,171 +34,159 @@ def _needs_waveform(field: Field) -> bool:
     return isinstance(field, Audio) and field.needs_waveform
 
 
-def _plain(value: Any) -> Any:
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
-
-
 class Stages:
-    def __init__(
-        self, shared: Sequence[Transform], own: Sequence[Sequence[Transform]], recipe: Recipe, corpus: Corpus, seed: int
-    ) -> None:
-        """Each source's `own` transforms run before the `shared` ones."""
-        fields = corpus.fields
-        self._shared = shared
-        self._own = own
-        self._firsts = corpus.firsts
-        self._recipe = recipe
-        self._seed = seed
-        self._fields = {name: field for name, field in fields.items() if isinstance(field, SequenceField)}
-        self._timed = [name for name, field in fields.items() if field.timed]
-        self._stages = {transform.stage for transform in itertools.chain(shared, *own)}
-        has_example_stage = not self._stages <= {"batch"}
-        self.change_examples = has_example_stage or any(map(_needs_waveform, self._fields.values()))
+    """Each source's own transforms run before the shared ones."""
+
+    def __init__(self, setup: Setup) -> None:
+        corpus = setup.corpus
+        self._setup = setup
+        self._recipe = setup.recipe
+        self._fields = corpus.sequences
+        self._timed = [name for name, field in corpus.fields.items() if field.timed]
+        self._all = [*setup.transforms, *itertools.chain(*setup.own_transforms)]
+        self._stages = {transform.stage for transform in self._all}
+        self._has_transforms = not self._stages <= {"batch"}
+        self._derivers = []
+        if corpus.derives:
+            changes = "waveform" in self._stages
+            self._derivers = [Deriver(own.fields, self._recipe, inputs_may_change=changes) for own in corpus.sources]
+        taken = {name for deriver in self._derivers for name in deriver.taken}
+        taken.update(name for name, field in self._fields.items() if _needs_waveform(field))
+        self._draws = self._has_transforms or any(map(_needs_waveform, self._fields.values()))
+        self._draws |= any(deriver.is_random for deriver in self._derivers)
+        # The sequences that pass through examples. All others go straight into the batch.
+        self.held = [axis for axis in self._recipe.axes if self._has_transforms or axis.name in taken]
+        self.change_examples = self._has_transforms or bool(self.held)
 
     def wants_waveform(self, axis: Axis) -> bool:
         return axis.audio and ("waveform" in self._stages or _needs_waveform(self._fields[axis.name]))
 
-    def _apply(
-        self,
-        stage: str,
-        transforms: Sequence[Transform],
-        example: Any,
-        rng: np.random.Generator,
-        where: Callable[[], str],
-    ) -> Any:
-        for transform in transforms:
-            if transform.stage != stage:
-                continue
-            try:
-                result = transform(example, rng)
-            except ExampleError:
-                raise
-            except Error as error:
-                raise type(error)(f"{where()}: {error}") from error
-            except Exception as error:
-                raise Error(f"{where()}: the transform {transform} failed with {error!r}.") from error
-            if result is not None and result is not example:
-                if not isinstance(result, Mapping):
-                    raise OptionError(
-                        f"The transform {transform} returned {type(result).__name__}. Return the dict it was given."
-                    )
-                kept = dict(result)
-                example.clear()
-                example.update(kept)
-            if lost := [name for name in self._fields if name not in example and stage != "batch"]:
-                raise OptionError(
-                    f"The transform {transform} removed {lost[0]!r}. Keep every sequence field, "
-                    "or drop it in a collate_fn."
-                )
-        return example
+    def _sources(self, rows: Rows) -> Ints:
+        return np.searchsorted(self._setup.corpus.firsts, rows.example, "right") - 1
 
-    def _example(self, draft: Draft, at: int, outputs: Mapping[str, Form], longest: Mapping[str, int]) -> Example:
+    def _starts(self, rows: Rows) -> Ints:
+        """They tell apart the pieces that packing makes of one row."""
+        return rows.start[0] if self._recipe.axes else np.zeros(len(rows), np.int64)
+
+    def _ids(self, rows: Rows) -> Ints:
+        high = draw(seed_of(self._setup.seed, "row"), rows.tag) >> 2
+        return np.asarray((high << 32) + rows.tag + (self._starts(rows) << 8))
+
+    def _room(self, job: Job) -> dict[str, Ints]:
+        """For each sequence, each row's frames up to the longest row's end, or with packing up to the next piece."""
+        room = {
+            axis.name: np.full(len(job), own.max())
+            for axis, own in zip(self._recipe.axes, job.rows.length, strict=True)
+        }
+        if self._recipe.packing and any(transform.fills_padding for transform in self._all):
+            room |= {
+                name: own.room for name, own in layouts(self._recipe, self._fields, list(job.rows.length), job).items()
+            }
+        return room
+
+    def wishes(self, rows: Rows, jobs: Sequence[Job]) -> Iterator[Wish]:
+        """The clips that the transforms will need for the rows of these jobs."""
+        if not self._has_transforms:
+            return
+        names = [axis.name for axis in self._recipe.axes]
+        frames = dict(zip(names, np.maximum(rows.size, rows.length), strict=True))
+        room = frames
+        if any(transform.fills_padding for transform in self._all):
+            rooms = list(map(self._room, jobs))
+            room = {name: np.maximum(np.concatenate([own[name] for own in rooms]), frames[name]) for name in names}
+        lot = Lot(rows=np.arange(len(rows)), ids=self._ids(rows), example=rows.example, frames=frames, room=room)
+        for transform in self._setup.transforms:
+            yield from transform.wishes(lot)
+        sources = self._sources(rows)
+        for source, transforms in enumerate(self._setup.own_transforms):
+            for transform in transforms:
+                yield from transform.wishes(lot[sources == source])
+
+    def _example(self, draft: Draft, at: int, outputs: Mapping[str, Form], room: Mapping[str, Ints]) -> Example:
         example = Example({"key": draft.keys[at], **{name: column[at] for name, column in draft.values.items()}})
         example.speed = int(draft.job.rows.speed[at])
         example.timed = self._timed
         example.time_last = [name for name, field in self._fields.items() if field.channels_first]
-        for axis in self._recipe.axes:
+        for axis in self.held:
             name = axis.name
             wave = self.wants_waveform(axis)
-            array = draft.arrays[name][at]
-            example[name] = array.T if self._fields[name].channels_first else array
+            frames = room[name].item(at)
             example.rates[name] = outputs[name].rate if wave else axis.rate or outputs[name].rate
-            example.room[name] = axis.samples(longest[name]) if wave else longest[name]
+            example.room[name] = axis.samples(frames) if wave else frames
+            if wave or (axis.audio and axis.hop == 1):
+                example.waveforms.append(name)
+            if name in draft.arrays:  # A derived field comes later.
+                example.set_frames(name, draft.arrays[name][at])
         return example
 
-    def _transform(
-        self,
-        source: int,
-        example: Example,
-        rng: np.random.Generator,
-        longest: Mapping[str, int],
-        where: Callable[[], str],
-    ) -> None:
-        transforms = [*self._own[source], *self._shared]
-        self._apply("waveform", transforms, example, rng, where)
-        for axis in self._recipe.axes:
-            if axis.hop > 1 and self.wants_waveform(axis):
-                self._extract(example, axis, longest[axis.name], rng)
-        self._apply("features", transforms, example, rng, where)
-
-    def run(
-        self, draft: Draft, outputs: Mapping[str, Form], describe: Callable[[int], str], failures: Failures
-    ) -> Draft:
-        """What the transforms make of the rows that they do not reject. `describe` takes a row of the window."""
-        rows = draft.job.rows
-        longest = {name: int(lens.max()) for name, lens in draft.lens.items()}
-        sources = (np.searchsorted(self._firsts, rows.example, "right") - 1).tolist()
-        examples = []
-        for at, row in enumerate(draft.rows.tolist()):
-            example = self._example(draft, at, outputs, longest)
-            rng = _generator(self._seed, int(rows.tag[at]), int(rows.start[0, at]) if self._recipe.axes else 0)
-            try:
-                self._transform(sources[at], example, rng, longest, partial(describe, row))
-            except ExampleError as error:
-                failures.add(row, error)
-            else:
-                examples.append(example)
-        draft = draft.without(failures.errors)
-        if not examples:
-            return draft
-        done = Draft(draft.job, draft.rows, draft.keys, {})
-        for axis in self._recipe.axes:
-            done.arrays[axis.name], done.lens[axis.name] = self._sequence(axis, examples, draft, describe)
-        names = dict.fromkeys(name for example in examples for name in example)
-        for name in names:
-            if is_batch_entry(name, self._fields):
-                raise OptionError(
-                    f"A transform set {name!r}, which batches use themselves. Choose another name. "
-                    "A sequence's length follows its array."
-                )
-            if name not in done.arrays and (name != "key" or name in draft.values):
-                done.values[name] = [_plain(example.get(name)) for example in examples]
-        return done
-
-    def _sequence(
-        self, axis: Axis, examples: list[Example], draft: Draft, describe: Callable[[int], str]
-    ) -> tuple[list[AnyArray], Ints]:
-        """One field of the transformed examples, with time first, and its true lengths."""
-        name = axis.name
-        field = self._fields[name]
-        planned = draft.lens[name]
-        made = [np.asarray(_plain(example[name])) for example in examples]
-        if field.channels_first:
-            made = [array.T for array in made]
-        pairs = zip(examples, made, strict=True)
-        true = np.array([min(example.lens.get(name, len(array)), len(array)) for example, array in pairs])
-        for at in np.flatnonzero(true > planned).tolist():
-            raise OptionError(
-                f"{describe(int(draft.rows[at]))}: a transform grew {name!r} to {true[at]} frames, beyond the planned "
-                f"{planned[at]}, which could break a limit. Declare it: sb.Transform(function, lengths=...)."
-            )
-        # What a transform put past a row's end stays only where that is padding anyway.
-        most = true
-        if not self._recipe.packing and field.pad_side == "right":
-            most = np.full(len(true), axis.padded(int(planned.max())))
-        return [array[:count] for array, count in zip(made, most.tolist(), strict=True)], true
-
-    def _extract(self, example: Example, axis: Axis, longest: int, rng: np.random.Generator) -> None:
+    def _extract(self, example: Example, axis: Axis, width: int, rng: np.random.Generator | None) -> None:
         name = axis.name
         field = self._fields[name]
         assert isinstance(field, Audio)
-        waveform = np.asarray(_plain(example[name]), np.float32)
+        waveform = np.asarray(plain(example[name]), np.float32)
         if waveform.ndim != 1:
             raise OptionError(
                 f"Features need a mono waveform, but a transform left {name!r} with shape {waveform.shape}."
             )
-        features = field.features(waveform, int(example.rates[name]), int(axis.padded(longest)), rng)
+        features = field.features(waveform, int(example.rates[name]), width, rng)
         if name in example.lens or field.whole_rows:
             example.lens[name] = axis.frames(example.lens.get(name, len(waveform)))
-        example[name] = features.T if field.channels_first else features
+        example.set_frames(name, features)
         example.rates[name] /= axis.hop
-        example.room[name] = longest
+        example.room[name] = axis.frames(example.room[name])
+        example.waveforms.remove(name)
+
+    def _transform(self, example: Example, rows: Rows, at: int, source: int, widths: Mapping[str, int]) -> None:
+        rng: Any = None
+        if self._draws:
+            rng = _generator(self._setup.seed, rows.tag.item(at), self._starts(rows).item(at))
+        transforms = [*self._setup.own_transforms[source], *self._setup.transforms]
+        _run_stage("waveform", transforms, example, rng)
+        for axis in self.held:
+            if axis.hop > 1 and self.wants_waveform(axis):
+                self._extract(example, axis, widths[axis.name], rng)
+        if self._derivers:
+            self._derivers[source].derive(example, rows, at, rng)
+        _run_stage("features", transforms, example, rng)
+
+    def run(
+        self, draft: Draft, outputs: Mapping[str, Form], clips: Callable[[int], Clips], failures: Failures
+    ) -> Draft:
+        """What becomes of the rows that are not rejected. `clips` takes a row of the window."""
+        rows = draft.job.rows
+        room = self._room(draft.job)
+        widths = {axis.name: int(axis.padded(draft.lens[axis.name].max())) for axis in self.held}
+        harvest = Harvest(self._setup, draft, self.held, outputs, widths)
+        columns = (draft.rows, self._sources(rows), self._ids(rows))
+        for at, (row, source, number) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+            example = self._example(draft, at, outputs, room)
+            example.id = number
+            example.clips = clips(row)
+            try:
+                self._transform(example, rows, at, source, widths)
+                harvest.take(example, at, [*self._setup.own_transforms[source], *self._setup.transforms])
+            except Error as error:
+                if isinstance(error, StaleLengthError):
+                    self._setup.corpus.report_stale_length(int(rows.example[at]))
+                failures.add(row, error)
+        return harvest.draft(draft.without(failures.errors))
 
     def finish(self, batch: Batch, job: Job) -> Batch:
         """Runs the batch transforms."""
-        if "batch" in self._stages:
-            start = int(job.rows.start[0, 0]) if self._recipe.axes else 0
-            rng = _generator(self._seed + 1, int(job.rows.tag[0]), start)
-            first = batch["keys"][0]
-            self._apply("batch", self._shared, batch, rng, lambda: f"The batch with {first!r}")
+        if "batch" not in self._stages:
+            return batch
+        rng = _generator(self._setup.seed + 1, job.rows.tag.item(0), self._starts(job.rows).item(0))
+        first = batch["keys"][0]
+        try:
+            _run_stage("batch", self._setup.transforms, batch, rng)
+        except ExampleError:
+            raise
+        except Error as error:
+            raise type(error)(f"The batch with {first!r}: {error}") from error
         return batch
+
+
+def _run_stage(stage: str, transforms: Sequence[Transform], given: dict[str, Any], rng: np.random.Generator) -> None:
+    for transform in transforms:
+        if transform.stage == stage:
+            run_transform(transform, given, rng)

@@ -8,28 +8,33 @@ from typing import Any
 import numpy as np
 
 from streambatch.arrays import AnyArray, Ints
+from streambatch.augment.clips import Clips
 from streambatch.corpus.corpus import Corpus
-from streambatch.corpus.originals import originals
 from streambatch.corpus.values import Values
 from streambatch.errors import Error, ExampleError
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import mixed_forms
+from streambatch.fields.binding import PROVENANCE
+from streambatch.fields.derived import Derived
 from streambatch.fields.supervisions import cropped
 from streambatch.formats.refs import NO_FORM, Form
 from streambatch.plan.integers import edges_of
 from streambatch.plan.jobs import Job
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Rows
-from streambatch.read.assembly import allocate, assemble, layouts, provenance, takes_parts, time_second
+from streambatch.read.added import add_sequences
+from streambatch.read.assembly import allocate, assemble, layouts, provenance, time_second
 from streambatch.read.batch import Batch
 from streambatch.read.copying import fastest_decoder
 from streambatch.read.draft import Draft
 from streambatch.read.failures import Failures, RowError
 from streambatch.read.pad import Layout, check_pad_value, common_form
+from streambatch.read.party import Party
 from streambatch.read.setup import Setup
 from streambatch.read.slots import Pool
 from streambatch.read.spans import Spans, spans_of
 from streambatch.read.stages import Stages
+from streambatch.read.wishes import granted
 from streambatch.storage.buffer import Buffer, Lazy
 from streambatch.storage.checksums import damaged
 from streambatch.storage.files import File
@@ -51,6 +56,18 @@ def _keys_of_rows(corpus: Corpus, examples: Ints, place: Ints) -> AnyArray:
     return np.array(corpus.keys(examples), object)[place]
 
 
+def _parties(corpus: Corpus, rows: Rows) -> list[Party]:
+    """The rows' own examples, and then their partners."""
+    names: dict[object, list[str]] = {partner: [] for partner in (None, *corpus.partners)}
+    for name, field in corpus.fields.items():
+        if not isinstance(field, Derived):
+            names[field.partner].append(name)
+    parties = [Party(corpus, rows.example, names.pop(None), is_own=True)]
+    for own, examples in zip(names.values(), rows.partner, strict=True):
+        parties.append(Party(corpus.home(own[0]), examples, own))
+    return parties
+
+
 def _longest_chunk(recipe: Recipe, axis: int) -> int:
     """0 unless the axis is cut on a grid."""
     grid = recipe.grid
@@ -62,8 +79,7 @@ def _longest_chunk(recipe: Recipe, axis: int) -> int:
 class Window:
     """One reader's jobs from one window of the plan, ready to be made into batches.
 
-    Its rows are numbered through its jobs, and a job's number is its turn. Each row has the place of its example among
-    the window's distinct examples, by which `Values` go.
+    Its rows are numbered through its jobs, and a job's number is its turn.
     """
 
     def __init__(self, setup: Setup, jobs: Sequence[Job]) -> None:
@@ -72,30 +88,35 @@ class Window:
         self.jobs = jobs
         self.rows = Rows.join([job.rows for job in jobs])
         self._edges = edges_of(np.array([len(job) for job in jobs])).tolist()
-        self._stages = Stages(setup.transforms, setup.own_transforms, setup.recipe, corpus, setup.seed)
+        self._stages = Stages(setup)
         turn = np.repeat(np.arange(len(jobs)), np.diff(self._edges))
-        examples, self._place = np.unique(self.rows.example, return_inverse=True)
+        parties = _parties(corpus, self.rows)
+        own = parties[0]
+        self._parties = {name: party for party in parties for name in party.values}
         # Made with the first batch, when other threads are already fetching.
-        self._keys = Lazy(partial(_keys_of_rows, corpus, examples, self._place))
-        self._tags = corpus.tags(examples)
-        self._values = {name: corpus.values(name, examples) for name in corpus.fields}
+        self._keys = Lazy(partial(_keys_of_rows, corpus, own.examples, own.place))
+        self._tags = corpus.tags(own.examples)
+        self._place = own.place
+        self._values = {name: self._parties[name].values[name] for name in corpus.fields if name in self._parties}
+        self._granted = granted(self._stages.wishes(self.rows, jobs), turn)
 
         # Each field says which bytes it needs at which turn, so that the buffer can fetch neighbours together.
-        spans = {axis.name: self._spans(at, turn) for at, axis in enumerate(setup.recipe.axes)}
+        axes = setup.recipe.axes
+        spans = {axis.name: self._spans(at, turn) for at, axis in enumerate(axes) if axis.name in self._values}
         kinds = {name: fastest_decoder(spans[name]) for name in spans}
-        # Reading only text from afar needs no request, and verifying it would take one for each example.
-        has_payload = any(values.has_payload for values in self._values.values())
-        picks = (pick for values in self._values.values() for pick in values.picks)
-        self._originals = originals(picks, len(examples), remote_too=has_payload)
-        needs = {values: values.needs(self._place, turn) for values in self._originals}
+        self._originals = {values: party for party in parties for values in party.originals}
+        needs = {values: values.needs(party.place, turn) for values, party in self._originals.items()}
         for name, values in self._values.items():
-            needs[values] = kinds[name].needs(spans[name]) if name in spans else values.needs(self._place, turn)
+            place = self._parties[name].place
+            needs[values] = kinds[name].needs(spans[name]) if name in spans else values.needs(place, turn)
 
-        self.buffer = Buffer(itertools.chain.from_iterable(needs.values()))
+        self.buffer = Buffer(itertools.chain(*needs.values(), *(clips.needs for clips in self._granted)))
         self._ranges = {values: self.buffer.ranges(needs[values]) for values in needs}
         self._decoders = {
             name: kinds[name](spans[name], self.buffer, self._ranges[self._values[name]]) for name in spans
         }
+        for clips in self._granted:
+            clips.read_from(self.buffer)
         loads_values = any(values.has_payload for name, values in self._values.items() if name not in spans)
         self.heavy = loads_values or any(decoder.heavy for decoder in self._decoders.values())
 
@@ -104,7 +125,7 @@ class Window:
         return spans_of(
             self._values[axis.name],
             axis,
-            self._place,
+            self._parties[axis.name].place,
             turn,
             self.rows.start[at],
             self.rows.size[at],
@@ -151,19 +172,22 @@ class Window:
 
     def _row_from(self, file: File, rows: Ints) -> int:
         """A row that is read from this file, if possible among `rows`."""
-        picks = (pick for values in self._values.values() for pick in values.picks)
-        places = np.concatenate([pick.places for pick in picks if pick.index.shard.data is file])
+        picks = (pick for name, values in self._values.items() for pick in values.picks if self._parties[name].is_own)
+        places = [pick.places for pick in picks if pick.index.shard.data is file]
+        if not places:  # Only partners or clips lie in it, and the error names it.
+            return int(rows[0])
         candidates = np.concatenate([rows, np.arange(len(self.rows))])
-        return int(candidates[np.isin(self._place[candidates], places)][0])
+        return int(candidates[np.isin(self._place[candidates], np.concatenate(places))][0])
 
     def _check_originals(self, values: Values, turn: int, rows: Ints, failures: Failures) -> None:
+        party = self._originals[values]
         try:
-            lost = list(values.damaged(self._place[rows], self._ranges[values]))
+            lost = list(values.damaged(party.place[rows], self._ranges[values]))
         except Error as error:
             self._check_files(turn, rows)
             raise RowError(int(rows[0]), error) from None
         for row in rows[lost].tolist():
-            failures.add(row, damaged())
+            party.blaming(failures).add(row, damaged())
 
     def _draft(self, turn: int, rows: Ints, failures: Failures) -> Draft:
         """With all that has no time axis."""
@@ -175,35 +199,40 @@ class Window:
             job=job,
             rows=rows,
             keys=self._keys.get()[self._edges[turn] : self._edges[turn + 1]].tolist(),
-            lens=dict(zip(self._decoders, job.rows.length, strict=True)),
+            lens=dict(zip(self.setup.corpus.sequences, job.rows.length, strict=True)),
             values={name: self._column(name, rows, failures) for name in names},
         )
 
     def _column(self, name: str, rows: Ints, failures: Failures) -> list[Any]:
         """A field or tag that has no time axis, row by row."""
         corpus = self.setup.corpus
-        places = self._place[rows].tolist()
         column = [None] * len(rows)
         if values := self._values.get(name):
             ranges = self._ranges[values]
-            column = _each(lambda place: values.load(place, ranges), places, rows, failures)
+            party = self._parties[name]
+            failures = party.blaming(failures)
+            column = _each(lambda place: values.load(place, ranges), party.place[rows].tolist(), rows, failures)
         if tags := self._tags.get(name):
+            places = self._place[rows].tolist()
             column = [value if tags[at] is None else tags[at] for at, value in zip(places, column, strict=True)]
         entry = corpus.entries.get(name)
         if entry and not entry.takes_as_they_are(column):
             column = _each(entry.value, column, rows, failures)
-        if values and corpus.fields[name].timed and takes_parts(self.setup.recipe):
-            return self._cropped(column, rows)
+        if values and corpus.fields[name].timed and (self.setup.recipe.grids or self.setup.recipe.splits_rows):
+            return self._cropped(column, rows, self.setup.clocks[name])
         return column
 
-    def _cropped(self, column: list[Any], rows: Ints) -> list[Any]:
-        start = self.rows.start[0, rows]
-        rate = self.rows.rate[rows]
+    def _cropped(self, column: list[Any], rows: Ints, at: int) -> list[Any]:
+        """`at` is the axis whose time the segments keep."""
+        start = self.rows.start[at, rows]
+        rate = (at and self.setup.recipe.axes[at].rate) or self.rows.rate[rows]
         lows = (start / rate).tolist()
-        highs = ((start + self.rows.size[0, rows]) / rate).tolist()
+        highs = ((start + self.rows.size[at, rows]) / rate).tolist()
         return [cropped(segments or [], low, high) for segments, low, high in zip(column, lows, highs, strict=True)]
 
     def _output(self, name: str, rows: Ints) -> Form:
+        if name not in self._decoders:
+            return self.setup.outputs[name]
         spans = self._decoders[name].spans
         if spans.common_output:
             return spans.common_output
@@ -221,14 +250,15 @@ class Window:
         return usual if usual.dtype else field.output(NO_FORM)
 
     def _batch(self, draft: Draft, pool: Pool, failures: Failures) -> Batch | None:
-        outputs = {name: self._output(name, draft.rows) for name in self._decoders}
+        outputs = {name: self._output(name, draft.rows) for name in draft.lens}
+        held = {axis.name for axis in self._stages.held}
         for name, decoder in self._decoders.items():
-            if self._stages.change_examples or not outputs[name].dtype:
-                draft.arrays[name] = decoder.arrays(draft.rows, outputs[name], failures)
+            if name in held or not (outputs[name].dtype or decoder.spans.axis.hidden):
+                draft.arrays[name] = decoder.arrays(draft.rows, outputs[name], self._parties[name].blaming(failures))
         stored = draft.without(failures.errors)
         draft = stored
         if draft and self._stages.change_examples:
-            draft = self._stages.run(draft, outputs, self.describe, failures)
+            draft = self._stages.run(draft, outputs, self._clips, failures)
         while draft:
             failed = len(failures.errors)
             placed = self._layouts(draft)
@@ -241,11 +271,19 @@ class Window:
             draft = draft.without(failures.errors)
         return None
 
+    def _clips(self, row: int) -> Clips:
+        return {clips.donor: own for clips in self._granted if (own := clips.of_row(row))}
+
     def _layouts(self, draft: Draft) -> dict[str, Layout]:
+        """A transform may have filled the padding or the gaps too, and what does not fit those is cut off."""
+        recipe = self.setup.recipe
         lens = dict(draft.lens)
-        for name, arrays in draft.arrays.items():  # A transform may have filled the padding too.
-            lens[name] = np.array([len(array) for array in arrays])
-        return layouts(self.setup.recipe, self.setup.corpus.sequences, list(lens.values()), draft.job)
+        if not recipe.packing:
+            lens |= {name: np.array([len(array) for array in arrays]) for name, arrays in draft.arrays.items()}
+        placed = layouts(recipe, self.setup.corpus.sequences, list(lens.values()), draft.job)
+        for name, arrays in draft.arrays.items() if recipe.packing else ():
+            arrays[:] = [array[:room] for array, room in zip(arrays, placed[name].room.tolist(), strict=True)]
+        return placed
 
     def _fill(
         self, draft: Draft, placed: dict[str, Layout], outputs: dict[str, Form], pool: Pool, failures: Failures
@@ -262,7 +300,8 @@ class Window:
                 check_pad_value(field.pad_value, out.dtype, repr(name))
                 placed[name].write(draft.arrays[name], time_second(field, out), field.pad_value)
             else:
-                self._decoders[name].fill(draft.rows, time_second(field, out), placed[name], field.pad_value, failures)
+                blaming = self._parties[name].blaming(failures)
+                self._decoders[name].fill(draft.rows, time_second(field, out), placed[name], field.pad_value, blaming)
         return padded
 
     def _finish(
@@ -270,8 +309,9 @@ class Window:
     ) -> Batch | None:
         try:
             batch = assemble(self.setup.corpus, self.setup.recipe, draft, stored, padded, placed)
+            add_sequences(batch, self.setup.recipe, self.setup.corpus.sequences, draft, placed)
             if self.setup.provenance:
-                batch["pieces"] = provenance(draft.job, placed)
+                batch[PROVENANCE] = provenance(draft.job, placed)
             return self._stages.finish(batch, draft.job)
         except ExampleError as error:  # From a user's collate or batch transform, which no one row can be blamed for.
             for row in draft.rows.tolist():

@@ -50,7 +50,7 @@ def test_speed_changes_pitch_length_and_supervisions_within_the_cap(tones):
 @pytest.mark.parametrize("kept", [0, 1 << 30])
 @pytest.mark.parametrize("snr", [5, (10, 20)])
 def test_noise_has_the_asked_snr(tones, noise, snr, kept, monkeypatch):
-    monkeypatch.setattr("streambatch.augment.noise._KEPT_BYTES", kept)
+    monkeypatch.setattr("streambatch.augment.clips._KEPT_BYTES", kept)
     found = []
     for n, row in rows(sb.BatchDataset(tones, max_cuts=4, transforms=[sb.Noise(noise, snr=snr, p=0.7)])):
         clean = tone(500, 16_000 + 999 * n)

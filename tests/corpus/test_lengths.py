@@ -14,7 +14,7 @@ RARE = 301
 
 @pytest.fixture(autouse=True)
 def small_sample(monkeypatch):
-    monkeypatch.setattr(lengths, "_SAMPLE_ROWS", 32)
+    monkeypatch.setattr(lengths, "SAMPLE_ROWS", 32)
 
 
 @pytest.fixture(params=["tar", "parquet"])

@@ -1,0 +1,105 @@
+"""Clips of another corpus that a transform asks for ahead, so that they are fetched with the rows."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from streambatch.arrays import Floats, Ints, Mask
+from streambatch.corpus.corpus import Corpus
+from streambatch.corpus.foreign import open_partner, refuse_lost
+from streambatch.corpus.partner import Partner
+from streambatch.corpus.selection import Selection
+from streambatch.corpus.source import Source
+from streambatch.corpus.whole import read_span
+from streambatch.errors import OptionError
+from streambatch.fields.base import SequenceField
+from streambatch.plan.integers import draw, seed_of
+from streambatch.storage.files import Locations
+
+CLIP = "clip"  # The one field of a donor's corpus.
+
+_KEPT_BYTES = 128 << 20  # A corpus that decodes to no more than this is decoded once in each worker.
+
+DonorLike = Locations | Source | Partner
+
+
+def as_partner(given: DonorLike) -> Partner:
+    partner = given if isinstance(given, Partner) else Partner(given)
+    if not partner.is_foreign:
+        raise OptionError("A transform's partner needs shards. They may be the dataset's own: sb.Partner(shards, ...).")
+    return partner
+
+
+def chances(seed: int, ids: Ints) -> Floats:
+    """A uniform number in [0, 1) for each row."""
+    return np.asarray(draw(seed, ids) / 2**32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lot:
+    """Some rows of a window, before they are read. Each array has an item for each."""
+
+    rows: Ints  # Their numbers in the window.
+    ids: Ints  # They name each in random draws, and depend on seed, epoch and row alone.
+    example: Ints
+    frames: Mapping[str, Ints]  # For each sequence, the most that it has at any stage.
+    room: Mapping[str, Ints]  # The same with the padding behind it, if some transform fills that.
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: Mask) -> "Lot":
+        def taken(columns: Mapping[str, Ints]) -> dict[str, Ints]:
+            return {name: column[which] for name, column in columns.items()}
+
+        own = {"rows": self.rows[which], "ids": self.ids[which], "example": self.example[which]}
+        return replace(self, frames=taken(self.frames), room=taken(self.room), **own)
+
+
+class Donor:
+    """A partner whose clips a transform takes. They count against no limit."""
+
+    def __init__(self, partner: Partner, field: SequenceField, rows: Corpus, salt: int) -> None:
+        """`rows` is the dataset's corpus, and `salt` sets these draws apart from those of other transforms."""
+        refuse_lost(partner)
+        if (partner.same or partner.different) and rows.is_stream:
+            raise OptionError(f"{partner} needs an index. Read the shards without stream=True.")
+        self.corpus = open_partner(partner, {CLIP: field}, rows.storage, Selection())
+        (self.axis,) = self.corpus.axes(apart=False)
+        self.frames: Ints = self.axis.frames(self.corpus.lengths(CLIP).astype(np.int64))
+        if not self.frames.any():
+            raise OptionError(f"{self.corpus.sources[0].name} holds no clips. Give shards with audio or features.")
+        self.form = next(iter(self.corpus.outputs(CLIP)))
+        self._choice = rows.choice(partner, self.corpus, self.frames > 0)
+        self._salt = salt
+        self.keeps_clips = int(self.frames[self._choice.candidates].sum()) * self.form.frame_bytes <= _KEPT_BYTES
+        self._kept: dict[int, Floats] = {}
+
+    def seed(self, *what: object) -> int:
+        return seed_of(self._salt, *what)
+
+    def draw(self, lot: Lot, nth: int = 0) -> Ints:
+        """A clip for each row."""
+        return self._choice.draw(self.seed("clip", nth), lot.ids, lot.example)
+
+    def kept(self, clip: int) -> Floats:
+        """All of a clip, which must not be changed."""
+        if clip not in self._kept:
+            (pick,) = self.corpus.picks(CLIP, np.array([clip]))
+            self._kept[clip] = read_span(pick, 0, int(self.frames[clip]), verified=True)
+        return self._kept[clip]
+
+
+class Wish(NamedTuple):
+    """Spans of a donor's clips. A row that has several gets them in this order."""
+
+    donor: Donor
+    rows: Ints
+    clip: Ints
+    start: Ints
+    size: Ints
+
+
+Clips = Mapping[Donor, list[Callable[[], Floats]]]  # What one row has wished for. Each is decoded when it is called.
