@@ -27,7 +27,7 @@ from streambatch.manifests.schema import WHERE
 from streambatch.storage.files import LocalFile
 from streambatch.storage.settings import Storage, replacing
 
-_READING_VERSION = 1  # Raise it when a reader gives something else for the same files.
+_READING_VERSION = 2  # Raise it when a reader gives something else for the same files.
 
 # No block spans two parts, so other sizes would give other plans, and break saved states.
 _LINKED_ROWS = 1024

@@ -71,6 +71,7 @@ TEXT_NAMES = (
 )
 TEXT_FILE_NAMES = ("text_filepath", "text_path", "transcript_path", "transcript_filepath", "txt_path")
 SPEAKER_NAMES = ("speaker", "speaker_id", "spk_id", "spk", "speaker_name", "client_id")
+KNOWN_NAMES = frozenset([*AUDIO_NAMES, *TEXT_NAMES, *SPEAKER_NAMES, *TABLE_KEYS])
 
 # The field that each of Kaldi's files of labels stands for.
 KALDI_LABELS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language", "utt2category": "category"}

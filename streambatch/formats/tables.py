@@ -1,14 +1,16 @@
 """Tables of separated cells, as people save them: their header, their rows, and which columns are numbers."""
 
 import csv
+import functools
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from streambatch.errors import ShardError
+from streambatch.errors import OptionError, ShardError
 from streambatch.formats.kinds import suffix_kind
+from streambatch.formats.names import TEXT_NAMES
 from streambatch.formats.textfiles import raw_lines
 from streambatch.storage import bounds
 from streambatch.storage.files import File
@@ -18,8 +20,11 @@ SPACES = " "  # As a separator: any run of white space. The last column takes th
 TITLE_LINES = 20
 
 Rows = Iterator[tuple[str, dict[str, Any]]]  # Each with its file and line.
+CellRows = Iterator[tuple[str, list[str]]]
 
 _HIDDEN_RETURN = "\0"  # Stands for a carriage return inside a line, at which the csv module would stop.
+_ESCAPED_QUOTE = '\\"'
+_QUOTED_WORDS = re.compile(r'"[^"]*"( +"[^"]*")+')
 _MINUS = "\N{MINUS SIGN}"
 _MISSING = frozenset(["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"])
 # `007`, `1e5` and more digits than 64 bits hold are names, not numbers.
@@ -30,6 +35,7 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 class Dialect(NamedTuple):
     separator: str
     skipped_lines: int = 0  # Those above the header, or with none above the first row.
+    has_header: bool = False
 
 
 def plain_name(title: str) -> str:
@@ -37,10 +43,29 @@ def plain_name(title: str) -> str:
     return "_".join(re.findall(r"[^\W_]+|^_+|_+$", title.lower())) if not title.isidentifier() else title.lower()
 
 
+def column_called(name: str, columns: Iterable[str], role: str, table: str) -> str | None:
+    """The column of this plain name. Of several, such as `ID` and `id`, it is the one that is spelt just so."""
+    alike = [column for column in columns if plain_name(column) == name]
+    if name in alike:
+        return name
+    if len(alike) > 1:
+        one, other, *_ = alike
+        raise OptionError(
+            f"In {table}, the {role} could be {one!r} or {other!r}. Choose with --field {role}=COLUMN, or in Python "
+            f"with sb.Source(..., columns={{{role!r}: {one!r}}})."
+        )
+    return next(iter(alike), None)
+
+
+def is_quoted_words(line: str) -> bool:
+    """Whether it is like the header that R's write.table writes by default."""
+    return _QUOTED_WORDS.fullmatch(line.strip()) is not None
+
+
 def cells_of(line: str, separator: str) -> list[str]:
     """Of one line alone, for finding the dialect."""
     line = line.strip("\n").replace("\r", "")[: csv.field_size_limit()]
-    if separator == SPACES:
+    if separator == SPACES and not line.startswith('"'):
         return line.split()
     is_quoted = separator in ",;" or line.count('"') % 2 == 0
     quote = '"' if is_quoted else None
@@ -58,7 +83,8 @@ def find_header(file: File, known: Collection[str]) -> Dialect | None:
     best = None
     best_score = (0, False)
     for number, line in enumerate(start):
-        splits = {separator: cells_of(line, separator) for separator in SEPARATORS}
+        separators = SPACES if is_quoted_words(line) else SEPARATORS
+        splits = {separator: cells_of(line, separator) for separator in separators}
         separator, cells = max(splits.items(), key=lambda split: len(split[1]))
         score = (sum(plain_name(cell) in known for cell in cells), len(cells) > 1)
         above = (_filled(cells_of(earlier, separator)) for earlier in start[:number])
@@ -80,27 +106,58 @@ def _lines(file: File, dialect: Dialect) -> Iterator[str]:
     return itertools.islice(raw_lines(file), dialect.skipped_lines, None)
 
 
-def _quoted_reader(file: File, dialect: Dialect, *, strict: bool = False) -> Any:
+def _quoted_reader(lines: Iterable[str], separator: str, *, strict: bool = False) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), bounds.TEXT_BYTES))
-    hidden = (line.replace("\r", _HIDDEN_RETURN) for line in _lines(file, dialect))
-    return csv.reader(hidden, delimiter=dialect.separator, skipinitialspace=True, strict=strict)
+    if separator == SPACES:
+        lines = (line.rstrip(" \n") + "\n" for line in lines)
+    hidden = (line.replace("\r", _HIDDEN_RETURN) for line in lines)
+    return csv.reader(hidden, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _are_even(lines: Iterator[str], separator: str) -> bool:
+    """Whether all quotes pair up, and give rows of one width. A quoted header may lack a title for row names."""
+    first = next(filter(str.strip, lines), "")
+    rows = _quoted_reader(itertools.chain([first], lines), separator, strict=True)
+    try:
+        widths = (len(cells) for cells in rows if any(cells))
+        top = next(widths, 0)
+        below = set(widths)
+    except csv.Error:
+        return False
+    return below <= {top} or (below == {top + 1} and first.startswith('"'))
+
+
+def _doubled(line: str) -> str:
+    return line.replace(_ESCAPED_QUOTE, '""')
+
+
+def _quoted_lines(file: File, dialect: Dialect) -> Iterator[str]:
+    """R and Spark put a backslash before a quote inside a cell. That counts only if nothing else makes rows even."""
+
+    @functools.cache
+    def escapes_quotes() -> bool:
+        is_even = _are_even(_lines(file, dialect), dialect.separator)
+        return not is_even and _are_even(map(_doubled, _lines(file, dialect)), dialect.separator)
+
+    for line in _lines(file, dialect):
+        yield _doubled(line) if _ESCAPED_QUOTE in line and escapes_quotes() else line
 
 
 def _is_even_with_quotes(file: File, dialect: Dialect) -> bool:
-    try:
-        return len({len(cells) for cells in _quoted_reader(file, dialect, strict=True) if any(cells)}) == 1
-    except csv.Error:
-        return False
+    return _are_even(_quoted_lines(file, dialect), dialect.separator)
 
 
 def _is_quoted(file: File, dialect: Dialect) -> bool:
     """Whether quotes wrap cells. In Common Voice's TSV and LJSpeech's pipes they are part of the text."""
     if dialect.separator in ",;":
         return True
+    if dialect.separator == SPACES:
+        first = next(filter(str.strip, _lines(file, dialect)), "")
+        return is_quoted_words(first) or (dialect.has_header and _is_even_with_quotes(file, dialect))
     widths = set()
     only_wrap = True
     shows_wrapping = False
-    for line in _lines(file, dialect):
+    for line in _quoted_lines(file, dialect):
         if line.strip():
             widths.add(line.count(dialect.separator))
         if '"' in line:
@@ -126,7 +183,7 @@ def _swallows_clips(cells: Sequence[str], separator: str) -> bool:
 
 
 def _quoted_rows(file: File, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
-    reader = _quoted_reader(file, dialect)
+    reader = _quoted_reader(_quoted_lines(file, dialect), dialect.separator)
     is_sound = None
     first_line = dialect.skipped_lines + 1
     try:
@@ -144,14 +201,19 @@ def _quoted_rows(file: File, dialect: Dialect) -> Iterator[tuple[int, list[str]]
         ) from None
 
 
-def cell_rows(file: File, dialect: Dialect, width: int = 0) -> Iterator[tuple[str, list[str]]]:
+def rest_width(titles: Sequence[str]) -> int:
+    """The `width` for rows under a header. Only a text in the last column may hold spaces that separate nothing."""
+    return len(titles) if plain_name(titles[-1]) in TEXT_NAMES else 0
+
+
+def cell_rows(file: File, dialect: Dialect, width: int = 0) -> CellRows:
     """The rows that are not empty, with their cells stripped. Where spaces separate, there are up to `width`."""
     numbered = enumerate(_lines(file, dialect), dialect.skipped_lines + 1)
     rows: Iterable[tuple[int, list[str]]]
-    if dialect.separator == SPACES:
-        rows = ((number, line.split(maxsplit=width - 1)) for number, line in numbered)
-    elif _is_quoted(file, dialect):
+    if _is_quoted(file, dialect):
         rows = _quoted_rows(file, dialect)
+    elif dialect.separator == SPACES:
+        rows = ((number, line.split(maxsplit=width - 1)) for number, line in numbered)
     else:
         rows = ((number, line.split(dialect.separator)) for number, line in numbered)
     name = file.name
@@ -165,22 +227,21 @@ def header_names(where: str, titles: Sequence[str]) -> list[str]:
     """A column with no title, such as the index that pandas writes, goes by its number."""
     last = max(number for number, title in enumerate(titles, 1) if title)
     names = [title or f"column{number}" for number, title in enumerate(titles[:last], 1)]
-    lowered = [name.lower() for name in names]
     for name in names:
-        if lowered.count(name.lower()) > 1:
-            raise ShardError(f"{where}: there are two columns called {name!r}. Rename one.")
+        if names.count(name) > 1:
+            raise ShardError(
+                f"{where}: there are two columns called {name!r}. Rename one, or give --columns or columns=."
+            )
     return names
 
 
-def named_rows(rows: Iterable[tuple[str, list[str]]], names: Sequence[str], titles: list[str] | None = None) -> Rows:
-    """Rows with one cell for each name. `titles` are the cells of the header, which `cat` may have repeated."""
-    width = len(titles or names)
+def named_rows(rows: CellRows, names: Sequence[str], width: int, on_short: Callable[[], None]) -> Rows:
+    """Rows with one cell for each name. `width` is that of the header, which may end in empty cells."""
     count = len(names)
+    width = max(width, count)
     padded = None  # The first row with empty cells too many.
     may_end_empty = False  # Then a separator inside a cell shows only as an empty cell too many.
     for where, cells in rows:
-        if cells == titles:
-            continue
         if len(cells) > width:
             padded = padded or (where, len(cells))
         elif len(cells) < count or not cells[count - 1]:
@@ -190,21 +251,24 @@ def named_rows(rows: Iterable[tuple[str, list[str]]], names: Sequence[str], titl
         if padded and may_end_empty:
             raise _too_many(*padded, count)
         if len(cells) < count:
+            on_short()
             cells += [""] * (count - len(cells))
         yield where, dict(zip(names, cells, strict=False))
 
 
 def _too_many(where: str, cells: int, columns: int) -> ShardError:
-    return ShardError(
-        f"{where}: the row has {cells} cells, but the table {columns} columns. Quote cells that hold the separator."
-    )
+    remedy = "Quote cells that hold the separator."
+    if cells == columns + 1:
+        remedy += f" If every row has one more, as with R's row names, name all {cells} with --columns or columns=."
+    return ShardError(f"{where}: the row has {cells} cells, but the table {columns} columns. {remedy}")
 
 
-def rows_under_header(file: File, dialect: Dialect, names: Sequence[str] = ()) -> Rows:
-    """By the header's own names, unless others are given."""
-    rows = cell_rows(file, dialect, len(names))
-    where, titles = next(rows)
-    return named_rows(rows, names or header_names(where, titles), titles)
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def is_missing(cell: str) -> bool:
+    return cell.lower() in _MISSING
 
 
 class Numbers:
@@ -225,14 +289,14 @@ class Numbers:
             if not _THOUSANDS.fullmatch(cell):
                 self._surely_fractions.add(name)
             cell = cell.replace(",", ".")
-        return self._separator is not None and _NUMBER.fullmatch(cell) is not None
+        return self._separator is not None and is_number(cell)
 
     def learn(self, row: Mapping[str, Any]) -> None:
         for name in row.keys() - self.others.keys():
             value = row[name]
             if type(value) in (int, float) or (type(value) is str and self._is_number(name, value)):
                 self._numeric.add(name)
-            elif value is not None and (type(value) is not str or value.lower() not in _MISSING):
+            elif value is not None and (type(value) is not str or not is_missing(value)):
                 self.others[name] = value
 
     def columns(self) -> set[str]:
@@ -243,7 +307,7 @@ def number_in(value: Any) -> int | float | None:
     """A cell of a column of numbers."""
     if type(value) is not str:
         return None if type(value) is float and math.isnan(value) else value
-    if value.lower() in _MISSING:
+    if is_missing(value):
         return None
     value = value.replace(_MINUS, "-")
     return int(value) if value.lstrip("-").isdecimal() else float(value.replace(",", "."))

@@ -1,22 +1,20 @@
-"""Lines and JSON lines, as people save them. Each row comes with its file and line, for messages."""
+"""Lines of text, as people save them. Each row comes with its file and line, for messages."""
 
 import gzip
 import io
 import itertools
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from streambatch.errors import ExampleError, ShardError
-from streambatch.formats.small import parse_json
+from streambatch.errors import ShardError
 from streambatch.storage import bounds
 from streambatch.storage.files import File
 from streambatch.storage.inflate import DAMAGE, GZIP_MAGIC
 
-_WRAPPERS = ("data", "samples", "examples", "utterances", "items", "rows", "audios")
 _BUFFER_BYTES = 1 << 20
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")  # As JSON escapes one.
+_PROMPT = re.compile(r'\(\s*(?P<key>[^\s"]+)\s*"(?P<text>.*)"\s*\)')
+_ESCAPED = re.compile(r'\\(["\\])')
 _BOM = "\ufeff"
 
 
@@ -106,70 +104,19 @@ def aligned_lines(files: Sequence[File], count: int | None = None, listing: str 
     return zip(*columns, strict=True)
 
 
-def _parsed(where: str, text: str, *, is_document: bool = False) -> Any:
-    try:
-        value = parse_json(text, distinct=is_document)
-        if _SURROGATE.search(text):
-            json.dumps(value, ensure_ascii=False).encode()
-    except ExampleError as error:
-        raise ShardError(f"{where}: {error}") from None
-    except UnicodeEncodeError as error:
-        half = error.object[error.start]
-        raise ShardError(f"{where}: {half!a} is only half of a character, so it is no text. Remove it.") from None
-    return value
+def is_festival(file: File) -> bool:
+    """Whether it starts like the `txt.done.data` of CMU Arctic and other Festival voices."""
+    return _PROMPT.fullmatch(next(_festival_lines(file), ("", ""))[1]) is not None
 
 
-def _is_one_document(file: File) -> bool:
-    """Whether a JSON file is a list, or an object over several lines. A first line that is merely cut is not."""
-    start = (line for _, line in lines(file))
-    first = next(start, "")
-    if first.startswith("["):
-        return True
-    if not first.startswith("{") or first.endswith("}"):
-        return False
-    return first == "{" or not next(start, "").startswith("{")
+def _festival_lines(file: File) -> Iterator[tuple[str, str]]:
+    return ((where, line) for where, line in lines(file) if not line.startswith(";"))
 
 
-def _wrapped_rows(data: Any) -> list[Any] | None:
-    """The list in a document such as {"version": 1, "data": [...]}."""
-    if not isinstance(data, dict):
-        return None
-    lists = [data[name] for name in _WRAPPERS if isinstance(data.get(name), list)]
-    return lists[0] if len(lists) == 1 and all(isinstance(row, dict) for row in lists[0]) else None
-
-
-def _document_rows(name: str, data: list[Any] | dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    data = _wrapped_rows(data) or data
-    if isinstance(data, list):
-        for number, row in enumerate(data, 1):
-            yield f"{name}: entry {number}", row
-        return
-    for key, row in data.items():
-        if isinstance(row, dict):
-            row = {"id": key, **row}
-        yield f"{name}: entry {key!r}", row
-
-
-def _holds_only_objects(data: Any) -> bool:
-    return isinstance(data, dict) and bool(data) and all(isinstance(row, dict) for row in data.values())
-
-
-def _json_values(file: File) -> Iterator[tuple[str, Any]]:
-    if _is_one_document(file):
-        yield from _document_rows(file.name, _parsed(file.name, "".join(raw_lines(file)), is_document=True))
-        return
-    is_one_line = len(list(itertools.islice(lines(file), 2))) == 1
-    for where, line in lines(file):
-        data = _parsed(where, line)
-        if is_one_line and (_holds_only_objects(data) or _wrapped_rows(data)):
-            yield from _document_rows(file.name, _parsed(where, line, is_document=True))
-        else:
-            yield where, data
-
-
-def json_rows(file: File) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The objects of a JSON-lines file, of one JSON array, or of one object that maps keys to objects."""
-    for where, value in _json_values(file):
-        if not isinstance(value, dict):
-            raise ShardError(f"{where}: it is {value!r:.40}, not a JSON object. Write one object for each example.")
-        yield where, value
+def festival_prompts(file: File) -> Iterator[tuple[str, str, str]]:
+    """As `keyed_lines`, from lines such as `( key "text" )`."""
+    for where, line in _festival_lines(file):
+        prompt = _PROMPT.fullmatch(line)
+        if prompt is None:
+            raise ShardError(f"""{where}: expected ( key "text" ), but found {line!r:.100}. Correct it.""")
+        yield where, prompt["key"], _ESCAPED.sub(r"\1", prompt["text"]).strip()

@@ -1,7 +1,7 @@
 """How well-known corpora lie once they are unpacked. To add one, add a row to `LAYOUTS`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from streambatch.errors import ShardError
 from streambatch.fields.supervisions import Segment
-from streambatch.formats.textfiles import lines, whole_text
+from streambatch.formats.textfiles import festival_prompts, keyed_lines, lines, whole_text
 from streambatch.storage.files import File
 
 _AISHELL_TRANSCRIPTS = "transcript/aishell_transcript_v0.8.txt"
@@ -55,6 +55,7 @@ class Transcripts:
 
     path: str  # As a sidecar's. A name may start with `*`.
     fields: Mapping[str, Callable[[str], Any]]
+    read: Callable[[File], Iterator[tuple[str, str, str]]] = keyed_lines
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,12 @@ LAYOUTS = (
             # The times are those in the audiobook that the clip was cut from.
             Transcripts("../../../segments.txt", {"source_url": str, "source_start": float, "source_end": float}),
         ),
+    ),
+    Layout(
+        "Festival",
+        r"(?:cmu_[a-z]+_(?P<speaker>[^/]+?)(?:_arctic)?/)?wav/[^/]+",
+        (Transcripts("../etc/txt.done.data", {"text": str}, festival_prompts),),
+        needs_labels=True,
     ),
     Layout("VoxCeleb", r"(?P<speaker>id\d+)/(?P<video_id>[^/]+)/\d{5}"),
 )

@@ -120,7 +120,7 @@ def test_names_replace_a_header_and_a_dict_renames(read, sounds):
         ("path\ttext\tnote\na.wav\tone\ttwo\t\nb.flac\tthree\t\n", r"t\.csv:2: the row has 4 cells"),
         ("path,text,\na.wav,one,two\n", r"t\.csv:2: the row has 3 cells"),
         ("a.wav|one | two\nb.flac|three\n", r"t\.csv:2 has the 2 cells"),
-        ("path,Text,text\na.wav,x,y\n", "two columns called"),
+        ("path,text,text\na.wav,x,y\n", "two columns called"),
         ("path,text\na.wav,x\n,y\n", r"t\.csv:3.*its path is empty"),
         ("path,start,end\nlong.flac,0,8000\n", r"as milliseconds they are 0 to 8 s \(--field start_ms=start.*0 to 1 s"),
         ("path,start,end\na.wav,0,1\nlong.flac,NaN,2\n", r"t\.csv:3.*its start is empty"),

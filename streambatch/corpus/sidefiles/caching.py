@@ -31,7 +31,7 @@ from streambatch.storage.settings import Storage, replacing
 
 log = logging.getLogger("streambatch")
 
-_VERSION = 1  # Raise it when a side file comes to be read otherwise.
+_VERSION = 2  # Raise it when a side file comes to be read otherwise.
 _PART_BYTES = 128 << 20  # Of the values in memory.
 _ABOUT = "about.json"  # It is written last.
 

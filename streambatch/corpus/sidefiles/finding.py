@@ -28,14 +28,16 @@ from streambatch.formats.folders import one_split_of
 from streambatch.formats.kinds import MEDIA_KINDS, suffix_kind
 from streambatch.formats.locations import common_folder, file_name, find_shards, natural_order, patterns_of
 from streambatch.formats.opening import is_shard, is_shard_name
+from streambatch.formats.records import json_rows
 from streambatch.formats.tables import plain_name
-from streambatch.formats.textfiles import json_rows
 from streambatch.manifests.context import Context
 from streambatch.manifests.paths import local_paths
 from streambatch.manifests.readers import detected
 from streambatch.manifests.tables.clips import files_of
-from streambatch.manifests.tables.opening import is_json, open_table
+from streambatch.manifests.tables.nested import flattened
+from streambatch.manifests.tables.opening import is_document, open_table
 from streambatch.manifests.tables.profile import Profile
+from streambatch.manifests.tables.table import Purpose
 from streambatch.storage.files import File, is_url
 from streambatch.storage.inflate import holds_tar
 from streambatch.storage.settings import Storage
@@ -94,7 +96,7 @@ def _is_manifest(file: File, context: Context) -> bool:
     reader = detected([Path(file.location)], context)
     if reader is None or reader.name in _PLAIN_READERS:
         return False
-    return not is_json(file) or "recording_id" not in next(json_rows(file), ("", {}))[1]
+    return not is_document(file) or "recording_id" not in next(json_rows(file), ("", {}))[1]
 
 
 def _gives_audio(file: File, name: str | None, context: Context) -> bool:
@@ -102,7 +104,7 @@ def _gives_audio(file: File, name: str | None, context: Context) -> bool:
     intake = context.intake
     if intake.root or "audio" in intake.columns or intake.renames.get("audio"):
         return True
-    table = open_table(file, intake.columns)
+    table = flattened(open_table(file, intake.columns, Purpose()))
     profile = Profile(replace(table, rows=lambda: itertools.islice(table.rows(), _JUDGED_ROWS)))
     clips = [column for column, cells in profile.columns.items() if cells.names_clips]
     if not clips or name in [plain_name(column) for column in profile.columns if column not in clips]:

@@ -13,11 +13,12 @@ from streambatch.corpus.sidefiles.timed import RTTM_TYPES, TIMED, timed_entries
 from streambatch.errors import OptionError
 from streambatch.formats.locations import file_name
 from streambatch.formats.names import FAIRSEQ_TARGETS
-from streambatch.formats.tables import TITLE_LINES
-from streambatch.formats.textfiles import lines
+from streambatch.formats.tables import TITLE_LINES, is_quoted_words
+from streambatch.formats.textfiles import is_festival, lines
+from streambatch.formats.yamlfiles import YAML_SUFFIXES
 from streambatch.manifests.entry import Entry
 from streambatch.manifests.tables.cells import names_clip
-from streambatch.manifests.tables.opening import is_json
+from streambatch.manifests.tables.opening import is_document
 from streambatch.storage.files import File
 
 TABLE = "table"
@@ -25,7 +26,7 @@ KALDI = "kaldi"
 BY_LINE = "parallel"
 BY_FILE = "files"
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".psv", ".jsonl", ".json", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".psv", ".jsonl", ".json", ".ndjson", *YAML_SUFFIXES)
 _PLAIN_SUFFIXES = ("", ".txt")
 _PART_NUMBER = re.compile(r"\.(rank|part)?[_-]?\d+$")  # As in hyp.jsonl.0.
 _TIMES = re.compile(r"(\S+\s+){1,3}\d+(\.\d+)?\s+\d+\.\d+(\s|$)")
@@ -71,7 +72,7 @@ def kind_of(file: File, *, is_named: bool) -> str | None:
     def holds_in_most(test: Callable[[str], object]) -> bool:
         return 2 * sum(bool(test(line)) for line in start) > len(start)
 
-    if is_json(file):
+    if is_document(file) or is_festival(file) or is_quoted_words(start[0]):
         return TABLE
     if holds_in_most(lambda line: line.split()[0] in RTTM_TYPES):
         return "rttm"

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 from streambatch.corpus.sidefiles.request import PATH_SPELLINGS, Request
@@ -20,19 +19,21 @@ from streambatch.formats.tables import (
     Rows,
     cell_rows,
     cells_of,
+    column_called,
     find_header,
-    header_names,
     number_in,
     plain_name,
-    rows_under_header,
 )
-from streambatch.formats.textfiles import json_rows, lines, raw_lines
+from streambatch.formats.textfiles import is_festival, lines, raw_lines
 from streambatch.manifests.entry import Entry
 from streambatch.manifests.tables.cells import names_clip
+from streambatch.manifests.tables.documents import open_document
 from streambatch.manifests.tables.headers import header_of, separator_of
-from streambatch.manifests.tables.opening import Table, is_json, open_table
+from streambatch.manifests.tables.opening import is_document, open_table
 from streambatch.manifests.tables.profile import Profile
 from streambatch.manifests.tables.renaming import named_as_chosen, renamed
+from streambatch.manifests.tables.separated import under_header, without_header
+from streambatch.manifests.tables.table import Purpose, Table
 from streambatch.manifests.tables.unnamed import names_by_content
 from streambatch.storage.files import File
 
@@ -42,6 +43,13 @@ _ROW_NUMBERS = "__index__"  # The first column if it has no title, as pandas wri
 
 def _column_name(title: str) -> str:
     return "_".join(title.strip('"').lower().replace("-", " ").split())
+
+
+def _column_names(titles: list[str]) -> list[str]:
+    """Titles that would get one name, such as `Speaker` and `speaker`, stay as they are."""
+    names = list(map(_column_name, titles))
+    first, *others = (name if names.count(name) == 1 else title for name, title in zip(names, titles, strict=True))
+    return [first or _ROW_NUMBERS, *others]
 
 
 def _key_names(request: Request) -> list[str]:
@@ -55,18 +63,29 @@ def _first_full_line(file: File) -> Dialect:
     widths = Counter(len(cells) for cells in reversed(start) if any(cells))
     width = max(widths, key=widths.__getitem__, default=0)
     full = (number for number, cells in enumerate(start) if len(cells) >= width and all(cells[1:2]) and any(cells))
-    return Dialect(separator, next(full, 0))
+    first = next(full, 0)
+    lacks_one_title = first > 0 and 1 < len(start[first - 1]) == width - 1 and all(start[first - 1])  # As R writes it.
+    return Dialect(separator, first - 1 if lacks_one_title else first)
 
 
-def _without_header(file: File, first: Sequence[str], request: Request) -> Table:
-    table = open_table(file, ())
-    if any(map(names_clip, first)) and not table.has_names:
+def _purpose(request: Request) -> Purpose:
+    def names_example(cell: Any) -> bool:
+        return names_clip(cell) or (type(cell) is str and cell in request.main.numbers)
+
+    return Purpose(request.report, names_example)
+
+
+def _without_header(table: Table, request: Request) -> Table:
+    _, row = next(table.rows())
+    first = list(row.values())
+    if any(map(names_clip, first)):
         return renamed(table, names_by_content(Profile(table), lambda _: False))
-    if request.name and len(first) == 2 and first[0] in request.main.numbers:
-        return open_table(file, ("key", request.name))
-    names = ["key" if cell in request.main.numbers else f"name{number}" for number, cell in enumerate(first, 1)]
+    are_keys = [str(cell) in request.main.numbers for cell in first]
+    if request.name and len(first) == 2 and are_keys[0]:
+        return open_table(table.file, ("key", request.name), _purpose(request))
+    names = ["key" if is_key else f"name{number}" for number, is_key in enumerate(are_keys, 1)]
     raise OptionError(
-        f"{file.name} has no header to say what {list(first)!r:.200} are. Add one, or name the columns, as in "
+        f"{table.file.name} has no header to say what {first!r:.200} are. Add one, or name the columns, as in "
         f"join=sb.Source(..., columns={names})."
     )
 
@@ -74,20 +93,24 @@ def _without_header(file: File, first: Sequence[str], request: Request) -> Table
 def _separated(file: File, request: Request) -> Table:
     keyed = find_header(file, _key_names(request))
     dialect = keyed or header_of(file) or _first_full_line(file)
-    where, titles = next(cell_rows(file, dialect), ("", []))
+    _, titles = next(cell_rows(file, dialect), ("", []))
     if not titles:
         return Table(file, lambda: iter(()), dialect.separator)
-    if not keyed and any(names_clip(title) or title in request.main.numbers for title in titles):
-        return _without_header(file, titles, request)
-    names = header_names(where, [_column_name(titles[0]) or _ROW_NUMBERS, *map(_column_name, titles[1:])])
-    return Table(file, partial(rows_under_header, file, dialect, names), dialect.separator)
+    purpose = _purpose(request)
+    if not keyed and any(map(purpose.names_example, titles)):
+        return without_header(file)
+    return under_header(file, dialect, purpose, _column_names)
 
 
 def _open(file: File, request: Request) -> Table:
-    if request.intake.columns:
-        return open_table(file, request.intake.columns)
-    holds_json = ".json" in file_name(file.location).lower() or is_json(file)
-    table = Table(file, partial(json_rows, file)) if holds_json else _separated(file, request)
+    if request.intake.columns or is_festival(file):
+        table = open_table(file, request.intake.columns, _purpose(request))
+    elif ".json" in file_name(file.location).lower() or is_document(file):
+        table = open_document(file, (), _purpose(request))
+    else:
+        table = _separated(file, request)
+    if not table.has_names:
+        table = _without_header(table, request)
     renames = request.intake.renames
     barred = {role: f"{role}_" for role, column in renames.items() if column is None}
     return renamed(named_as_chosen(table, renames), barred)
@@ -150,16 +173,15 @@ class _Keys:
         self._is_kept = is_path and not request.main.shards.bind(column, Value(column))
 
     def _column_among(self, columns: tuple[str, ...]) -> str | None:
-        spelt = {plain_name(name): name for name in columns}
-        return next((spelt[name] for name in self._names if name in spelt), None)
+        called = (column_called(name, columns, "key", self._request.title) for name in self._names)
+        return next(filter(None, called), None)
 
     def split(self, where: str, row: dict[str, Any]) -> Entry:
         column = self._column(tuple(row))
         key = None if column is None else row[column]
         if column is None or key is None or key == "":
             raise ShardError(f"{where}: the row {row!r:.200} has no key, unlike the others. Fill it in, or remove it.")
-        if not self._is_kept:
-            del row[column]
+        row = {name: cell for name, cell in row.items() if name != column or self._is_kept}
         if row.pop(_ROW_NUMBERS, None):
             self._request.report.notice(f"In {self._request.title}, the first column has no title, and is left out.")
         return Entry(str(key), where, row)
@@ -176,5 +198,5 @@ def table_entries(request: Request) -> Iterator[Entry]:
     numeric = [name for name in numbers.columns() if plain_name(name) not in _TEXTS]
     for where, row in _rows(tables):
         entry = keys.split(where, row)
-        entry.values.update((name, number_in(row[name])) for name in numeric if name in row)
+        entry.values.update((name, number_in(row[name])) for name in numeric if name in entry.values)
         yield entry

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from streambatch.errors import ShardError
-from streambatch.formats.textfiles import keyed_lines
 from streambatch.manifests.disk import Disk
 from streambatch.manifests.folders.clips import without_copies
 from streambatch.manifests.folders.shelf import Shelf
@@ -98,7 +97,7 @@ class Labeller:
 
     def _lines(self, source: Transcripts, path: str) -> Iterator[tuple[str, str, str]]:
         self._tally.note_use(path, source.fields)
-        for where, key, line in keyed_lines(self._disk.file(path)):
+        for where, key, line in source.read(self._disk.file(path)):
             try:
                 _cells(source, line)
             except ValueError:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from streambatch.errors import OptionError, ShardError
+from streambatch.formats.records import json_rows
 from streambatch.formats.splits import split_words
-from streambatch.formats.textfiles import json_rows
+from streambatch.formats.yamlfiles import YAML_SUFFIXES
 from streambatch.manifests.context import Context
 from streambatch.manifests.disk import Disk
 from streambatch.manifests.lhotse.cuts import CUT_TYPES, is_recording
@@ -44,7 +45,7 @@ def shown(paths: Iterable[Path]) -> str:
 
 
 def _kind_of(path: Path, disk: Disk) -> Kind | None:
-    if not name_of(path).endswith((".json", ".jsonl")) or not disk.is_file(path):
+    if not name_of(path).endswith((".json", ".jsonl", *YAML_SUFFIXES)) or not disk.is_file(path):
         return None
     _, first = next(json_rows(disk.file(path)), ("", {}))
     if first.get("type") in CUT_TYPES:

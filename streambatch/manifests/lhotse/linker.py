@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from streambatch.errors import ExampleError
-from streambatch.formats.textfiles import json_rows
+from streambatch.formats.records import json_rows
 from streambatch.manifests.archives import tar_members
 from streambatch.manifests.arks import IN_ARCHIVE
 from streambatch.manifests.context import Context

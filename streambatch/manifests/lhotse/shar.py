@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from streambatch.errors import ExampleError, ShardError
+from streambatch.formats.records import json_rows
 from streambatch.formats.small import parse_json
-from streambatch.formats.textfiles import json_rows
 from streambatch.manifests.archives import tar_members
 from streambatch.manifests.disk import Disk
 from streambatch.manifests.lhotse.cuts import Manifest, custom_of, is_recording, is_temporal

@@ -5,17 +5,15 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 from streambatch.errors import ShardError
-from streambatch.formats.names import FAIRSEQ_TARGETS
-from streambatch.formats.textfiles import aligned_lines, lines, raw_lines
+from streambatch.formats.textfiles import lines, raw_lines
 from streambatch.manifests.context import Context
 from streambatch.manifests.disk import Disk
 from streambatch.manifests.entry import Entry
+from streambatch.manifests.lined import labels_beside
 from streambatch.manifests.links.base import FIELD_OF_KIND, link_kind
 from streambatch.manifests.links.stored import Stored
-from streambatch.manifests.numerals import AS_TEXT, ValueType, reading_of
 from streambatch.manifests.paths import name_of, stem, without_suffix
 from streambatch.manifests.roots import Root
 from streambatch.storage.files import File
@@ -23,14 +21,8 @@ from streambatch.storage.files import File
 RANK = 40
 
 _LISTS = r".*\.tsv(\.gz)?"
-_TEXTS = ("wrd", "ltr", "phn", "txt")  # Even if they are all digits.
 _ROW = re.compile(r"(?P<path>[^\t]+\.\w+)(?::(?P<offset>\d+):(?P<size>\d+))?\s+\d+")
 _TRIED_LISTS = 16  # A folder may hold a table for each clip.
-
-
-class _Labels(NamedTuple):
-    file: File
-    reading: ValueType
 
 
 def _is_list(path: Path, disk: Disk) -> bool:
@@ -77,41 +69,14 @@ def _root(path: Path, file: File, context: Context) -> Root:
     return Root(os.path.join(root.folder, folder), is_found=False)
 
 
-def _labels(path: Path, count: int, context: Context) -> dict[str, _Labels]:
-    """The files beside a list that have its name, and a line for each of its rows. They come by field."""
-    report = context.report
-    name = without_suffix(path.name.removesuffix(".gz"))
-    labels: dict[str, _Labels] = {}
-    beside = context.disk.named_in(path.parent, rf"{re.escape(name)}\.(?!tsv)\w+(\.gz)?")
-    by_suffix = {name_of(other).rpartition(".")[2]: other for other in beside if context.disk.is_file(other)}
-    for suffix, other in sorted(by_suffix.items(), key=lambda item: item[0] not in FAIRSEQ_TARGETS):
-        file = context.disk.file(other)
-        try:
-            values = (value for (value,) in aligned_lines([file], count, str(path)))
-        except ShardError as error:
-            if suffix in FAIRSEQ_TARGETS:
-                raise
-            report.fates[other.name] = f"left out: {error}"
-            report.notice(f"{other} is left out: {error}")
-            continue
-        field = FAIRSEQ_TARGETS.get(suffix, suffix)
-        if field in labels or field == "audio":
-            field += "_"
-        reading = AS_TEXT if suffix in _TEXTS else reading_of(values, has_list=suffix == "km")
-        labels[field] = _Labels(file, reading)
-        report.fates[other.name] = f"the field {field!r}: {reading.name}, line by line"
-    return labels
-
-
 def _entries(path: Path, context: Context) -> Iterator[Entry]:
     file = context.disk.file(path)
     count = sum(1 for _ in _rows(file))
     root = _root(path, file, context)
     context.report.fates[path.name] = f"the field 'audio', from {root.folder}. Lengths are taken from the files"
     context.why_none["text"] = f"there is no .wrd or .ltr file beside {path.name}."
-    labels = _labels(path, count, context)
-    texts = aligned_lines([own.file for own in labels.values()], count, str(path))
-    for (where, row), own in zip(_rows(file), texts, strict=True):
+    labels = labels_beside(path, count, ["audio"], context)
+    for (where, row), values in zip(_rows(file), labels, strict=True):
         name = row["path"].strip()
         if row["offset"]:  # A range of a zip.
             audio = Stored(root.path(name), int(row["offset"]), int(row["size"]))
@@ -119,7 +84,6 @@ def _entries(path: Path, context: Context) -> Iterator[Entry]:
         else:
             audio = Stored(root.path(name), holds=link_kind(name))
             mark = ""
-        values = {field: labels[field].reading.parse(text) for field, text in zip(labels, own, strict=True)}
         if "letters" in values and "text" not in values:
             values["text"] = values["letters"].replace(" ", "").replace("|", " ").strip()
         yield Entry(stem(name) + mark, where, {FIELD_OF_KIND[audio.kind]: audio, **values}, without_suffix(name) + mark)

@@ -1,7 +1,7 @@
-"""Tables and manifests with one row per example: CSV, TSV, pipes and JSON lines.
+"""Tables and manifests with one row per example: CSV, TSV, pipes, JSON and YAML.
 
-That covers Common Voice, LJSpeech, SpeechBrain, WeNet, NeMo (plain and tarred), fairseq's speech-to-text tables and
-Hugging Face audio folders.
+That covers Common Voice, LJSpeech, SpeechBrain, WeNet, NeMo (plain and tarred), fairseq's speech-to-text tables,
+MuST-C, Festival's prompts and Hugging Face audio folders.
 """
 
 import codecs
@@ -13,22 +13,28 @@ from pathlib import Path
 
 from streambatch.formats.kinds import sniff, suffix_kind
 from streambatch.formats.tables import TITLE_LINES, Dialect, cell_rows
+from streambatch.formats.textfiles import is_festival
+from streambatch.formats.yamlfiles import YAML_SUFFIXES, is_yaml
 from streambatch.manifests.context import Context
 from streambatch.manifests.disk import Disk
 from streambatch.manifests.entry import Entry
 from streambatch.manifests.paths import name_of
+from streambatch.manifests.tables.beside import with_labels_beside
 from streambatch.manifests.tables.cells import names_clip
 from streambatch.manifests.tables.entries import Entries
 from streambatch.manifests.tables.headers import header_of, separator_of
-from streambatch.manifests.tables.opening import YAML, is_json, open_table
+from streambatch.manifests.tables.inner import with_inner_rows
+from streambatch.manifests.tables.nested import flattened
+from streambatch.manifests.tables.opening import is_document, open_table
 from streambatch.manifests.tables.profile import Profile
 from streambatch.manifests.tables.renaming import named_as_chosen, named_by_content
 from streambatch.manifests.tables.roles import settle_roles
+from streambatch.manifests.tables.table import Purpose, Table
 from streambatch.storage.inflate import GZIP_MAGIC
 
 RANK = 60
 
-_SUFFIXES = (".csv", ".tsv", ".psv", ".jsonl", ".json", ".list", *YAML)
+_SUFFIXES = (".csv", ".tsv", ".psv", ".jsonl", ".json", ".list", *YAML_SUFFIXES)
 _HEAD_BYTES = 512
 _OF_FOLDER = r"(metadata\.(csv|tsv|jsonl)|tarred_audio_manifest\.json)(\.gz)?"
 _OF_COMMON_VOICE = r"(train|dev|test|validated|invalidated|other)\.tsv(\.gz)?"
@@ -96,19 +102,28 @@ def detect(paths: Sequence[Path], disk: Disk) -> bool:
         return True
     if _is_binary(path, disk):
         return False
-    if is_json(disk.file(path)):
+    if is_document(disk.file(path)) or is_festival(disk.file(path)):
         return True
     if len(paths) > 1:
         return _is_list_of_clips(path, disk)
     return header_of(disk.file(path)) is not None or _has_clips(path, disk)
 
 
-def _entries(path: Path, context: Context) -> Iterator[Entry]:
-    named = filter(None, context.intake.renames.values())
-    table = open_table(context.disk.file(path), context.intake.columns, named)
+def _opened(path: Path, context: Context) -> Table:
+    """With a row for each example, and with the names that decide its roles."""
+    renames = context.take_renames()
+    named = filter(None, renames.values())
+    table = open_table(context.disk.file(path), context.intake.columns, Purpose(context.report), named)
     if not table.has_names:
         table = named_by_content(table, path, context)
-    table = named_as_chosen(table, context.take_renames())
+    table, renames = with_inner_rows(table, renames, context.report)
+    if is_yaml(path.name):
+        table = with_labels_beside(table, path, context)
+    return named_as_chosen(flattened(table), renames)
+
+
+def _entries(path: Path, context: Context) -> Iterator[Entry]:
+    table = _opened(path, context)
     profile = Profile(table)
     if not profile.count:
         return iter(())

@@ -40,3 +40,17 @@ def file_kind(cell: Any) -> str | None:
 
 def names_clip(cell: Any) -> bool:
     return file_kind(cell) in ("audio", "array")
+
+
+def names_clips(cell: Any) -> bool:
+    """Whether it is a path, or a list of them."""
+    return names_clip(cell[0] if isinstance(cell, list) and cell else cell)
+
+
+def holds_clips(cell: Any) -> bool:
+    """At any depth. Only lists of objects are searched, since one of numbers may be long."""
+    if isinstance(cell, dict):
+        return any(map(holds_clips, cell.values()))
+    if isinstance(cell, list) and cell and isinstance(cell[0], dict):
+        return any(map(holds_clips, cell))
+    return names_clips(cell)

@@ -32,7 +32,7 @@ def settle_channel(profile: Profile, evidence: Evidence) -> ChannelColumn | None
     known = next((name for name in _NAMES if name in spelt), None)
     if known is None:
         return None
-    name = spelt[known]
+    name = profile.preferred(spelt[known], "channel", profile.columns)
     cells = {str(cell).lower() for cell in profile.columns[name].distinct}
     if not all(cell in _SIDES or re.fullmatch(r"\d{1,3}|-1|nan?", cell) for cell in cells):
         return None

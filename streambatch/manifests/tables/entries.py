@@ -13,9 +13,9 @@ from streambatch.manifests.links.cuts import ALL, Cut
 from streambatch.manifests.paths import name_of, stem, without_suffix
 from streambatch.manifests.tables.cells import file_in, file_kind
 from streambatch.manifests.tables.clips import Clips, paths_in
-from streambatch.manifests.tables.opening import Table
 from streambatch.manifests.tables.profile import Profile
 from streambatch.manifests.tables.roles import Roles
+from streambatch.manifests.tables.table import Table
 
 _SKIP = "_skipme"  # NeMo leaves out the rows in which this is true, or gives a reason.
 _LONGEST_SUFFIX = len(".flac")

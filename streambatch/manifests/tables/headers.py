@@ -4,15 +4,23 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from streambatch.formats.names import AUDIO_NAMES, SPEAKER_NAMES, TABLE_KEYS, TEXT_NAMES
-from streambatch.formats.tables import SEPARATORS, SPACES, TITLE_LINES, Dialect, cells_of, find_header, plain_name
+from streambatch.formats.names import KNOWN_NAMES
+from streambatch.formats.tables import (
+    SEPARATORS,
+    SPACES,
+    TITLE_LINES,
+    Dialect,
+    cells_of,
+    find_header,
+    is_quoted_words,
+    plain_name,
+)
 from streambatch.formats.textfiles import raw_lines
 from streambatch.manifests.tables.cells import names_clip
 from streambatch.storage.files import File
 
 JUDGED_LINES = 200
 
-_KNOWN = frozenset([*AUDIO_NAMES, *TEXT_NAMES, *SPEAKER_NAMES, *TABLE_KEYS])
 _TITLE = re.compile(r"[^\W\d][\w ()/-]{0,63}")
 _NUMBER = re.compile(r"-?[\d.]+")
 
@@ -28,6 +36,8 @@ def _has_clip(line: str, separator: str) -> bool:
 def separator_of(file: File, width: int = 0) -> str | None:
     """For a file in which no header shows it. It is in most lines, and best of all it sets off a path."""
     filled = [line for line in first_lines(file) if line.strip() and not line.startswith("# ")]
+    if filled and is_quoted_words(filled[0]):
+        return SPACES
 
     def holds_in_most(test: Callable[[str], bool]) -> bool:
         return 2 * sum(map(test, filled)) >= len(filled) > 0
@@ -55,8 +65,15 @@ def _first_clip_line(file: File, separator: str) -> int | None:
     return next((number for number, line in enumerate(start) if _has_clip(line, separator)), None)
 
 
+def _is_as_wide(titles: Sequence[str], cells: Sequence[str], separator: str) -> bool:
+    """R writes no title above its row names. Between spaces width shows nothing, so most titles must be known."""
+    if separator == SPACES:
+        return 2 * sum(plain_name(title) in KNOWN_NAMES for title in titles) >= len(titles) > 1
+    return len(titles) == len(cells) or 1 < len(titles) == len(cells) - 1
+
+
 def _header_above_clips(file: File, separator: str) -> Dialect | None:
-    """A line with no path, right above the first that has one, names the columns if it has as many cells."""
+    """A line with no path, right above the first that has one, names the columns if it is as wide, or all but so."""
     first = _first_clip_line(file, separator)
     if first is None:
         return None
@@ -67,7 +84,7 @@ def _header_above_clips(file: File, separator: str) -> Dialect | None:
     titles = start[above[-1]]
     are_titles = all(len(title) < 64 and not _NUMBER.fullmatch(title) for title in titles)
     is_comment = len(titles) == 1 and titles[0].startswith("# ")
-    is_filled = not is_comment and all(titles[1:]) and len(titles) == len(start[first])
+    is_filled = not is_comment and all(titles[1:]) and _is_as_wide(titles, start[first], separator)
     return Dialect(separator, above[-1]) if are_titles and is_filled else None
 
 
@@ -89,7 +106,7 @@ def _header_above_numbers(file: File, separator: str) -> Dialect | None:
 
 def header_of(file: File, named: Iterable[str] = ()) -> Dialect | None:
     """The user has `named` some of its columns."""
-    known = find_header(file, _KNOWN.union(map(plain_name, named)))
+    known = find_header(file, KNOWN_NAMES.union(map(plain_name, named)))
     separator = separator_of(file)
     if known:
         first_clip = _first_clip_line(file, known.separator)
@@ -99,8 +116,12 @@ def header_of(file: File, named: Iterable[str] = ()) -> Dialect | None:
         is_title = is_one_column and separator and _has_several_cells(start, separator)
         if is_above_rows and not is_title:
             return known._replace(separator=SEPARATORS[0]) if is_one_column else known
-    if separator is None or separator == SPACES:
+    if separator is None:
         return None
+    if separator == SPACES:
+        first, *_ = first_lines(file)
+        is_quoted = is_quoted_words(first) and not _has_clip(first, SPACES)
+        return Dialect(SPACES) if is_quoted else _header_above_clips(file, SPACES)
     return _header_above_clips(file, separator) or _header_above_numbers(file, separator)
 
 

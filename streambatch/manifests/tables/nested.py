@@ -1,47 +1,69 @@
-"""Makes flat rows of JSON objects that nest their segments or their paths."""
+"""Gives the paths that JSON nests in objects and lists a column of their own."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from streambatch.formats.tables import Rows
-from streambatch.formats.textfiles import json_rows
-from streambatch.manifests.tables.cells import names_clip
-from streambatch.storage.files import File
+from streambatch.manifests.tables.cells import holds_clips, names_clips
+from streambatch.manifests.tables.table import Table
+from streambatch.manifests.tables.times import names_time
 
-_PATH_NAMES = ("path", "file", "files", "audio_filepath")  # In a cell that is a JSON object.
+_PATH_NAMES = ("path", "file", "files", "audio_filepath")  # Under these, an object has the clip that it stands for.
 
-
-def _segments(row: dict[str, Any]) -> list[dict[str, Any]]:
-    """GigaSpeech and WenetSpeech list recordings, each with the segments that are the examples."""
-    segments = row.get("segments")
-    if not isinstance(segments, list) or "aid" not in row:
-        return [row]
-    shared = {name: value for name, value in row.items() if name != "segments"}
-    return [shared | segment if isinstance(segment, dict) else shared for segment in segments]
+_Columns = Iterator[tuple[str, Any]]
 
 
-def _flattened(row: dict[str, Any]) -> dict[str, Any]:
-    """A cell such as {"file": "a.wav", "start": 0} under `wav` becomes the columns `wav` and `wav_start`."""
-    if dict not in map(type, row.values()):
-        return row
+def _own_clip(nest: Any) -> str | None:
+    return next((name for name in _PATH_NAMES if names_clips(nest.get(name))), None) if type(nest) is dict else None
+
+
+def _inner_cells(name: str, nest: dict[str, Any]) -> _Columns:
+    own = _own_clip(nest)
+    return ((name if inner == own else f"{name}_{inner}", value) for inner, value in nest.items())
+
+
+def _clips_in(name: str, value: Any) -> _Columns:
+    """Each with the times beside it, which cut it."""
+    if names_clips(value):
+        yield name, value
+    elif isinstance(value, list) and holds_clips(value):
+        for number, item in enumerate(value):
+            yield from _clips_in(f"{name}_{number}", item)
+    elif isinstance(value, dict) and holds_clips(value):
+        for column, cell in _inner_cells(name, value):
+            if names_time(column.removeprefix(f"{name}_")):
+                yield column, cell
+            else:
+                yield from _clips_in(column, cell)
+
+
+def _columns(name: str, value: Any) -> _Columns:
+    """{"file": "a.wav", "start": 0} under `wav` becomes `wav` and `wav_start`. Any other nest stays as well."""
+    if _own_clip(value):
+        yield from _inner_cells(name, value)
+        return
+    yield name, value
+    if isinstance(value, list | dict) and not names_clips(value):
+        yield from _clips_in(name, value)
+
+
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
     flat = {}
     for name, value in row.items():
-        inner = next((inner for inner in _PATH_NAMES if _holds_clips(value, inner)), None)
-        if inner is None:
-            flat[name] = value
-            continue
-        flat[name] = value[inner]
-        flat |= {f"{name}_{other}": item for other, item in value.items() if other != inner}
+        for column, cell in _columns(name, value):
+            while column != name and (column in row or column in flat):
+                column += "_"
+            flat[column] = cell
     return flat
 
 
-def _holds_clips(value: Any, name: str) -> bool:
-    if not isinstance(value, dict):
-        return False
-    inner = value.get(name)
-    return names_clip(inner[0] if isinstance(inner, list) and inner else inner)
+def _flat_rows(rows: Callable[[], Rows]) -> Rows:
+    for where, row in rows():
+        types = set(map(type, row.values()))
+        yield where, _flat(row) if dict in types or list in types else row
 
 
-def flat_json_rows(file: File) -> Rows:
-    for where, row in json_rows(file):
-        for own in _segments(row):
-            yield where, _flattened(own)
+def flattened(table: Table) -> Table:
+    return table if table.separator else replace(table, rows=partial(_flat_rows, table.rows))

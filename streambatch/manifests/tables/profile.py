@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from streambatch.errors import ShardError
-from streambatch.formats.tables import Numbers, number_in
+from streambatch.formats.tables import Numbers, column_called, number_in, plain_name
 from streambatch.manifests.tables.cells import file_kind
-from streambatch.manifests.tables.opening import Table
+from streambatch.manifests.tables.table import Table
 from streambatch.storage import bounds
 
 _SAMPLED_ROWS = 128  # And up to twice as many.
@@ -135,6 +135,11 @@ class Profile:
             if found is not None and len(found) < 2:
                 found.append(row)
         return [(found[0], found[1]) for found in rows.values() if len(found) == 2]
+
+    def preferred(self, column: str, role: str, among: Iterable[str]) -> str:
+        """It or a column beside it whose name differs only in case or punctuation."""
+        beside = (other for other in among if self.come_together(column, other) and self.columns[other].filled)
+        return column_called(plain_name(column), dict.fromkeys([column, *beside]), role, self.name) or column
 
     def come_together(self, one: str, other: str) -> bool:
         return any(one in layout and other in layout for layout in self.layouts)

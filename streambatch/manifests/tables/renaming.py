@@ -5,12 +5,13 @@ from functools import partial
 from pathlib import Path
 
 from streambatch.errors import OptionError, choices
-from streambatch.formats.tables import Rows, plain_name
+from streambatch.formats.tables import Rows, column_called, plain_name
 from streambatch.manifests.context import Context
-from streambatch.manifests.tables.clips import files_of
+from streambatch.manifests.tables.clips import files_of, paths_in
 from streambatch.manifests.tables.files import files_by_id
-from streambatch.manifests.tables.opening import Table, split_at_spaces
 from streambatch.manifests.tables.profile import Profile
+from streambatch.manifests.tables.separated import split_at_spaces
+from streambatch.manifests.tables.table import Table
 from streambatch.manifests.tables.unnamed import names_by_content
 
 
@@ -30,11 +31,10 @@ def named_as_chosen(table: Table, renames: Mapping[str, str | None]) -> Table:
     if not chosen:
         return table
     columns = dict.fromkeys(name for _, cells in table.rows() for name in cells)
-    spellings = {plain_name(name): name for name in columns}
     taken = set(map(plain_name, chosen))
     names = {name: f"{name}_" for name in columns if plain_name(name) in taken}
     for new, old in chosen.items():
-        spelt = old if old in columns else spellings.get(plain_name(old))
+        spelt = old if old in columns else column_called(plain_name(old), columns, new, table.file.name)
         if spelt is None:
             raise OptionError(f"{new}={old} names no column of {table.file.name}. {choices(old, columns)}")
         names[spelt] = new
@@ -59,12 +59,12 @@ def named_by_content(table: Table, path: Path, context: Context) -> Table:
     profile = Profile(table)
     if not profile.count:
         return table
-    if _has_words_before_paths(profile, context):
+    if table.separator and _has_words_before_paths(profile, context):
         table = split_at_spaces(table)
         profile = Profile(table)
 
     def are_ids(column: str) -> bool:
-        return files_by_id(path, profile.cells_of(column), context) is not None
+        return files_by_id(path, paths_in(profile.cells_of(column)), context) is not None
 
     names = names_by_content(profile, are_ids)
     read_as = [names[number] for number in profile.columns if names[number]]

@@ -46,7 +46,7 @@ class _Choice:
         chosen: list[str] = []
         for column in dict.fromkeys(found):
             if not any(self._profile.come_together(column, other) for other in chosen):
-                chosen.append(column)
+                chosen.append(self._profile.preferred(column, role, found))
         return chosen
 
     def _cells(self, columns: Sequence[str]) -> list[str]:

@@ -106,6 +106,10 @@ class Times:
         return self._with_stop(span, start, cells)
 
 
+def names_time(column: str) -> bool:
+    return _NAME.fullmatch(plain_name(column)) is not None
+
+
 def may_hold_times(profile: Profile, name: str) -> bool:
     """Whether a column has numbers, or times as a clock shows them."""
     cells = profile.cells_of(name)
@@ -151,5 +155,6 @@ def named_columns(profile: Profile, prefix: str, barred: Collection[str]) -> dic
     for role, words in roles.items():
         fitting = [named for word in words for named in found if named.word == word]
         if fitting and role not in barred:
-            chosen[role] = fitting[0]
+            column = profile.preferred(fitting[0].column, role, [named.column for named in fitting])
+            chosen[role] = fitting[0]._replace(column=column)
     return chosen

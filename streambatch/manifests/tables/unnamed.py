@@ -11,30 +11,35 @@ _LONGEST_LABEL = 64
 _TELLING_ROWS = 4  # With fewer, two texts may share no word by chance.
 
 
+def _written(profile: Profile, name: str) -> list[str]:
+    """The cells of JSON may be numbers."""
+    return list(map(str, profile.cells_of(name)))
+
+
 def _is_label(profile: Profile, name: str) -> bool:
     """Whether its cells are single words or numbers. Scripts such as Chinese write sentences without spaces."""
-    cells = profile.cells_of(name)
+    cells = _written(profile, name)
     are_words = all(len(cell) <= _LONGEST_LABEL and cell.isascii() and cell[-1] not in ".?!" for cell in cells)
     return bool(cells) and are_words and not profile.columns[name].spaced
 
 
 def _is_text(profile: Profile, name: str) -> bool:
     column = profile.columns[name]
-    return not _is_label(profile, name) and not column.names_clips and name not in profile.numeric
+    return not (_is_label(profile, name) or column.names_clips or column.nested or name in profile.numeric)
 
 
 def _is_speaker(profile: Profile, name: str) -> bool:
     column = profile.columns[name]
-    is_language = all(map(_LANGUAGE.fullmatch, profile.cells_of(name)))
+    is_language = all(map(_LANGUAGE.fullmatch, _written(profile, name)))
     is_measure = name in profile.numeric and column.has_fractions
-    return _is_label(profile, name) and not (is_language or is_measure or column.files)
+    return _is_label(profile, name) and not (is_language or is_measure or column.files or column.nested)
 
 
 def _are_one_text(profile: Profile, written: str, spoken: str) -> bool:
     """LJSpeech has each text twice: as it was written, and with numbers spelt out."""
     if not _is_text(profile, written) or _is_label(profile, spoken):
         return False
-    pairs = [(row.cells.get(written, ""), row.cells.get(spoken, "")) for row in profile.sample]
+    pairs = [(str(row.cells.get(written) or ""), str(row.cells.get(spoken) or "")) for row in profile.sample]
     shared = sum(not other or not set(one.lower().split()).isdisjoint(other.lower().split()) for one, other in pairs)
     return len(pairs) < _TELLING_ROWS or 2 * shared >= len(pairs)
 
@@ -43,7 +48,8 @@ def _labels(profile: Profile, others: list[str], *, after_id: bool) -> list[str]
     if len(others) == 1:
         (only,) = others
         is_id = only == "0" and _is_label(profile, only)  # Or a speaker.
-        is_unclear = is_id or only in profile.numeric or profile.columns[only].names_clips
+        column = profile.columns[only]
+        is_unclear = is_id or only in profile.numeric or column.names_clips or column.nested
         return None if is_unclear else ["text"]
     if len(others) != 2:
         return None if others else []
