@@ -169,3 +169,21 @@ def test_a_file_that_the_program_has_open_too(tmp_path):
     path = hdf(tmp_path / "x.hdf", [[4, 0], [3, 0]], INPUTS, chunks=True)
     with h5py.File(path):
         np.testing.assert_equal(column(examples(path), "features"), INPUTS)
+
+
+def test_next_gen_files_give_what_returnn_parses(tmp_path):
+    parsers = pytest.importorskip("returnn.datasets.hdf").NextGenHDFDataset.parsers
+    segments = [np.array([[3, 2], [5, 1]], "i4"), np.array([[4, 1]], "i4")]
+    streams = {"feature_sequence": INPUTS, "sparse": TARGETS["a"], "segment_alignment": segments}
+    names = {"set/one": "set\\one", "two": "two"}
+    with h5py.File(tmp_path / "x.hdf", "w") as file:
+        file["seq_names"] = list(names)
+        for parser, values in streams.items():
+            stream = file.create_group(f"streams/{parser}")
+            stream.attrs["parser"] = parser
+            stream["feature_names"] = list("abcdefgh")
+            stream.create_dataset("data/set\\one", data=values[0], compression="gzip")
+            stream["data/two"] = values[1]
+        oracles = {name: parsers[name](names.values(), stream) for name, stream in file["streams"].items()}
+        wanted = {key: {name: own.get_data(names[key]) for name, own in oracles.items()} for key in names}
+    np.testing.assert_equal(both(tmp_path / "x.hdf"), wanted)

@@ -1,6 +1,6 @@
 """The files of RETURNN's HDFDataset, in which each stream's sequences lie end to end."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +8,11 @@ import numpy as np
 
 from streambatch.arrays import Ints
 from streambatch.errors import ShardError
-from streambatch.formats.refs import RAW, Form
 from streambatch.manifests.context import Context
 from streambatch.manifests.entry import Entry
-from streambatch.manifests.links.hdf import HdfFrames, open_hdf
-from streambatch.manifests.links.stored import RawFrames
+from streambatch.manifests.links.hdf import open_hdf
+from streambatch.manifests.returnn.datasets import Values, frames_of, text_in
+from streambatch.manifests.returnn.nextgen import is_next_gen, next_gen_entries
 
 HDF_MAGIC = b"\x89HDF"
 
@@ -24,12 +24,6 @@ _KNOWN = {
     "seqLengths": "where each sequence lies",
     "labels": "not needed: labels are served as their numbers",
 }
-
-_Values = Callable[[int, int], Any]  # From a sequence's first frame and their number.
-
-
-def _text(value: Any) -> str:
-    return (value.decode() if isinstance(value, bytes) else str(value)).partition("\0")[0]
 
 
 def _datasets(file: Any) -> list[str]:
@@ -58,17 +52,12 @@ def _lengths(file: Any, path: Path) -> dict[str, Ints]:
     return {name: column for name, column in zip(names, table.T, strict=True) if name in file}
 
 
-def _values(path: Path, name: str, dataset: Any, lengths: Ints) -> _Values:
+def _values(path: Path, dataset: Any, lengths: Ints) -> Values:
     if dataset.dtype.kind in "OS":
-        texts = list(map(_text, dataset[...]))
+        texts = list(map(text_in, dataset[...]))
         is_one_each = bool((lengths == 1).all())
         return lambda start, count: texts[start] if is_one_each else texts[start : start + count]
-    location = str(path)
-    offset = dataset.id.get_offset()  # None unless it is contiguous.
-    if offset is None or not dataset.dtype.isnative or dataset.id.get_storage_size() != dataset.nbytes:
-        return lambda start, count: HdfFrames(location, name, start, count)
-    form = Form(RAW, dataset.dtype.str, dataset.shape[1:])
-    return lambda start, count: RawFrames(location, offset + start * form.frame_bytes, count, form.dtype, form.shape)
+    return frames_of(path, dataset)
 
 
 def _stream(file: Any, path: Path, name: str, lengths: Ints, context: Context) -> Iterator[Any]:
@@ -81,7 +70,7 @@ def _stream(file: Any, path: Path, name: str, lengths: Ints, context: Context) -
     if listed < len(dataset):
         context.report.notice(f"{told} The rest is left out.")
     starts = np.cumsum(lengths) - lengths
-    return map(_values(path, name, dataset, lengths), map(int, starts), map(int, lengths))
+    return map(_values(path, dataset, lengths), map(int, starts), map(int, lengths))
 
 
 def _streams(file: Any, path: Path, context: Context) -> dict[str, Iterator[Any]]:
@@ -105,7 +94,10 @@ def _streams(file: Any, path: Path, context: Context) -> dict[str, Iterator[Any]
 def hdf_entries(path: Path, context: Context) -> Iterator[Entry]:
     try:
         with open_hdf(context.disk.file(path).location) as file:
-            keys = list(map(_text, file["seqTags"][...]))
+            if is_next_gen(file):
+                yield from next_gen_entries(file, path, context)
+                return
+            keys = list(map(text_in, file["seqTags"][...]))
             streams = _streams(file, path, context)
     except (OSError, KeyError, TypeError, UnicodeError) as error:
         raise ShardError(f"{path} is damaged or no RETURNN HDF dataset ({error}). {_REMEDY}") from error
