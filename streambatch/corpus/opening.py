@@ -14,6 +14,7 @@ from streambatch.errors import OptionError, ShardError
 from streambatch.formats.locations import find_shards, holds_shards, patterns_of
 from streambatch.formats.opening import is_shard, is_shard_name
 from streambatch.formats.textfiles import lines
+from streambatch.manifests.arks import is_gzipped_archive
 from streambatch.manifests.layouts import keeps_its_archives
 from streambatch.manifests.options import Intake
 from streambatch.manifests.paths import local_paths, name_of, refuse_repeats
@@ -69,7 +70,7 @@ def _is_shard_file(path: Path) -> bool:
         return True
     try:
         file = LocalFile.at(str(path))
-        return is_shard(file) or holds_tar(file)
+        return is_shard(file) or (holds_tar(file) and not is_gzipped_archive(file))
     except (OSError, ShardError):  # Opening it as a shard says what is wrong.
         return True
 

@@ -1,6 +1,8 @@
 """Finds the values inside Kaldi archives."""
 
+import gzip
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ from streambatch.manifests.links.base import Link, LinkKind
 from streambatch.manifests.links.kaldi import HEAD_BYTES, KaldiMatrix, matrix_header
 from streambatch.manifests.links.stored import Stored
 from streambatch.storage.files import Blob, File
-from streambatch.storage.inflate import GZIP_MAGIC
+from streambatch.storage.inflate import DAMAGE, GZIP_MAGIC
 
 IN_ARCHIVE = re.compile(r"(?P<path>.+):(?P<offset>\d+)(?:\[(?P<ranges>[\d:, ]*)\])?")  # As an .scp file names a value.
 
@@ -37,8 +39,35 @@ def common_dtype(dtypes: Iterable[str | None]) -> str | None:
     return next((dtype for dtype in _WIDEST_FIRST if dtype in found), None)
 
 
+def _is_gzipped(file: File) -> bool:
+    return file.blob().read(0, len(GZIP_MAGIC)) == GZIP_MAGIC
+
+
+def _unpack_it(file: File, then: str) -> str:
+    plain = file.name.removesuffix(".gz").removesuffix(".ark") + ".ark"
+    if plain == file.name:
+        plain = plain.removesuffix(".ark") + ".plain.ark"
+    return (
+        f"{file.name} is gzipped, so each value could only be had by inflating all before it. Unpack it with "
+        f"`gunzip < {shlex.quote(file.name)} > {shlex.quote(plain)}`, {then}."
+    )
+
+
+def is_gzipped_archive(file: File) -> bool:
+    """Whether it starts with a binary value, as Kaldi's `ali.1.gz` does."""
+    try:
+        with gzip.open(file.blob().open()) as plain:
+            head = plain.read(_KEY_BYTES)
+    except DAMAGE:
+        return False
+    key = _KEY.match(head)
+    return key is not None and head[key.end() :].startswith(b"\0B")
+
+
 def ark_value(file: File, offset: int, ranges: str = "", dtype: str | None = None) -> ArkValue:
     """The value at an offset. Raises ExampleError if there is none."""
+    if file.name.endswith(".gz") and _is_gzipped(file):
+        raise ExampleError(_unpack_it(file, "and name that in its place, with the same offsets"))
     rest = Blob(file, offset, max(file.size - offset, 0))
     head = rest.read(0, HEAD_BYTES)
     if wrapper := _WRAPPER.match(head):
@@ -63,8 +92,8 @@ def ark_value(file: File, offset: int, ranges: str = "", dtype: str | None = Non
 
 def ark_items(file: File, dtype: str | None = None) -> Iterator[ArkItem]:
     """Everything in an archive."""
-    if file.blob().read(0, len(GZIP_MAGIC)) == GZIP_MAGIC:
-        raise ShardError(f"{file.name} is compressed, so its values cannot be found by offset. Unpack it with gunzip.")
+    if _is_gzipped(file):
+        raise ShardError(_unpack_it(file, "and give that"))
     at = 0
     while True:
         head = file.blob().read(at, _KEY_BYTES)

@@ -273,3 +273,15 @@ def test_kaldis_own_spelling_of_a_file_wins(tmp_path):
     clip(tmp_path / "a.wav")
     data = write(tmp_path / "data", wav__scp=f"u {tmp_path}/a.wav\n", Text="u stray\n", text="u right\n")
     assert column(both(data), "text") == ["right"]
+
+
+def test_a_gzipped_archive_is_refused_with_the_command_that_solves_it(tmp_path):
+    matrix = np.ones((3, 2), "f4")
+    with kaldiio.WriteHelper(f"ark,scp:{tmp_path}/ali.1.ark,{tmp_path}/x.scp") as writer:
+        writer["u"] = matrix
+    packed = put(tmp_path / "ali.1.gz", gzip.compress((tmp_path / "ali.1.ark").read_bytes()))
+    script = put(tmp_path / "y.scp", (tmp_path / "x.scp").read_text().replace(".ark", ".gz"))
+    for source in (packed, script):
+        with pytest.raises(sb.Error, match=r"is gzipped.*`gunzip < \S+ali\.1\.gz > \S+/ali\.1\.ark`"):
+            examples(source)
+    np.testing.assert_equal(examples(tmp_path / "ali.1.ark"), {"u": {"features": matrix}})

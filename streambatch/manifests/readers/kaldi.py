@@ -6,7 +6,7 @@ from pathlib import Path
 
 from streambatch.errors import ShardError
 from streambatch.formats.textfiles import keyed_lines, lines
-from streambatch.manifests.arks import ark_items, common_dtype
+from streambatch.manifests.arks import ark_items, common_dtype, is_gzipped_archive
 from streambatch.manifests.context import Context
 from streambatch.manifests.disk import Disk
 from streambatch.manifests.entry import Entry
@@ -26,11 +26,11 @@ _Utterances = Iterable[tuple[Entry, SegmentLine | Broken | None]]
 def detect(paths: Sequence[Path], disk: Disk) -> bool:
     if disk.is_folder(paths[0]):
         return bool(disk.named_in(paths[0], LEADS))
-    return name_of(paths[0]).endswith((".scp", ".ark"))
+    return name_of(paths[0]).endswith(".scp") or _is_archive(paths[0], disk)
 
 
-def _is_archive(path: Path) -> bool:
-    return name_of(path).endswith(".ark")
+def _is_archive(path: Path, disk: Disk) -> bool:
+    return name_of(path).endswith(".ark") or (path.suffix == ".gz" and is_gzipped_archive(disk.file(path)))
 
 
 def _note_frame_rate(files: DataFolder, context: Context) -> None:
@@ -127,7 +127,7 @@ def _opened(source: Path, context: Context) -> tuple[Script | Path, DataFolder]:
     files = DataFolder(source, context)
     if files.is_folder:
         return _lead_of(source, files, context), files
-    return source if _is_archive(source) else Script(source, context), files
+    return source if _is_archive(source, context.disk) else Script(source, context), files
 
 
 def read(paths: Sequence[Path], context: Context) -> Iterator[Entry]:
