@@ -423,3 +423,31 @@ def test_a_bad_cut_is_refused_with_its_line(tmp_path, change, message):
         cut = with_features(spoken(recording(tmp_path / "r.wav"), "c"), writer)
     with pytest.raises(sb.Error, match=f"cuts.jsonl:1.*{message}"):
         examples(edited(tmp_path / "cuts.jsonl", [cut], change))
+
+
+def test_shar_pointers_give_what_lhotse_loads(tmp_path):
+    indexed = pytest.importorskip("lhotse.shar.readers.indexed")
+    with lhotse.NumpyFilesWriter(tmp_path / "feats") as writer:
+        cuts = [with_features(cut, writer) for cut in with_custom(tmp_path)]
+    fields = {"recording": "flac", "features": "lilcom", "target": "wav", "prompt": "flac"}
+    fields |= dict.fromkeys(["vector", "units", "codes"], "numpy")
+    shar = tmp_path / "shar"
+    shar.mkdir()
+    CutSet.from_cuts(cuts).to_shar(shar, fields, shard_size=2, compress_jsonl=False)
+    lazy = indexed.LazyIndexedSharIterator(in_dir=shar, lazy=True)
+    path = put(tmp_path / "lazy.jsonl", "".join(json.dumps(cut.to_dict(), default=str) + "\n" for cut in lazy))
+    assert "shar_ptr_array" in path.read_text()
+    rows = both(path)
+    for cut, original in zip(CutSet.from_file(path), cuts, strict=True):
+        check_custom(rows[cut.id], cut)
+        same_audio(rows[cut.id]["audio"], cut.load_audio())
+        same_audio(rows[cut.id]["prompt"], original.load_custom("prompt"))
+        np.testing.assert_array_equal(rows[cut.id]["features"], cut.load_features())
+    put(path, path.read_text().replace("?o=0&", "?o=99999999&"))
+    with pytest.raises(sb.ExampleError, match="points at no data"):
+        examples(path)
+
+
+def test_cuts_may_be_yaml(tmp_path):
+    cut = spoken(recording(tmp_path / "r.wav"), "u", 0.25)
+    same_audio(examples(saved(tmp_path / "cuts.yaml", [cut]))["u"]["audio"], cut.load_audio())

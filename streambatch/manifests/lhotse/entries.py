@@ -24,7 +24,7 @@ from streambatch.manifests.lhotse.cuts import (
 from streambatch.manifests.lhotse.linker import Linker
 from streambatch.manifests.lhotse.payload import audio_of, custom_payload, features_of
 from streambatch.manifests.lhotse.segments import segments_of
-from streambatch.manifests.lhotse.shar import is_exported, is_placeholder
+from streambatch.manifests.lhotse.shar import is_exported, is_placeholder, is_pointer
 from streambatch.manifests.links.base import Broken, Link, LinkKind
 
 _RESERVED = ("audio", "features", "supervisions")
@@ -50,6 +50,8 @@ def _holders(tracks: list[Track]) -> dict[str, list[Track]]:
 
 
 def _is_filled(value: Manifest) -> bool:
+    if is_pointer(value):
+        return True
     if is_recording(value):
         return isinstance(value["sources"][0]["source"], Link)
     return isinstance(value.get("array", value)["storage_key"], Link)

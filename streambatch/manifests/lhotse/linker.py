@@ -16,6 +16,8 @@ from streambatch.manifests.context import Context
 from streambatch.manifests.decoders import piped, plain_decoder
 from streambatch.manifests.kaldi.scripts import Script
 from streambatch.manifests.lhotse.cuts import ROUNDING, Manifest, feature_frames
+from streambatch.manifests.lhotse.pointers import POINTED_ARRAY, POINTED_AUDIO, POINTER, PointedTar
+from streambatch.manifests.lhotse.shar import array_member
 from streambatch.manifests.links.base import Broken, Link
 from streambatch.manifests.links.cuts import Cut
 from streambatch.manifests.links.frames import Frames, LhotseHdf, Lilcom
@@ -25,14 +27,20 @@ from streambatch.manifests.links.stored import Stored
 from streambatch.manifests.roots import Root
 
 _HDF_STORAGE = ("numpy_hdf5", "lilcom_hdf5", "chunked_lilcom_hdf5")
-_LOCAL_STORAGE = ("numpy_files", "lilcom_files", "lilcom_chunky", "kaldiio", *_HDF_STORAGE)
+_LOCAL_STORAGE = ("numpy_files", "lilcom_files", "lilcom_chunky", "kaldiio", POINTED_ARRAY, *_HDF_STORAGE)
 _CHUNK_FRAMES = 500  # Of lilcom_chunky.
 _KALDI_FLOAT = "<f4"
 _SCANNED_ROWS = 2000
 _IN_TAR = ".tar/"
 
 
+def _tar_in(pointer: Any) -> str:
+    return str(pointer).partition("?")[0]
+
+
 def _array_path(array: Manifest) -> str:
+    if array["storage_type"] == POINTED_ARRAY:
+        return _tar_in(array.get("storage_key"))
     path = str(array.get("storage_path") or "")
     if str(array["storage_type"]).endswith("_files"):
         return f"{path}/{array.get('storage_key')}" if path else str(array.get("storage_key"))
@@ -49,6 +57,8 @@ def _paths_in(data: Any) -> Iterator[str]:
             yield path
             if _IN_TAR in path:
                 yield f"{path.partition(_IN_TAR)[0]}.tar"
+        elif data.get("type") == POINTED_AUDIO:
+            yield _tar_in(data.get("source"))
         elif data.get("type") == "command" and (decoding := plain_decoder(str(data.get("source")))):
             yield decoding.path
         data = list(data.values())
@@ -72,6 +82,7 @@ class Linker:
         self._manifest = manifest
         self._context = context
         self._tars: dict[str, dict[str, Stored]] = {}
+        self._pointed: dict[str, PointedTar] = {}
         self._scripts: dict[str, dict[str, Link]] = {}
 
     @functools.cached_property
@@ -94,6 +105,17 @@ class Linker:
             raise ExampleError(f"{member} is not in {tar}. Correct the path.")
         return self._tars[tar][member]
 
+    def _pointed_member(self, text: str) -> tuple[str, Stored]:
+        pointer = POINTER.fullmatch(text)
+        if pointer is None:
+            raise ExampleError(f"{text!r:.200} is no Shar pointer. Write the cuts again from the Shar.")
+        tar = self.path(pointer["tar"])
+        if tar not in self._pointed:
+            if not self._context.disk.is_file(tar):
+                raise ExampleError(f"{tar} does not exist. If paths start elsewhere, give --root or root=.")
+            self._pointed[tar] = PointedTar(tar, tar_members(self._context.disk.file(tar)))
+        return self._pointed[tar].member(pointer)
+
     def source(self, source: Manifest) -> Link:
         """All the audio of one of a recording's sources."""
         place = source["source"]
@@ -106,8 +128,11 @@ class Linker:
             if isinstance(printed.recording, Broken):
                 raise ExampleError(printed.recording.why)
             return printed.recording if printed == Cut(printed.recording) else printed
-        if source["type"] != "file" or "://" in place:
+        if source["type"] not in ("file", POINTED_AUDIO) or "://" in place:
             raise _unreadable("audio", source["type"], place)
+        if source["type"] == POINTED_AUDIO:
+            _, member = self._pointed_member(place)
+            return replace(member, holds="audio")
         return self._audio_file(self.path(place))
 
     def _kaldi_matrix(self, path: str, array: Manifest) -> Link:
@@ -135,6 +160,8 @@ class Linker:
         name = _array_path(array)
         if "://" in name or type not in _LOCAL_STORAGE:
             raise _unreadable("array", type, name)
+        if type == POINTED_ARRAY:
+            return array_member(*self._pointed_member(key))
         path = self.path(name)
         if type == "kaldiio":
             return self._kaldi_matrix(path, array)

@@ -12,8 +12,10 @@ from streambatch.formats.small import parse_json
 from streambatch.manifests.archives import tar_members
 from streambatch.manifests.disk import Disk
 from streambatch.manifests.lhotse.cuts import Manifest, custom_of, is_recording, is_temporal
+from streambatch.manifests.lhotse.pointers import POINTED_ARRAY, POINTED_AUDIO
 from streambatch.manifests.links.base import Broken, Link
 from streambatch.manifests.links.frames import Lilcom
+from streambatch.manifests.links.stored import Stored
 from streambatch.storage.files import File
 
 FieldPaths = Mapping[str, Path]  # By field.
@@ -23,16 +25,26 @@ _NUMBERED = re.compile(r"\.\d+")
 _OWN_FIELDS = ("recording", "features", "supervisions")  # Any other is custom.
 
 
+def _is_stored_as(value: Any, *types: str) -> bool:
+    if is_recording(value):
+        return any(source["type"] in types for source in value["sources"])
+    array = value["array"] if is_temporal(value) else value
+    return isinstance(array, dict) and array.get("storage_type") in types
+
+
 def is_placeholder(value: Any) -> bool:
     """Whether a recording or an array says that its data is in a Shar's tar."""
-    if is_recording(value):
-        return any(source["type"] == "shar" for source in value["sources"])
-    array = value["array"] if is_temporal(value) else value
-    return isinstance(array, dict) and array.get("storage_type") == "shar"
+    return _is_stored_as(value, "shar")
+
+
+def is_pointer(value: Any) -> bool:
+    """Whether it says where in which tar."""
+    return _is_stored_as(value, POINTED_AUDIO, POINTED_ARRAY)
 
 
 def is_exported(cut: Manifest) -> bool:
-    return any(map(is_placeholder, [cut.get("recording"), cut.get("features"), *custom_of(cut).values()]))
+    values = [cut.get("recording"), cut.get("features"), *custom_of(cut).values()]
+    return any(_is_stored_as(value, "shar", POINTED_AUDIO, POINTED_ARRAY) for value in values)
 
 
 def _first_row(path: Path, disk: Disk) -> Manifest:
@@ -81,6 +93,11 @@ class SharFolder:
         return sides
 
 
+def array_member(name: str, member: Stored) -> Link:
+    stored = replace(member, holds="array")
+    return Lilcom(stored) if name.endswith(".llc") else stored
+
+
 def _with_data(described: Manifest, link: Link) -> Manifest:
     if is_recording(described):
         return {**described, "sources": [{**described["sources"][0], "source": link}]}
@@ -99,9 +116,9 @@ class _Tar:
         self._suffixes = {key: suffix for key, _, suffix in split if suffix not in ("json", "nometa")}
 
     def _data(self, key: str, described: Manifest) -> Link:
-        suffix = self._suffixes[key]
-        member = replace(self._members[f"{key}.{suffix}"], holds="audio" if is_recording(described) else "array")
-        return Lilcom(member) if suffix == "llc" else member
+        name = f"{key}.{self._suffixes[key]}"
+        member = self._members[name]
+        return replace(member, holds="audio") if is_recording(described) else array_member(name, member)
 
     def value(self, key: str) -> Manifest | Broken | None:
         if self._suffixes.get(key) == "nodata":
