@@ -358,3 +358,82 @@ def test_each_example_may_have_a_file_of_its_name(listed, tmp_path):
     rows = examples(listed, join=[tmp_path / "texts", tmp_path / "km"])
     assert column(rows, "text") == ["a, says c", "a, says a", "a, says b"]
     assert [units.item() for units in column(rows, "units")] == [2, 0, 1]
+
+
+SIDES = {
+    "r.txt": '"accent" "clip"\n"1" "x" "a"\n"2" "y" "b"\n"3" "z" "c"\n',
+    "r.tsv": "id\taccent\n1\ta\tx\n2\tb\ty\n3\tc\tz\n",
+    "r.csv": '"accent","snr"\n"a","x",1\n"b","y",2\n"c","z",3\n',
+    "columns.json": '{"accent": {"a": "x", "b": "y", "c": "z"}}',
+    "lists.json": '[["clip", "accent"], ["a", "x"], ["b", "y"], ["c", "z"]]',
+    "s.yaml": "a: {accent: x}\nb: {accent: y}\nc: {accent: z}\n",
+    "case.csv": "id,ID,Accent,accent\na,b,X,x\nb,c,Y,y\nc,a,Z,z\n",
+}
+
+
+@pytest.mark.parametrize("name", SIDES)
+def test_a_side_may_be_any_table_that_a_manifest_may(shards, tmp_path, name):
+    assert joined(shards, put(tmp_path / name, SIDES[name]), "accent") == ["x", "y", "z"]
+
+
+def test_texts_may_be_festivals_prompts_or_an_object_by_key(shards, tmp_path):
+    prompts = put(tmp_path / "txt.done.data", '( a "A" )\n( b "B" )\n( c "C" )\n')
+    mapping = put(tmp_path / "t.json", '{"a": "A", "b": "B", "c": "C"}')
+    assert joined(shards, prompts, "text") == joined(shards, {"text": mapping}, "text") == ["A", "B", "C"]
+
+
+@pytest.fixture
+def call(tmp_path):
+    clip(tmp_path / "call.wav", 24_000, channels=2)
+    return tmp_path
+
+
+def spans(rows):
+    return [[(own["start"], own["duration"], "partial" in own) for own in row] for row in rows]
+
+
+def lhotse_cut(key, start, duration):
+    source = {"type": "file", "channels": [0, 1], "source": "call.wav"}
+    recording = {"id": "rec", "sources": [source], "sampling_rate": 8000, "num_samples": 24_000, "duration": 3}
+    return {"id": key, "start": start, "duration": duration, "channel": 0, "recording": recording, "type": "MonoCut"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "recording"),
+    [
+        ("t.csv", "path,start,end\ncall.wav,0.1,1\ncall.wav,1,2\ncall.wav,2,3\n", "call"),
+        ("t.csv", "path,start,stop\ncall.wav,800,8000\ncall.wav,8000,16000\ncall.wav,16000,24000\n", "call"),
+        ("segments", "u rec 0.1 1\nv rec 1 2\nw rec 2 -1\n", "rec"),
+        ("cuts.jsonl", jsonl([lhotse_cut("rec", 0.1, 0.9), lhotse_cut("v", 1, 1), lhotse_cut("w", 2, 1)]), "rec"),
+    ],
+)
+def test_cuts_get_their_part_of_a_recordings_turns(call, name, text, recording):
+    main = put(call / name, text)
+    if name == "segments":
+        main = put(call / "wav.scp", "rec call.wav\n")
+    side = put(call / "all.rttm", turn(recording, 0.8) + turn(recording, 1.4))
+    wanted = [[(0.7, 0.2, True)], [(0, 0.3, True), (0.4, 0.5, False)], []]
+    assert spans(joined(main, side, "supervisions")) == wanted
+
+
+def test_a_cut_of_one_side_gets_that_sides_lines_and_one_with_its_own_keeps_them(call):
+    main = put(call / "t.csv", "id,path,start,end,channel\nu,call.wav,1,2,A\nv,call.wav,1,2,B\nw,call.wav,1,2,A\n")
+    side = put(call / "s.stm", "call A x 1 1.5 one\ncall B y 1.5 2 two\nw A z 0.25 0.5 own\n")
+    found = joined(main, side, "supervisions")
+    assert [(own["text"], own["start"]) for (own,) in found] == [("one", 0), ("two", 0.5), ("own", 0.25)]
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "why"),
+    [
+        ("id,path,start,end\ncall,call.wav,1,3\n", None, "could count from there or from 0"),
+        ("id,path\nu,call.wav\nv,other/call.wav\n", None, r"is from \S+other/call\.wav, and another from"),
+        ("path,start,end,rec\ncall.wav,0,1,call\ncall.wav,1,2,call\n", "rec", "Join with no key="),
+        ("path,channel\ncall.wav,A\ncall.wav,B\n", None, r"could be any of \['1', '2'\]"),
+    ],
+)
+def test_turns_that_could_lie_in_two_places_are_refused(call, text, key, why):
+    clip(call / "other" / "call.wav")
+    side = put(call / "s.rttm", turn("call", 1) + turn("call", 1.5).replace("call 1", "call 2"))
+    with pytest.raises(sb.OptionError, match=why):
+        examples(put(call / "t.csv", text), join=side, key=key)

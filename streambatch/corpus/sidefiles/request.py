@@ -1,15 +1,19 @@
 """What the reader of a side file is told, and the keys that its rows must match."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from streambatch.corpus.catalog import Catalog
+from streambatch.corpus.manifest import ManifestShards
 from streambatch.corpus.shards import Shards
 from streambatch.corpus.summary import BlockSize
+from streambatch.manifests.links.base import Link
+from streambatch.manifests.links.origins import recording_names
 from streambatch.manifests.options import Intake
 from streambatch.manifests.paths import stem, without_suffix
 from streambatch.manifests.report import Report
@@ -39,6 +43,20 @@ class Main:
     @cached_property
     def numbers(self) -> dict[str, int]:
         return {key: number for number, key in enumerate(self.keys)}
+
+    def audio_links(self) -> Iterator[tuple[str, Link | None]]:
+        """Each example's key and audio. Only a manifest tells where that is from."""
+        links = self.shards.audio_links() if isinstance(self.shards, ManifestShards) else ()
+        return zip(self.keys, itertools.chain(links, itertools.repeat(None)), strict=False)
+
+    @cached_property
+    def recordings(self) -> set[str]:
+        """The names of those that its examples are from."""
+        return {name for _, link in self.audio_links() if link for name in recording_names(link)}
+
+    def knows(self, name: str) -> bool:
+        """As an example or as a recording."""
+        return name in self.numbers or name in self.recordings
 
     def spelling_of(self, paths: Iterable[str]) -> Spelling:
         """The one that makes the most keys of these paths, and of several the most exact."""

@@ -109,7 +109,7 @@ def _rttm(file: File, request: Request) -> Iterator[_Timed]:
             else:
                 has_confidences = True
         recording = line.words[1]
-        if recording in _UNNAMED and recording not in request.main.numbers:
+        if recording in _UNNAMED and not request.main.knows(recording):
             recording = stem(file_name(file.location).removesuffix(".gz"))
         yield _Timed(line.where, recording, line.words[2], segment)
     if doubtful and not has_confidences:
@@ -190,11 +190,11 @@ TIMED = {
 
 def _key_of(timed: _Timed, request: Request) -> str:
     """Kaldi makes each side of a call a recording of its own, such as sw02001-A."""
-    keys = request.main.numbers
-    if timed.recording in keys:
+    main = request.main
+    if timed.recording in main.numbers or not timed.channel.isalpha():
         return timed.recording
     sides = (f"{timed.recording}{mark}{timed.channel}" for mark in "-_")
-    return next((key for key in sides if key in keys and timed.channel.isalpha()), timed.recording)
+    return next(filter(main.knows, sides), timed.recording)
 
 
 def timed_entries(format: str, request: Request) -> Iterator[Entry]:

@@ -18,7 +18,8 @@ class SegmentLine(NamedTuple):
     def of(self, recording: Link) -> Link:
         if isinstance(recording, Broken):
             return recording
-        cut = replace(recording, span=self.span) if isinstance(recording, Cut) else Cut(recording, self.span)
+        whole = recording if isinstance(recording, Cut) else Cut(recording)
+        cut = replace(whole, span=self.span, name=self.recording)
         if self.channel is None:
             return cut
         if cut.channels is None:

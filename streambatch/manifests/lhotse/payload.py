@@ -52,7 +52,10 @@ def _excerpt(cut: Manifest, linker: Linker) -> Link:
     rate = int(recording["sampling_rate"])
     duration = cut["duration"]
     slack = int(ROUNDING * rate) if round(duration, _ROUNDED_DIGITS) == duration else 0
-    return Excerpt(tuple(sources), half_up(cut["start"] * rate), half_up(duration * rate), rate, slack)
+    # A Shar keeps the id, but only the cut's part of the recording.
+    is_whole = all(source["type"] in ("file", "command") for source in recording["sources"])
+    name = str(recording["id"]) if is_whole else ""
+    return Excerpt(tuple(sources), half_up(cut["start"] * rate), half_up(duration * rate), rate, slack, name)
 
 
 def _channel_count(cuts: list[Manifest]) -> int:

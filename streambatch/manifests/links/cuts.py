@@ -121,6 +121,7 @@ class Cut(Link):
     span: Span = ALL
     channels: CutChannels = None
     rate: int | None = None  # The span counts samples at this rate.
+    name: str = ""  # The recording's id, by which timed side files may know it.
 
     @property
     def files(self) -> Sequence[str]:

@@ -48,6 +48,7 @@ class Excerpt(Link):
     count: int
     rate: int
     slack: int = 0  # From the start, a count within this of the recording's means all of it.
+    name: str = ""  # As a cut's.
 
     def _cuts(self, span: Span | None = None) -> list[Cut]:
         span = span or Span(self.start, self.start + self.count, in_samples=True)
