@@ -82,7 +82,7 @@ def listed_records(file: File) -> Records:
     return ((where, _parsed(where, line)) for where, line in lines(file))
 
 
-def _wrapped_rows(data: dict[str, Any]) -> list[Any] | None:
+def wrapped_rows(data: dict[str, Any]) -> list[Any] | None:
     """The list in a document such as {"version": 1, "data": [...]}. One beside a clip or a speaker is a record's."""
     for name, value in data.items():
         if type(value) is str and (
@@ -100,7 +100,7 @@ def _is_one_record(data: dict[str, Any]) -> bool:
 
 def records_in(name: str, where: str, data: dict[str, Any]) -> Records:
     """Those of a `sole_object`: the list that it wraps, the objects that it has by key, or else itself."""
-    if (rows := _wrapped_rows(data)) is not None:
+    if (rows := wrapped_rows(data)) is not None:
         yield from numbered(name, rows)
     elif len(data) == 1 and isinstance(inner := data.get(_ESPNET_WRAPPER), dict):
         yield from records_in(name, where, inner)

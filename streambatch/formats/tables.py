@@ -29,7 +29,7 @@ _MINUS = "\N{MINUS SIGN}"
 _MISSING = frozenset(["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"])
 # `007`, `1e5` and more digits than 64 bits hold are names, not numbers.
 _NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:e[-+]\d{1,3})?|-?inf", re.I | re.A)
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[,.]\d{3}")
 
 
 class Dialect(NamedTuple):
@@ -281,6 +281,7 @@ class Numbers:
         self._numeric: set[str] = set()
         self._with_commas: set[str] = set()  # As spreadsheets that separate by semicolons write fractions.
         self._surely_fractions: set[str] = set()
+        self._with_points: dict[str, str] = {}  # A cell such as `1.200`, which beside `0,5` may be a thousand.
 
     def _is_number(self, name: str, cell: str) -> bool:
         cell = cell.replace(_MINUS, "-")
@@ -289,6 +290,8 @@ class Numbers:
             if not _THOUSANDS.fullmatch(cell):
                 self._surely_fractions.add(name)
             cell = cell.replace(",", ".")
+        elif self._separator == ";" and _THOUSANDS.fullmatch(cell):
+            self._with_points.setdefault(name, cell)
         return self._separator is not None and is_number(cell)
 
     def learn(self, row: Mapping[str, Any]) -> None:
@@ -300,7 +303,12 @@ class Numbers:
                 self.others[name] = value
 
     def columns(self) -> set[str]:
-        return self._numeric - self.others.keys() - (self._with_commas - self._surely_fractions)
+        doubtful = self._with_commas - (self._surely_fractions - self._with_points.keys())
+        return self._numeric - self.others.keys() - doubtful
+
+    def spoiler_of(self, name: str) -> Any:
+        """The cell that showed that a column is none of numbers."""
+        return self.others.get(name, self._with_points.get(name) if name in self._with_commas else None)
 
 
 def number_in(value: Any) -> int | float | None:

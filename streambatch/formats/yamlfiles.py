@@ -30,6 +30,7 @@ class _Stream:
     """The file as the parser reads one, so that it is decoded as all text is."""
 
     def __init__(self, file: File) -> None:
+        self.name = file.name  # For its messages.
         self._lines = raw_lines(file)
 
     def read(self, _size: int) -> str:

@@ -437,3 +437,9 @@ def test_turns_that_could_lie_in_two_places_are_refused(call, text, key, why):
     side = put(call / "s.rttm", turn("call", 1) + turn("call", 1.5).replace("call 1", "call 2"))
     with pytest.raises(sb.OptionError, match=why):
         examples(put(call / "t.csv", text), join=side, key=key)
+
+
+def test_a_point_that_may_group_thousands_makes_no_number_in_silence(shards, tmp_path, caplog):
+    side = put(tmp_path / "s.csv", "id;size\na;0,5\nb;1.200\nc;3\n")
+    assert joined(shards, side, "size") == ["0,5", "1.200", "3"]
+    assert "'size' is no column of numbers, as one cell is '1.200'" in caplog.text

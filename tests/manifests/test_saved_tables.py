@@ -95,6 +95,14 @@ def test_names_settle_a_cell_too_many(rows):
     assert found == [{"audio": "a.wav", "n": 1, "text": "one"}, {"audio": "b.wav", "n": 2, "text": "two"}]
 
 
+def test_row_numbers_are_no_speakers_and_a_short_first_row_is_no_header(rows):
+    assert rows('"x"\n"1" "a.wav"\n"2" "b.wav"\n')[1] == {"audio": "b.wav", "column1": 2}
+    with pytest.raises(sb.OptionError, match="--columns column1,audio,text"):
+        rows("0,a.wav,good day\n1,b.wav,good night\n")
+    rows("u|good day\nv|good night|ann\n", columns=("id", "text", "speaker"))
+    assert rows.keys == ["u", "v"]
+
+
 def test_a_backslash_before_a_closing_quote_stays(rows):
     assert rows('path,text\na.wav,"one \\"\nb.wav,"two"\n')[0]["text"] == "one \\"
 
@@ -144,6 +152,16 @@ def test_lists_of_cells_and_of_columns(rows):
         rows(json.dumps(cells), "t.json")
     with pytest.raises(sb.ShardError, match=r"entry 2: .* the table has 2 columns"):
         rows('[["a.wav", "one"], ["b.wav"]]', "t.json")
+
+
+def test_an_object_of_lists_is_not_one_example(rows):
+    groups = {"train": [{"path": "a.wav"}], "test": [{"path": "b.wav"}]}
+    assert rows(json.dumps(groups), "t.json")[1] == {"audio": "b.wav", "split": "test"}
+    assert "which are all read" in rows.notices
+    for text in ('["a.wav", "b.wav"]', '{"path": ["a.wav", "b.wav"]}', '{"x": [{"wav": "a.wav"}, {"wav": "b.wav"}]}'):
+        assert rows(text, "t.json") == [{"audio": "a.wav"}, {"audio": "b.wav"}]
+    with pytest.raises(sb.ShardError, match="could be columns or groups"):
+        rows('{"ann": ["a.wav"], "bob": ["b.wav"]}', "t.json")
 
 
 SEGMENTS = [{"start": 0, "end": 0.5, "text": "one"}, {"start": 0.5, "end": 0.75, "text": "two"}]

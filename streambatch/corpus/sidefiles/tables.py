@@ -15,7 +15,6 @@ from streambatch.formats.tables import (
     SEPARATORS,
     TITLE_LINES,
     Dialect,
-    Numbers,
     Rows,
     cell_rows,
     cells_of,
@@ -192,10 +191,11 @@ def table_entries(request: Request) -> Iterator[Entry]:
     if not any(_rows(tables)):
         return
     keys = _Keys(tables, request)
-    numbers = Numbers(next(filter(None, (table.separator for table in tables)), None))
-    for _, row in _rows(tables):
-        numbers.learn(row)
-    numeric = [name for name in numbers.columns() if plain_name(name) not in _TEXTS]
+    separator = next(filter(None, (table.separator for table in tables)), None)
+    profile = Profile(Table(tables[0].file, functools.partial(_rows, tables), separator))
+    values = [name for name in profile.columns if plain_name(name) not in (*_TEXTS, *SIDE_FILE_KEYS)]
+    profile.tell_spoilers(values, request.report)
+    numeric = [name for name in profile.numeric if plain_name(name) not in _TEXTS]
     for where, row in _rows(tables):
         entry = keys.split(where, row)
         entry.values.update((name, number_in(row[name])) for name in numeric if name in entry.values)

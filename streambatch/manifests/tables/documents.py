@@ -6,9 +6,20 @@ from functools import partial
 from typing import Any
 
 from streambatch.errors import OptionError, ShardError
+from streambatch.formats.locations import file_name
 from streambatch.formats.names import KNOWN_NAMES
-from streambatch.formats.records import Records, as_objects, listed_records, numbered, records_in, sole_object
+from streambatch.formats.records import (
+    Records,
+    as_objects,
+    listed_records,
+    numbered,
+    records_in,
+    sole_object,
+    wrapped_rows,
+)
+from streambatch.formats.splits import split_words
 from streambatch.formats.tables import Rows, header_names, plain_name
+from streambatch.manifests.tables.cells import names_clip, names_clips
 from streambatch.manifests.tables.headers import JUDGED_LINES
 from streambatch.manifests.tables.table import Purpose, Table
 from streambatch.storage.files import File
@@ -27,9 +38,11 @@ def _holds_columns(data: dict[str, Any], purpose: Purpose) -> bool:
     first = next(iter(data.values()))
     if not all(isinstance(inner, dict) and inner.keys() == first.keys() for inner in data.values()):
         return False
-    if not first or _has_known(first) or any(map(purpose.names_example, data)) or _are_row_numbers(data):
+    if not first or _has_known(first) or any(map(purpose.names_example, data)):
         return False
-    if _has_known(data) or _are_row_numbers(first) or all(map(purpose.names_example, first)):
+    if _are_row_numbers(data) != _are_row_numbers(first):
+        return _are_row_numbers(first)
+    if _has_known(data) or all(map(purpose.names_example, first)):
         return True
     # Paths fill a few columns, but every row has some.
     return {any(map(purpose.names_example, inner.values())) for inner in data.values()} == {True, False}
@@ -44,13 +57,41 @@ def _labelled(labels: Sequence[Any], rows: list[dict[str, Any]]) -> list[dict[st
 
 def _rows_of_columns(data: dict[str, Any], purpose: Purpose) -> list[dict[str, Any]] | None:
     first = next(iter(data.values()), None)
-    if isinstance(first, dict) and _holds_columns(data, purpose):
-        rows = [{name: cells[label] for name, cells in data.items()} for label in first]
-        return _labelled(list(first), rows)
-    if len(data) > 1 and _has_known(data) and all(isinstance(cells, list) for cells in data.values()):
-        lengths = {name: len(cells) for name, cells in data.items()}
-        if len(set(lengths.values())) == 1:
-            return [dict(zip(data, cells, strict=True)) for cells in zip(*data.values(), strict=True)]
+    if not isinstance(first, dict) or not _holds_columns(data, purpose):
+        return None
+    rows = [{name: cells[label] for name, cells in data.items()} for label in first]
+    return _labelled(list(first), rows)
+
+
+def _grouped_rows(file: File, groups: dict[str, list[Any]], purpose: Purpose) -> list[dict[str, Any]]:
+    """Those of {"train": [...], "test": [...]}, or of a list for each speaker."""
+    if len(groups) == 1:
+        return next(iter(groups.values()))
+    column = "split" if all(map(split_words, groups)) else "group"
+    while any(column in row for rows in groups.values() for row in rows):
+        column += "_"
+    purpose.report.notice(
+        f"{file.name} has the lists {list(groups)!r:.100}, which are all read. The column {column!r} says which one "
+        "a row is from, for `where`."
+    )
+    return [{**row, column: name} for name, rows in groups.items() for row in rows]
+
+
+def _rows_of_lists(file: File, data: dict[str, Any], purpose: Purpose) -> list[dict[str, Any]] | None:
+    """For an object of nothing but lists. In a file of JSON lines, it is one row."""
+    if not data or ".jsonl" in file_name(file.location) or not all(isinstance(own, list) for own in data.values()):
+        return None
+    if all(isinstance(item, dict) for items in data.values() for item in items):
+        return wrapped_rows(data) or _grouped_rows(file, data, purpose)
+    lengths = {name: len(cells) for name, cells in data.items()}
+    if _has_known(data) and len(set(lengths.values())) == 1:
+        return [dict(zip(data, cells, strict=True)) for cells in zip(*data.values(), strict=True)]
+    if any(map(names_clips, data.values())):
+        raise ShardError(
+            f"{file.name} has only lists, of the lengths {lengths!r:.200}. They could be columns or groups of clips. "
+            "For columns, make them equally long and call the one with the clips 'audio'. Else write an object for "
+            "each example."
+        )
     return None
 
 
@@ -99,12 +140,25 @@ def _split_rows(file: File, data: dict[str, Any]) -> list[dict[str, Any]] | None
     return _labelled(labels, rows) if isinstance(labels, list) and len(labels) == len(rows) else rows
 
 
+def _pairs(data: dict[str, Any], purpose: Purpose) -> list[list[Any]] | None:
+    """{path: text}, or {key: value}, is a table of two columns with no header."""
+    if any(isinstance(value, dict) for value in data.values()) or _has_known(data):
+        return None
+    return [[key, value] for key, value in data.items()] if any(map(purpose.names_example, data)) else None
+
+
 def _records_of_object(file: File, where: str, data: dict[str, Any], purpose: Purpose) -> Callable[[], Records]:
-    rows: list[Any] | None = _split_rows(file, data) or _rows_of_columns(data, purpose)
-    are_pairs = not any(isinstance(value, dict) for value in data.values()) and not _has_known(data)
-    if rows is None and are_pairs and any(map(purpose.names_example, data)):
-        rows = [[key, value] for key, value in data.items()]
+    rows: list[Any] | None = (
+        _split_rows(file, data)
+        or _rows_of_columns(data, purpose)
+        or _pairs(data, purpose)
+        or _rows_of_lists(file, data, purpose)
+    )
     return partial(records_in, file.name, where, data) if rows is None else partial(numbered, file.name, rows)
+
+
+def _one_cell_each(records: Callable[[], Records]) -> Records:
+    return ((where, [cell]) for where, cell in records())
 
 
 def open_document(file: File, names: Sequence[str], purpose: Purpose) -> Table:
@@ -112,6 +166,8 @@ def open_document(file: File, names: Sequence[str], purpose: Purpose) -> Table:
     sole = sole_object(file)
     records = _records_of_object(file, *sole, purpose) if sole else partial(listed_records, file)
     _, first = next(records(), ("", None))
+    if names_clip(first):
+        return _of_lists(file, partial(_one_cell_each, records), names, purpose)
     if isinstance(first, list) and first:
         return _of_lists(file, records, names, purpose)
     if names:

@@ -82,9 +82,7 @@ class Entries:
         if roles.text_files:
             fates[roles.text[0]] += f": files in {roles.text_files.root.folder}"
         report.fates |= {f"column {name!r}": fates[name] for name in self._profile.columns}
-        for name in self._plain:
-            if spoiler := self._profile.spoiler_of(name):
-                report.notice(f"In {self._path}, {name!r} is no column of numbers, as one cell is {spoiler!r:.60}.")
+        self._profile.tell_spoilers(self._plain, report)
         columns = ", ".join(map(repr, self._profile.columns))
         self._context.why_none |= {
             "audio": f"none of its columns {columns} names audio files that were found. If one holds their names, "

@@ -67,6 +67,8 @@ def _first_clip_line(file: File, separator: str) -> int | None:
 
 def _is_as_wide(titles: Sequence[str], cells: Sequence[str], separator: str) -> bool:
     """R writes no title above its row names. Between spaces width shows nothing, so most titles must be known."""
+    if len(titles) == 1 and len(cells) == 2:
+        return cells[0].isdecimal()  # Else it is more likely a title above a table with no header.
     if separator == SPACES:
         return 2 * sum(plain_name(title) in KNOWN_NAMES for title in titles) >= len(titles) > 1
     return len(titles) == len(cells) or 1 < len(titles) == len(cells) - 1

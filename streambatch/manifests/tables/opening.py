@@ -16,7 +16,7 @@ from streambatch.manifests.tables.table import Purpose, Table
 from streambatch.storage.files import File
 
 _OPTIONS = re.compile(r"(start|stop):(\d+)")  # In SpeechBrain's `wav_opts`.
-_JSON_START = re.compile(r"""\s*(\{\s*($|["}])|\[\s*($|[{\]"]|\[\s*($|["\d])))""")
+_JSON_START = re.compile(r"""\s*(\{\s*($|["}])|\[\s*($|[{\]]|".*[\],]\s*$|\[\s*($|["\d])))""")
 _PROMPT_NAMES = ("id", "text")
 
 

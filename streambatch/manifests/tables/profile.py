@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from streambatch.errors import ShardError
 from streambatch.formats.tables import Numbers, column_called, number_in, plain_name
+from streambatch.manifests.report import Report
 from streambatch.manifests.tables.cells import file_kind
 from streambatch.manifests.tables.table import Table
 from streambatch.storage import bounds
@@ -82,7 +83,7 @@ class Profile:
             numbers.learn(cells)
             self._learn(Row(where, cells))
         self.numeric = numbers.columns()
-        self._others = numbers.others
+        self._numbers = numbers
         self._table = table
         self.sample = [Row(where, self.typed(cells)) for where, cells in self._sample]
 
@@ -117,15 +118,20 @@ class Profile:
         spread = (row.cells.get(name) for row in self._sample)
         return [*self.columns[name].firsts, *(cell for cell in spread if cell not in (None, ""))]
 
-    def spoiler_of(self, name: str) -> str | None:
+    def _spoiler_of(self, name: str) -> str | None:
         """The cell that keeps a column of mostly numbers from being one. `007` makes a column of names."""
-        spoiler = self._others.get(name)
+        spoiler = self._numbers.spoiler_of(name)
         if not isinstance(spoiler, str) or (spoiler.isascii() and spoiler.isalnum() and spoiler[0].isdigit()):
             return None
         cells = self.cells_of(name)
         numbers = Numbers(self._table.separator)
         numbers.learn({str(number): cell for number, cell in enumerate(cells)})
         return spoiler if 2 * len(numbers.columns()) > len(cells) else None
+
+    def tell_spoilers(self, names: Iterable[str], report: Report) -> None:
+        for name in names:
+            if spoiler := self._spoiler_of(name):
+                report.notice(f"In {self.name}, {name!r} is no column of numbers, as one cell is {spoiler!r:.60}.")
 
     def twins(self, name: str, cells: Iterable[Any]) -> list[tuple[Row, Row]]:
         """The first two rows for each of these cells that a column has more than once. It reads the table again."""

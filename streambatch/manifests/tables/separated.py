@@ -55,12 +55,12 @@ def under_header(
     return _named(file, header, partial(_below_header, file, header, rest_width(titles)), names, purpose, len(titles))
 
 
-def _is_header(first: Sequence[str], widths: set[int], names: Sequence[str], purpose: Purpose) -> bool:
-    """For a first row with no known title. It repeats the user's names, or is one cell short of all others."""
-    if list(map(plain_name, first)) == list(map(plain_name, names)):
-        return True
-    is_one_short = len(first) > 1 and widths == {len(first) + 1} == {len(names)}
-    return is_one_short and not any(map(purpose.names_example, first))
+def _is_header(first: Sequence[str], widths: set[int], names: Sequence[str]) -> bool:
+    """For a first row with no known title. It repeats the user's names, or some if it lacks one for row names."""
+    titles = list(map(plain_name, first))
+    given = list(map(plain_name, names))
+    is_one_short = widths == {len(titles) + 1} == {len(names)}
+    return titles == given or (is_one_short and not set(titles).isdisjoint(given))
 
 
 def under_names(file: File, names: Sequence[str], purpose: Purpose) -> Table:
@@ -70,7 +70,7 @@ def under_names(file: File, names: Sequence[str], purpose: Purpose) -> Table:
     rows = partial(cell_rows, file, dialect, len(names))
     first, *others = [cells for _, cells in itertools.islice(rows(), JUDGED_LINES)] or [[]]
     widths = set(map(len, others))
-    if not header and not _is_header(first, widths, names, purpose):
+    if not header and not _is_header(first, widths, names):
         if first and max([len(first), *widths]) < len(names):
             raise OptionError(
                 f"{file.name} has rows such as {first}, but {len(names)} columns are named. Name each once."

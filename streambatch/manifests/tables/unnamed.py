@@ -28,11 +28,19 @@ def _is_text(profile: Profile, name: str) -> bool:
     return not (_is_label(profile, name) or column.names_clips or column.nested or name in profile.numeric)
 
 
+def _counts_rows(profile: Profile, name: str) -> bool:
+    """As the first column does that R and pandas write."""
+    firsts = list(map(str, profile.columns[name].firsts))
+    counts = ([str(start + number) for number in range(len(firsts))] for start in (0, 1))
+    return name == "0" and len(firsts) > 1 and firsts in counts
+
+
 def _is_speaker(profile: Profile, name: str) -> bool:
     column = profile.columns[name]
     is_language = all(map(_LANGUAGE.fullmatch, _written(profile, name)))
     is_measure = name in profile.numeric and column.has_fractions
-    return _is_label(profile, name) and not (is_language or is_measure or column.files or column.nested)
+    is_other = is_language or is_measure or column.files or column.nested or _counts_rows(profile, name)
+    return _is_label(profile, name) and not is_other
 
 
 def _are_one_text(profile: Profile, written: str, spoken: str) -> bool:
