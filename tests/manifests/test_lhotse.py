@@ -451,3 +451,14 @@ def test_shar_pointers_give_what_lhotse_loads(tmp_path):
 def test_cuts_may_be_yaml(tmp_path):
     cut = spoken(recording(tmp_path / "r.wav"), "u", 0.25)
     same_audio(examples(saved(tmp_path / "cuts.yaml", [cut]))["u"]["audio"], cut.load_audio())
+
+
+def test_turns_are_not_placed_in_cuts_that_have_lost_their_place(tmp_path):
+    cut = spoken(recording(tmp_path / "r.wav"), "u", 0.25)
+    turns = put(tmp_path / "t.rttm", "SPEAKER r 1 0.3 0.1 <NA> <NA> s <NA> <NA>\n")
+    with pytest.raises(sb.OptionError, match="is mixed or transformed"):
+        examples(saved(tmp_path / "padded" / "cuts.jsonl", [cut.pad(1, direction="left")]), join=turns)
+    (tmp_path / "shar").mkdir()
+    CutSet.from_cuts([cut]).to_shar(tmp_path / "shar", {"recording": "flac"})
+    with pytest.raises(sb.OptionError, match="Every key of"):
+        examples(tmp_path / "shar", join=turns)

@@ -44,19 +44,19 @@ def test_a_command_in_a_list_of_shards_is_called_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "rows",
+    ("rows", "starts"),
     [
-        "id,path,start,end\nx,x.wav,0.5,1\n",
-        "path,start,end\nx.wav,0,0.5\nx.wav,0.5,1\ny.wav,0,1\n",
-        "path\nx.wav\nx.wav\n",
+        ("id,path,start,end\nx,x.wav,0.5,1\n", [[0.1]]),
+        ("path,start,end\nx.wav,0,0.5\nx.wav,0.5,1\ny.wav,0,1\n", [[], [0.1], [0.6]]),
+        ("path\nx.wav\nx.wav\n", [[0.6], [0.6]]),
     ],
 )
-def test_a_recordings_turns_are_not_joined_to_a_part_of_it(tmp_path, rows):
+def test_a_recordings_turns_are_moved_to_a_part_of_it(tmp_path, rows, starts):
     clip(tmp_path / "x.wav")
     clip(tmp_path / "y.wav")
     turns = put(tmp_path / "t.rttm", "".join(f"SPEAKER {name} 1 0.6 0.2 <NA> <NA> s <NA> <NA>\n" for name in "xy"))
-    with pytest.raises(sb.OptionError, match=r"t\.rttm has times for the recording 'x'"):
-        examples(put(tmp_path / "t.csv", rows), join=turns)
+    found = examples(put(tmp_path / "t.csv", rows), join=turns)
+    assert [[turn["start"] for turn in row["supervisions"]] for row in found.values()] == starts
 
 
 def test_a_part_may_have_turns_of_its_own(tmp_path):
