@@ -13,9 +13,9 @@ from streambatch.manifests.links.cuts import ALL, Cut
 from streambatch.manifests.paths import name_of, stem, without_suffix
 from streambatch.manifests.tables.cells import file_in, file_kind
 from streambatch.manifests.tables.clips import Clips, paths_in
-from streambatch.manifests.tables.opening import Table
 from streambatch.manifests.tables.profile import Profile
 from streambatch.manifests.tables.roles import Roles
+from streambatch.manifests.tables.table import Table
 
 _SKIP = "_skipme"  # NeMo leaves out the rows in which this is true, or gives a reason.
 _LONGEST_SUFFIX = len(".flac")
@@ -82,9 +82,7 @@ class Entries:
         if roles.text_files:
             fates[roles.text[0]] += f": files in {roles.text_files.root.folder}"
         report.fates |= {f"column {name!r}": fates[name] for name in self._profile.columns}
-        for name in self._plain:
-            if spoiler := self._profile.spoiler_of(name):
-                report.notice(f"In {self._path}, {name!r} is no column of numbers, as one cell is {spoiler!r:.60}.")
+        self._profile.tell_spoilers(self._plain, report)
         columns = ", ".join(map(repr, self._profile.columns))
         self._context.why_none |= {
             "audio": f"none of its columns {columns} names audio files that were found. If one holds their names, "

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from streambatch.errors import ShardError
-from streambatch.formats.tables import Numbers, number_in
+from streambatch.formats.tables import Numbers, column_called, number_in, plain_name
+from streambatch.manifests.report import Report
 from streambatch.manifests.tables.cells import file_kind
-from streambatch.manifests.tables.opening import Table
+from streambatch.manifests.tables.table import Table
 from streambatch.storage import bounds
 
 _SAMPLED_ROWS = 128  # And up to twice as many.
@@ -82,7 +83,7 @@ class Profile:
             numbers.learn(cells)
             self._learn(Row(where, cells))
         self.numeric = numbers.columns()
-        self._others = numbers.others
+        self._numbers = numbers
         self._table = table
         self.sample = [Row(where, self.typed(cells)) for where, cells in self._sample]
 
@@ -117,15 +118,20 @@ class Profile:
         spread = (row.cells.get(name) for row in self._sample)
         return [*self.columns[name].firsts, *(cell for cell in spread if cell not in (None, ""))]
 
-    def spoiler_of(self, name: str) -> str | None:
+    def _spoiler_of(self, name: str) -> str | None:
         """The cell that keeps a column of mostly numbers from being one. `007` makes a column of names."""
-        spoiler = self._others.get(name)
+        spoiler = self._numbers.spoiler_of(name)
         if not isinstance(spoiler, str) or (spoiler.isascii() and spoiler.isalnum() and spoiler[0].isdigit()):
             return None
         cells = self.cells_of(name)
         numbers = Numbers(self._table.separator)
         numbers.learn({str(number): cell for number, cell in enumerate(cells)})
         return spoiler if 2 * len(numbers.columns()) > len(cells) else None
+
+    def tell_spoilers(self, names: Iterable[str], report: Report) -> None:
+        for name in names:
+            if spoiler := self._spoiler_of(name):
+                report.notice(f"In {self.name}, {name!r} is no column of numbers, as one cell is {spoiler!r:.60}.")
 
     def twins(self, name: str, cells: Iterable[Any]) -> list[tuple[Row, Row]]:
         """The first two rows for each of these cells that a column has more than once. It reads the table again."""
@@ -135,6 +141,11 @@ class Profile:
             if found is not None and len(found) < 2:
                 found.append(row)
         return [(found[0], found[1]) for found in rows.values() if len(found) == 2]
+
+    def preferred(self, column: str, role: str, among: Iterable[str]) -> str:
+        """It or a column beside it whose name differs only in case or punctuation."""
+        beside = (other for other in among if self.come_together(column, other) and self.columns[other].filled)
+        return column_called(plain_name(column), dict.fromkeys([column, *beside]), role, self.name) or column
 
     def come_together(self, one: str, other: str) -> bool:
         return any(one in layout and other in layout for layout in self.layouts)
