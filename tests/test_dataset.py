@@ -296,6 +296,11 @@ def test_looking_at_chosen_and_worst_batches(shards):
 def test_the_public_names():
     assert set(sb.__all__) == {
         "balanced",
+        "OneOf",
+        "Clips",
+        "Derived",
+        "Reverb",
+        "Partner",
         *(
             "BatchDataset",
             "Loader",
