@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import numbers
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -65,7 +66,7 @@ def _fixed_frames(example: Example, name: str, length: int) -> list[int]:
 
 
 class SpecAugment(Transform):
-    """Warps time, and then masks bands and spans with the row's mean. Padding plays no part.
+    """Warps time, and then masks bands and spans. Padding plays no part.
 
     If the example has supervisions, each is warped on its own, so that they stay aligned.
 
@@ -77,6 +78,7 @@ class SpecAugment(Transform):
         frames_mask_size: A span has fewer frames than this.
         max_frames_mask_fraction: The spans together cover at most this part of a row.
         p: The probability that a row is changed.
+        fill: The value of the masks, such as 0 in WeNet. By default it is the row's mean.
         field: The sequence to change. By default it is the lead.
     """
 
@@ -93,6 +95,7 @@ class SpecAugment(Transform):
         max_frames_mask_fraction: float = 0.15,
         p: float = 0.9,
         *,
+        fill: float | None = None,
         field: str | None = None,
     ) -> None:
         super().__init__()
@@ -103,7 +106,10 @@ class SpecAugment(Transform):
         self.frames_mask_size = whole("frames_mask_size", frames_mask_size, 0)
         self.max_frames_mask_fraction = fraction("max_frames_mask_fraction", max_frames_mask_fraction)
         self.p = fraction("p", p)
+        self.fill = fill
         self.field = field
+        if fill is not None and not (isinstance(fill, numbers.Real) and math.isfinite(fill)):
+            raise OptionError(f"fill must be a finite number, or None for the row's mean, not {fill!r}.")
 
     def prepared(self, setting: Setting) -> Self:
         axis = setting.axis(self.field, self)
@@ -124,12 +130,12 @@ class SpecAugment(Transform):
             return
         for low, high in itertools.pairwise(_fixed_frames(example, name, len(features))):
             self._warp(features[low:high], rng)
-        mean = features.mean(dtype=np.float32)
-        _mask(features.T, self.num_feature_masks, self.features_mask_size, mean, rng)
+        fill = features.mean(dtype=np.float32) if self.fill is None else np.float32(self.fill)
+        _mask(features.T, self.num_feature_masks, self.features_mask_size, fill, rng)
         allowed = self.max_frames_mask_fraction * len(features)
         spans = min(self.num_frame_masks, math.ceil(allowed / max(self.frames_mask_size, 1)))
         size = min(self.frames_mask_size, int(allowed // max(spans, 1)))
-        _mask(features, spans, size, mean, rng)
+        _mask(features, spans, size, fill, rng)
 
     def _warp(self, features: AnyArray, rng: np.random.Generator) -> None:
         reach = self.time_warp_factor

@@ -113,6 +113,14 @@ def test_specaugment_masks_within_true_lengths_and_warps_within_supervisions(tmp
     assert 200 <= moved[0] < moved[-1] < 500 and not warped["x"][1, :400].equal(torch.from_numpy(ramp[:400]))
 
 
+def test_spec_augment_fills_its_masks_as_asked(tmp_path):
+    sb.write([{"x": np.ones((500, 40), np.float32)}], tmp_path)
+    (batch,) = sb.BatchDataset(tmp_path, max_cuts=1, transforms=[sb.SpecAugment(None, p=1, fill=0)])
+    assert batch["x"].unique().tolist() == [0, 1]
+    with pytest.raises(sb.OptionError, match="fill must be a finite number"):
+        sb.SpecAugment(fill="zero")
+
+
 def test_statistics_normalise_real_frames(tmp_path):
     shards, fields = write_features(tmp_path, some_lengths(40)), {"x": sb.Array()}
     stats = sb.feature_stats(sb.BatchDataset(shards, fields, max_cuts=7))
