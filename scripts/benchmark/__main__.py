@@ -14,7 +14,7 @@ from pathlib import Path
 
 from scripts.benchmark.corpora import Corpora
 
-SUITES = ("loading", "speech", "manifests", "filling", "start", "scale", "toolkits", "commands", "remote")
+SUITES = ("loading", "speech", "mechanisms", "manifests", "filling", "start", "scale", "toolkits", "commands", "remote")
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("folder", type=Path)
