@@ -37,6 +37,7 @@ _LAZY = {
     "WhisperFbank": "fields.whisper",
     "fbank": "fields.fbank",
     "feature_stats": "augment.normalize",
+    "stitch": "collate.stitching",
     "unpack": "collate.packed",
     "whisper_fbank": "fields.whisper",
     "write": "convert.write",
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from streambatch.augment.normalize import Normalize, feature_stats
     from streambatch.augment.specaugment import SpecAugment
     from streambatch.collate.packed import unpack
+    from streambatch.collate.stitching import stitch
     from streambatch.convert.write import write
     from streambatch.fields.fbank import Fbank, fbank
     from streambatch.fields.melspectrogram import Mel
@@ -106,6 +108,7 @@ __all__ = [
     "fbank",
     "feature_stats",
     "limits",
+    "stitch",
     "unpack",
     "whisper_fbank",
     "write",

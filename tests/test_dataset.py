@@ -302,6 +302,7 @@ def test_the_public_names():
             "Batch",
             "Source",
             "write",
+            "stitch",
             "unpack",
             "limits",
             "Chunking",

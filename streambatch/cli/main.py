@@ -207,7 +207,7 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     _batching(parser)
     parser.add_argument("--world-size", type=int, default=1, metavar="N")
     parser.add_argument("--workers", type=int, default=4, metavar="N", help="per rank, for the memory estimate")
-    parser.add_argument("--tail", default="split", choices=("split", "drop", "uneven"))
+    parser.add_argument("--tail", default="split", choices=("split", "drop", "uneven", "examples"))
     parser.add_argument("--epoch", type=int, default=0)
     parser.add_argument("--plot", metavar="FILE", help="draw the lengths and some batches (needs the plot extra)")
 

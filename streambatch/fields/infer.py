@@ -15,7 +15,7 @@ from streambatch.fields.visual import Image, Video
 from streambatch.formats.kinds import SMALL_KINDS, Kind, output_name
 from streambatch.formats.listing import Listing
 
-RESERVED = ("keys", "starts", "repeated", "pieces", "rows", "cu_seqlens")
+RESERVED = ("keys", "starts", "whole_lengths", "chunk_layout", "repeated", "pieces", "rows", "cu_seqlens")
 
 _SEQUENCE_KINDS: tuple[Kind, ...] = ("audio", "array", "lists", "video")
 _BY_KIND: dict[Kind, Callable[..., Field]] = {

@@ -90,6 +90,7 @@ class BatchDataset(IterableDataset[Batch]):
         rank: This process's rank. By default it is found from torch.distributed or the launcher.
         world_size: The number of ranks. Give it together with `rank`.
         tail: How ranks get equal steps: "split" some batches, "drop" the last ones, or leave them "uneven".
+            For inference, "examples" gives all chunks of an example to one rank, so steps may differ freely.
         step_multiple: The steps of an epoch are a multiple of this, for gradient accumulation.
         epoch_steps: Makes an epoch the next so many steps of an endless series of passes.
         on_error: "skip" drops, logs and counts unreadable examples.

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,9 +21,10 @@ from streambatch.plan.integers import seed_of
 from streambatch.plan.jobs import Job
 from streambatch.plan.mix.weights import WeightTree
 from streambatch.plan.passes import Pass
-from streambatch.plan.position import Position, state_version
+from streambatch.plan.position import Position, cannot_share, state_version
 from streambatch.plan.rows import Rows
 from streambatch.plan.schedule import Schedule
+from streambatch.plan.shares import ShareSchedule, check_whole_examples
 from streambatch.plan.stock import Stock
 from streambatch.read.assembly import layouts
 from streambatch.read.batch import Batch
@@ -47,6 +48,11 @@ def _stock(corpus: Corpus, applied: Applied, tree: WeightTree) -> Stock:
 
 
 def _schedule(stock: Stock, tree: WeightTree, config: Config) -> Epochs:
+    if config.budget.tail == "examples":
+        repeats = config.selection.repeat is not None
+        check_whole_examples(config.sampling, config.epoch_steps, is_mix=tree.is_mix, repeats=repeats)
+        if config.budget.world_size > 1:
+            return ShareSchedule(stock, config.budget, config.rank)
     if not tree.is_mix:
         return Schedule(stock, config.budget, config.epoch_steps)
     from streambatch.plan.mix.schedule import MixSchedule  # One corpus need not wait for it.
@@ -79,6 +85,8 @@ class IndexedSupply(Supply):
     def _schedule1(self) -> "Schedule1":
         from streambatch.loading import state1
 
+        if isinstance(self.schedule, ShareSchedule):
+            raise cannot_share("release 0.1.0 began its pass")
         return state1.schedule_beside(self.schedule, self.corpus, self._tree)
 
     def schedule_of(self, position: Position) -> Epochs:
@@ -135,7 +143,7 @@ class IndexedSupply(Supply):
     def _window(self, current: Pass, jobs: list[Job]) -> Window:
         seed = seed_of(self.recipe.seed, "transforms", self.recipe.drawn_as(current.number))
         setup = self.config.setup(self.corpus, self._applied, seed)
-        return Window(replace(setup, neighbours=current.neighbours), jobs)
+        return Window(replace(setup, neighbours=partial(self.schedule.neighbours, current)), jobs)
 
     def windows(self, position: Position, worker: Worker) -> Iterator[Window]:
         for current, jobs in self.schedule_of(position).portions(

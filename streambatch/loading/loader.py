@@ -91,7 +91,10 @@ class Loader(DataLoader[Batch]):
         return dict(self._cursor.counts())
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed out, as small JSON data that is the same on every rank."""
+        """The place after the last batch handed out, as small JSON data.
+
+        It is the same on every rank, except with `tail="examples"`, where each rank must save its own.
+        """
         return self._supply.save(self._cursor.position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -69,6 +69,10 @@ class Epochs(ABC):
     @abstractmethod
     def load(self, state: Mapping[str, Any]) -> Position: ...
 
+    def neighbours(self, present: Pass, job: Job) -> Iterator[Job]:
+        """Where to find a row to repeat when a job of this pass has none left."""
+        return present.neighbours(job)
+
     def _saved(self, position: Position) -> dict[str, Any]:
         return {
             "version": STATE_VERSION,

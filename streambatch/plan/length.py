@@ -21,7 +21,7 @@ from streambatch.plan.integers import seed_of
 from streambatch.plan.passes import Pass, steps_for
 from streambatch.plan.recipe import Budget
 from streambatch.plan.rows import Rows
-from streambatch.plan.sampler import Sampler
+from streambatch.plan.sampler import NoStepsError, Sampler
 from streambatch.plan.sizing import Sizing
 from streambatch.plan.windows import Tally, Windows
 
@@ -51,8 +51,8 @@ def joined_for(edges: Ints, attempt: int, *, is_ranged: bool) -> Ints:
     return edges[np.minimum(-(-np.arange(len(edges)) // together) * together, len(edges) - 1)]
 
 
-def all_left_out() -> OptionError:
-    return OptionError(
+def all_left_out() -> NoStepsError:
+    return NoStepsError(
         "Every row is skipped or left out, so an epoch would have zero steps. Raise the limits, or lower drop= or "
         "min_cuts. With group_size, each tuple of a batch needs a group of its own."
     )

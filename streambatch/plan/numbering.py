@@ -173,7 +173,10 @@ class Numbering:
                 stored[at] = lengths[partner[number]]
         size = self._frames(stored)
         start: Ints = np.broadcast_to(np.int64(0), size.shape)
+        chunk: Ints = np.zeros((0, len(ids)), np.int64)
         if grid and self._first_rows is not None:
+            first_row = self._first_rows[example]
+            chunk = np.stack([size[grid.chunked[0]], ids - first_row, self._first_rows[example + 1] - first_row])
             draws = draw(crop_seed, tag) / 2**32 if grid.crops else self._size_draws(example)
             start, size = grid.spans(size, ids - self._first_rows[example], draws)
         for owner, crop in self.recipe.grids.items():
@@ -206,6 +209,7 @@ class Numbering:
             group=np.broadcast_to(0, ids.shape) if table.groups is None else table.groups[example],
             rate=np.broadcast_to(lead_rate, ids.shape) if table.rates is None else table.rates[example],
             partner=partner,
+            chunk=chunk,
         )
 
     def _of_other_effects(self, examples: Ints) -> Iterator[tuple[Effects, Mask]]:

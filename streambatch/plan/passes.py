@@ -13,7 +13,7 @@ from streambatch.plan.batches import Batcher, Mixing
 from streambatch.plan.deal import Deal, Places, turns_of
 from streambatch.plan.integers import run_edges, seed_of
 from streambatch.plan.jobs import Batches, Job
-from streambatch.plan.recipe import Budget
+from streambatch.plan.recipe import UNEVEN_TAILS, Budget
 from streambatch.plan.rows import Rows
 from streambatch.plan.sizing import Sizing
 from streambatch.plan.windows import Tally
@@ -23,7 +23,7 @@ _OVERFILL = 1.25  # By which a window may exceed the buffer before it is read in
 
 def steps_for(batches: int, budget: Budget, steps_before: int = 0) -> int:
     """The steps over all ranks. Together with its steps before, a rank's come to a multiple."""
-    if budget.tail == "uneven":
+    if budget.tail in UNEVEN_TAILS:
         return batches
     if budget.tail == "drop":
         steps = batches // budget.world_size

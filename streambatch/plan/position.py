@@ -38,7 +38,7 @@ class Holding(NamedTuple):
 
 @dataclass(frozen=True)
 class Position:
-    """A place between two steps. It is the same on every rank."""
+    """A place between two steps. It is the same on every rank, unless each has examples of its own."""
 
     epoch: int
     step: int  # Steps taken in the epoch.
@@ -99,6 +99,24 @@ def check_state(state: Mapping[str, Any], fingerprint: Mapping[str, str], *, end
         if state.get("endless") != endless:
             differences.append("the use of epoch_steps")
         refuse_differences(differences)
+
+
+def cannot_share(cause: str) -> OptionError:
+    return OptionError(
+        f"This state cannot go on here: {cause}. With tail='examples' on several ranks, a pass resumes only from "
+        "each rank's own state, with that tail and the same ranks and sources. Restore those, or start the epoch "
+        "afresh with set_epoch(state['epoch'])."
+    )
+
+
+def _whose(share: Sequence[int] | None) -> str:
+    return "all examples" if share is None else f"the examples of rank {share[0]} of {share[1]}"
+
+
+def check_share(state: Mapping[str, Any], share: list[int] | None) -> None:
+    """`share` is this rank and the number of ranks, if each has examples of its own."""
+    if state["history"] and state.get("share") != share:
+        raise cannot_share(f"its pass goes through {_whose(state.get('share'))}, and this one through {_whose(share)}")
 
 
 def saved_limit(limit: Limit, axes: Sequence[Axis], sample: Rows) -> object:

@@ -16,7 +16,8 @@ Direction = Literal["ascending", "descending"]
 WeightBy = Literal["hours", "examples"]
 Oversize = Literal["error", "skip", "alone"]
 Shuffle = bool | Literal["examples"]
-Tail = Literal["split", "drop", "uneven"]
+Tail = Literal["split", "drop", "uneven", "examples"]
+UNEVEN_TAILS = ("uneven", "examples")  # Under these, ranks may differ in their steps.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,5 +147,5 @@ class Budget:
             step_multiple=whole("step_multiple", self.step_multiple),
             buffer_bytes=None if self.buffer_bytes is None else whole("buffer_bytes", self.buffer_bytes),
         )
-        if self.tail == "uneven" and self.step_multiple > 1:
+        if self.tail in UNEVEN_TAILS and self.step_multiple > 1:
             raise OptionError("step_multiple needs equal steps. Use tail='split' or tail='drop' with it.")

@@ -118,6 +118,7 @@ class Rows:
     group: Ints
     rate: Floats  # Lead frames a second, 0 if unknown.
     partner: Ints  # (partners, rows): the example of each, by the numbers of the corpus that it comes from.
+    chunk: Ints  # (3, rows): its example's frames, its number there, and the example's chunks. Uncut: (0, rows).
 
     def __len__(self) -> int:
         return len(self.tag)

@@ -38,8 +38,12 @@ def longest_rows(series: Series, budget: Budget, name: Callable[[int], str]) -> 
             yield served
 
 
-def no_rows(who: str, examples: int) -> OptionError:
-    return OptionError(
+class NoStepsError(OptionError):
+    """Nothing is left to serve."""
+
+
+def no_rows(who: str, examples: int) -> NoStepsError:
+    return NoStepsError(
         f"{who} no rows to batch, so an epoch would have zero steps: the {examples} example(s) are all filtered out, "
         "unreadable or shorter than a chunk. Loosen where=, repeat= or chunking=."
     )

@@ -16,6 +16,7 @@ from streambatch.plan.position import (
     Holding,
     Position,
     Stop,
+    check_share,
     check_state,
     load_place,
     load_stop,
@@ -50,6 +51,8 @@ class _Latest(NamedTuple):
 
 
 class Schedule(Epochs):
+    share: list[int] | None = None  # The rank and the number of ranks, if it is the schedule of one alone.
+
     def __init__(self, stock: Stock, budget: Budget, epoch_steps: int | None = None) -> None:
         super().__init__(stock, budget, epoch_steps)
         if self.epoch_steps:  # The ranks must reach the end of a pass together, to keep one position.
@@ -187,6 +190,8 @@ class Schedule(Epochs):
 
     def save(self, position: Position) -> dict[str, Any]:
         state = self._saved(position) | self._saved_stops(position)
+        if self.share and position.stops:
+            state["share"] = list(self.share)
         if position.holdings:
             state["holdings"] = [[source, list(map(list, held))] for source, held in position.holdings]
         return state
@@ -205,6 +210,7 @@ class Schedule(Epochs):
     def load(self, state: Mapping[str, Any]) -> Position:
         check_state(state, self.stock.fingerprint, endless=bool(self.epoch_steps), is_mix=False)
         with reading_state():
+            check_share(state, self.share)
             holdings = self._loaded_holdings(state)
             position = replace(load_place(state), stops=self._loaded_stops(state, holdings), holdings=holdings)
         if holdings and state["sources"] != self.stock.saved_sources:

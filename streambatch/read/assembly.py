@@ -17,6 +17,7 @@ from streambatch.plan.integers import edges_of
 from streambatch.plan.jobs import Job
 from streambatch.plan.recipe import Recipe
 from streambatch.read.batch import Batch
+from streambatch.read.chunks import chunk_entries
 from streambatch.read.draft import Draft
 from streambatch.read.pad import Layout, batch_shape
 from streambatch.read.slots import Pool
@@ -132,6 +133,7 @@ def assemble(
         _add_values(batch, corpus, draft, stored, next(iter(placed.values()), None))
     if takes_parts(recipe):
         batch["starts"] = torch.from_numpy(draft.job.rows.start[recipe.starts_axis].copy())
+        batch.update(chunk_entries(recipe, draft, placed))
     repeated = np.ones if draft.job.repeated else np.zeros
     batch["repeated"] = torch.from_numpy(repeated(len(draft), bool))
     if recipe.packing:

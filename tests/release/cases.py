@@ -64,6 +64,7 @@ def joined(folder):
     return features(fields=fields, join=folder / "new_text.jsonl")(folder)
 
 
+LATER_ENTRIES = ("whole_lengths", "chunk_layout")  # Batches of 0.1.0 did not have them.
 PADDED = {"x": sb.Array(pad_multiple=8, pad_value=-1), "y": sb.Array(pad_to=16, dtype="int64")}
 RULES = [sb.limits.TotalFrames(140), sb.limits.Buckets([(12, 9), (40, 3)], fields="x"), by_square]
 TOPOLOGIES = (Stint(2, 2, 2), Stint(1, 3, 0, {"max_frames": 90}), Stint(1, 1, 1))
@@ -111,6 +112,8 @@ def loader_of(case, folder, stint, rank):
 def batch_hash(case, batch):
     entries = {}
     for name, value in batch.items():
+        if name in LATER_ENTRIES:
+            continue
         entries[name] = value
         if isinstance(value, torch.Tensor):
             entries[name] = [str(value.dtype), list(value.shape), None if name in case.computed else value.tolist()]

@@ -20,6 +20,7 @@ from streambatch.loading.stream.settling import settled_by_sample
 from streambatch.loading.supply import Report, Supply, Worker, other_settings
 from streambatch.plan.integers import seed_of
 from streambatch.plan.position import STATE_VERSION, Position, state_version
+from streambatch.plan.shares import check_whole_examples
 from streambatch.read.batch import Batch
 from streambatch.read.exiting import closed_at_exit
 from streambatch.read.window import Window
@@ -245,7 +246,9 @@ def _check(source: Source, config: Config) -> None:
     if source.join is not None or (where is not None and not callable(where)):
         raise OptionError("join and a where mask need an index. Read the shards without stream=True.")
     budget = config.budget
-    if budget.world_size > 1 and not config.epoch_steps and budget.tail != "uneven":
+    if budget.tail == "examples":  # One reader has all chunks of an example anyway.
+        check_whole_examples(config.sampling, config.epoch_steps)
+    elif budget.world_size > 1 and not config.epoch_steps and budget.tail != "uneven":
         raise OptionError(
             "Ranks cannot know each other's steps in a stream, and unequal steps hang a job. "
             "Give epoch_steps, or tail='uneven' if the ranks never wait for each other."
