@@ -45,7 +45,7 @@ def _place(chunk: Chunk, way: Subsampling, length: int) -> Place:
         stop = min(stop, shift + own.stop)
     frames = range(low // ratio, stop)
     if not frames or not own:
-        return Place(range(0), 0, range(0), is_on_grid=True)
+        return Place(range(0), 0, range(0), is_on_grid)
     return Place(frames, shift, own, is_on_grid)
 
 
