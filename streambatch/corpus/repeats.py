@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from streambatch.arrays import Floats
+from streambatch.corpus.asking import column_from
 from streambatch.corpus.table import combinations
-from streambatch.errors import Error, OptionError
+from streambatch.errors import OptionError
 
 Repeat = Callable[[Mapping[str, np.ndarray]], np.ndarray | float] | np.ndarray | Sequence[float] | float
 
@@ -49,12 +50,7 @@ def balanced(column: str | Sequence[str], power: float = 0) -> Callable[[Mapping
 
 def repeats_of(repeat: Repeat, table: Mapping[str, np.ndarray], count: int) -> Floats:
     """For each of the `count` examples that are kept."""
-    try:
-        given = np.asarray(repeat(table) if callable(repeat) else repeat)
-    except Error:
-        raise
-    except Exception as error:
-        raise OptionError(f"repeat= failed with {error!r}. It gets whole NumPy columns, and gives one.") from error
+    given = column_from("repeat", repeat, table, "and gives one")
     if given.dtype.kind not in "biuf" or given.shape not in ((), (count,)):
         raise OptionError(
             f"repeat= must give one number for each of the {count} kept examples, not {given.dtype} of shape "

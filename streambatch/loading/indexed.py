@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from streambatch.plan.integers import seed_of
 from streambatch.plan.jobs import Job
 from streambatch.plan.mix.weights import WeightTree
 from streambatch.plan.passes import Pass
-from streambatch.plan.position import Position, cannot_share, state_version
+from streambatch.plan.position import LapPosition, Position, cannot_share, state_version
 from streambatch.plan.rows import Rows
 from streambatch.plan.schedule import Schedule
 from streambatch.plan.shares import ShareSchedule, check_whole_examples
@@ -47,7 +47,7 @@ def _stock(corpus: Corpus, applied: Applied, tree: WeightTree) -> Stock:
     return Stock(sources, applied.recipe, options, corpus.describe, corpus.remember)
 
 
-def _schedule(stock: Stock, tree: WeightTree, config: Config) -> Epochs:
+def _schedule(stock: Stock, tree: WeightTree, config: Config) -> Epochs[Any]:
     if config.budget.tail == "examples":
         repeats = config.selection.repeat is not None
         check_whole_examples(config.sampling, config.epoch_steps, is_mix=tree.is_mix, repeats=repeats)
@@ -58,6 +58,10 @@ def _schedule(stock: Stock, tree: WeightTree, config: Config) -> Epochs:
     from streambatch.plan.mix.schedule import MixSchedule  # One corpus need not wait for it.
 
     return MixSchedule(stock, tree, config.budget, config.epoch_steps)
+
+
+def _is_version1(position: Position) -> TypeGuard[LapPosition]:
+    return isinstance(position, LapPosition) and position.is_version1
 
 
 class IndexedSupply(Supply):
@@ -71,7 +75,7 @@ class IndexedSupply(Supply):
         self.recipe = self._applied.recipe
         self.remote = any(file.remote for file in corpus.files)
         self._tree = tree
-        self.schedule = _schedule(_stock(corpus, self._applied, tree), tree, config)
+        self.schedule: Epochs[Position] = _schedule(_stock(corpus, self._applied, tree), tree, config)
 
     def __getstate__(self) -> dict[str, Any]:
         """No worker needs the columns that were looked at."""
@@ -89,14 +93,17 @@ class IndexedSupply(Supply):
             raise cannot_share("release 0.1.0 began its pass")
         return state1.schedule_beside(self.schedule, self.corpus, self._tree)
 
-    def schedule_of(self, position: Position) -> Epochs:
-        return self._schedule1 if position.is_version1 else self.schedule
+    def schedule_of(self, position: Position) -> Epochs[Position]:
+        """Each is given only positions of its own kind."""
+        return cast(Epochs[Position], self._schedule1) if _is_version1(position) else self.schedule
 
     def start(self, epoch: int, workers: int, known: Position | None = None) -> Position:
         if known is None or known.epoch >= epoch:
             return self.schedule.start(epoch, None, workers)
-        start = self.schedule_of(known).start(epoch, known, workers)
-        if not known.is_version1 or (start.number == known.number and start.stops):
+        if not _is_version1(known):
+            return self.schedule.start(epoch, known, workers)
+        start = self._schedule1.start(epoch, known, workers)
+        if start.number == known.number and start.stops:
             return start
         # That planner has finished its pass.
         return self.schedule.start_after(replace(start, number=start.number + bool(start.stops)), epoch)

@@ -200,10 +200,8 @@ class Plan(Sequence[PlannedBatch]):
         frames = rows.length[0] if len(rows.length) else np.zeros(len(rows))
         seconds = frames / np.where(rows.rate > 0, rows.rate, np.inf)
         weight_by = self._supply.recipe.weight_by
-        lack_lead = rows.lack_lead(weight_by)
-        amounts = rows.amounts(weight_by).astype(float)
-        if not lack_lead.all():
-            amounts[lack_lead] = amounts[~lack_lead].mean()
+        timed = rows.amounts(weight_by)[~rows.lack_lead(weight_by)]
+        amounts = rows.weighed(weight_by, usual=timed.mean() if len(timed) else 1)
         sums = [np.bincount(source, own, count) for own in (np.ones(len(rows)), seconds, amounts)]
         return _Amounts(*np.array(sums, float))
 

@@ -20,7 +20,7 @@ from streambatch.loading.supply import Worker, other_settings
 from streambatch.plan.epochs import Epochs
 from streambatch.plan.integers import seed_of
 from streambatch.plan.mix.weights import WeightTree
-from streambatch.plan.position import Position, damaged_state, refuse_differences
+from streambatch.plan.position import LapPosition, Position, damaged_state, refuse_differences
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.table import Table
 from streambatch.plan.version1.schedule import Schedule1
@@ -83,7 +83,7 @@ def _refuse_other() -> None:
     refuse_differences(["the examples, weights, seed, ordering, chunking, filters, packing or padding"])
 
 
-def schedule_beside(today: Epochs, corpus: Corpus, tree: WeightTree) -> Schedule1:
+def schedule_beside(today: Epochs[Any], corpus: Corpus, tree: WeightTree) -> Schedule1:
     """That release's, for the same data and options. Raises if those use what it did not have."""
     stock = today.stock
     is_flat = tree.temperature is None and not tree.is_scheduled and not any(own.members for own in tree.members)
@@ -99,7 +99,7 @@ def schedule_beside(today: Epochs, corpus: Corpus, tree: WeightTree) -> Schedule
     )
 
 
-def position_in(state: Mapping[str, Any], schedule: Schedule1) -> Position:
+def position_in(state: Mapping[str, Any], schedule: Schedule1) -> LapPosition:
     if not isinstance(state, Mapping) or state.get("data") != schedule.mark:
         _refuse_other()
     return schedule.load(state)

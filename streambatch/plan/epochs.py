@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from streambatch.errors import OptionError, whole
 from streambatch.plan.jobs import Job
@@ -13,8 +13,10 @@ from streambatch.plan.recipe import Budget
 from streambatch.plan.rows import Rows
 from streambatch.plan.stock import Stock
 
+P = TypeVar("P", bound=Position)
 
-class Epochs(ABC):
+
+class Epochs(ABC, Generic[P]):
     """Maps epochs onto passes. With `epoch_steps`, an epoch is the next so many steps of an endless series of them."""
 
     def __init__(self, stock: Stock, budget: Budget, epoch_steps: int | None) -> None:
@@ -29,51 +31,51 @@ class Epochs(ABC):
         return 1 if self.stock.recipe.in_order else max(workers, 1)
 
     @abstractmethod
-    def start(self, epoch: int, known: Position | None, workers: int) -> Position:
+    def start(self, epoch: int, known: P | None, workers: int) -> P:
         """Where `epoch` starts. An endless series goes on from a `known` earlier position, whatever its settings."""
 
     @abstractmethod
-    def start_after(self, position: Position, epoch: int) -> Position:
+    def start_after(self, position: Position, epoch: int) -> P:
         """Where `epoch` starts if another planner has come as far as `position`."""
 
     @abstractmethod
-    def advance(self, position: Position, workers: int, steps: int) -> Position:
+    def advance(self, position: P, workers: int, steps: int) -> P:
         """The position `steps` steps later, in the same epoch."""
 
     @abstractmethod
-    def left(self, position: Position, rank: int, workers: int) -> int:
+    def left(self, position: P, rank: int, workers: int) -> int:
         """The steps that a rank has left in the epoch."""
 
     @abstractmethod
-    def continues(self, position: Position, workers: int) -> bool:
+    def continues(self, position: P, workers: int) -> bool:
         """Whether these settings are the last that the pass was read with, if it was."""
 
     @abstractmethod
-    def pass_at(self, position: Position, workers: int) -> tuple[Pass, int]:
+    def pass_at(self, position: P, workers: int) -> tuple[Pass, int]:
         """The pass that goes on from `position`, and the steps that it has behind it."""
 
     @abstractmethod
-    def counts(self, position: Position, workers: int) -> Counter[str]:
+    def counts(self, position: P, workers: int) -> Counter[str]:
         """The rows that are left out or repeated, over all ranks, by reason."""
 
     @abstractmethod
-    def laps(self, position: Position, workers: int) -> list[float]:
+    def laps(self, position: P, workers: int) -> list[float]:
         """How often all ranks together go through each source in the rest of the epoch."""
 
     @abstractmethod
     def rows_of(self, example: int) -> Rows: ...
 
     @abstractmethod
-    def save(self, position: Position) -> dict[str, Any]: ...
+    def save(self, position: P) -> dict[str, Any]: ...
 
     @abstractmethod
-    def load(self, state: Mapping[str, Any]) -> Position: ...
+    def load(self, state: Mapping[str, Any]) -> P: ...
 
     def neighbours(self, present: Pass, job: Job) -> Iterator[Job]:
         """Where to find a row to repeat when a job of this pass has none left."""
         return present.neighbours(job)
 
-    def _saved(self, position: Position) -> dict[str, Any]:
+    def _saved(self, position: P) -> dict[str, Any]:
         return {
             "version": STATE_VERSION,
             "data": dict(self.stock.fingerprint),
@@ -82,7 +84,7 @@ class Epochs(ABC):
             "endless": bool(self.epoch_steps),
         }
 
-    def portions(self, position: Position, rank: int, workers: int, turn: int) -> Iterator[tuple[Pass, list[Job]]]:
+    def portions(self, position: P, rank: int, workers: int, turn: int) -> Iterator[tuple[Pass, list[Job]]]:
         """The batches of a worker that serves steps `turn`, `turn + workers`, ... after `position`."""
         left = self.left(position, rank, workers)
         stride = max(workers, 1)
@@ -95,7 +97,7 @@ class Epochs(ABC):
                 yield present, jobs
                 turn += stride * len(jobs)
 
-    def jobs(self, position: Position, rank: int, workers: int) -> list[Job]:
+    def jobs(self, position: P, rank: int, workers: int) -> list[Job]:
         """A rank's batches from `position` on, in the order in which a loader hands them out."""
         stride = max(workers, 1)
         by_worker = []

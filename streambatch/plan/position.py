@@ -43,6 +43,12 @@ class Position:
     epoch: int
     step: int  # Steps taken in the epoch.
     number: int  # The pass.
+
+
+@dataclass(frozen=True)
+class LapPosition(Position):
+    """In a pass that is one lap through all sources."""
+
     stops: tuple[Stop, ...] = ()  # How that pass has been read so far.
     holdings: tuple[Holding, ...] = ()  # What that pass goes through, if shards have been added since it began.
     is_version1: bool = False  # Whether release 0.1.0 began that pass.
@@ -157,9 +163,10 @@ def save_place(position: Position) -> dict[str, Any]:
     return {"epoch": position.epoch, "step": position.step, "pass": position.number}
 
 
-def load_place(state: Mapping[str, Any]) -> Position:
+def load_place(state: Mapping[str, Any]) -> tuple[int, int, int]:
+    """The epoch, the step and the pass."""
     epoch, step, number = (whole(name, state[name], 0) for name in ("epoch", "step", "pass"))
-    return Position(epoch, step, number)
+    return epoch, step, number
 
 
 def _limit(saved: Any, own_limits: Sequence[tuple[object, Limit]]) -> Limit:

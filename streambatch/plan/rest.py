@@ -29,6 +29,19 @@ class _Leg(NamedTuple):
     finished: Mask
     repeats: int  # The steps that it filled with a repeated row.
 
+    def reaches(self, window: int) -> bool:
+        return bool(self.touched[window] or self.finished[window])
+
+    def unserved(self, window: int, rows: Rows, seed: int) -> Rows:
+        """What it leaves of a window that had these rows."""
+        batches = self.read.finished(window, rows, seed)
+        own = self.read.deal.places.of_window(window)
+        served = np.flatnonzero(self.served[own.start : own.stop])
+        waiting = batches.take(np.setdiff1d(np.arange(len(batches)), served, assume_unique=True)).joined.rows
+        if self.finished[window]:
+            return waiting
+        return Rows.join([waiting, batches.oversize, batches.short])  # Other limits may take them.
+
 
 class _Left(NamedTuple):
     """What a window still holds after so many legs."""
@@ -36,6 +49,22 @@ class _Left(NamedTuple):
     legs: int
     rows: Rows
     seed: int
+
+
+class _Replays:
+    """All rests of a pass share it, so that each leg is replayed once and not once for every later one."""
+
+    def __init__(self) -> None:
+        self._left: OrderedDict[int, _Left] = OrderedDict()
+
+    def take(self, window: int, most_legs: int) -> _Left | None:
+        left = self._left.pop(window, None)
+        return left if left and left.legs <= most_legs else None
+
+    def keep(self, window: int, left: _Left) -> None:
+        self._left[window] = left
+        while len(self._left) * len(left.rows) > _KEPT_ROWS and len(self._left) > 1:
+            self._left.popitem(last=False)
 
 
 def _leg(read: Pass, stop: Stop) -> _Leg:
@@ -59,8 +88,7 @@ class Rest(Pass):
         earlier: list[_Leg] = before._legs if isinstance(before, Rest) else []
         self._legs: list[_Leg] = [*earlier, _leg(before, stop)]
         self._whole = self._legs[0].read
-        # All rests of a pass share it, so that each leg is replayed once and not once for every later one.
-        self._left: OrderedDict[int, _Left] = before._left if isinstance(before, Rest) else OrderedDict()
+        self._replays: _Replays = before._replays if isinstance(before, Rest) else _Replays()
         before._latest = None
 
     @cached_property
@@ -71,31 +99,17 @@ class Rest(Pass):
     def rowless(self) -> Counter[str]:
         return self._whole.rowless
 
-    def _keep(self, window: int, left: _Left) -> None:
-        self._left[window] = left
-        while len(self._left) * len(left.rows) > _KEPT_ROWS and len(self._left) > 1:
-            self._left.popitem(last=False)
-
     def rows(self, window: int) -> tuple[Rows, int]:
-        left = self._left.pop(window, None)
-        if left is None or left.legs > len(self._legs):
-            left = _Left(0, *self._whole.rows(window))
-        done, rows, seed = left
-        is_touched = any(leg.touched[window] or leg.finished[window] for leg in self._legs[:done])
-        for leg in self._legs[done:]:
-            is_touched = is_touched or leg.touched[window] or leg.finished[window]
-            if not is_touched:
-                continue
-            batches = leg.read.finished(window, rows, seed)
-            own = leg.read.deal.places.of_window(window)
-            served = np.flatnonzero(leg.served[own.start : own.stop])
-            waiting = batches.take(np.setdiff1d(np.arange(len(batches)), served, assume_unique=True))
-            rows = waiting.joined.rows
-            if not leg.finished[window]:  # Other limits may take them.
-                rows = Rows.join([rows, batches.oversize, batches.short])
-        if is_touched:
-            self._keep(window, _Left(len(self._legs), rows, seed))
-        return rows, seed
+        left = self._replays.take(window, len(self._legs)) or _Left(0, *self._whole.rows(window))
+        first = next((at for at, leg in enumerate(self._legs) if leg.reaches(window)), None)
+        if first is None:
+            return left.rows, left.seed
+        rows = left.rows
+        # Until a leg reaches a window, it stays as it was drawn. Each later one cuts it anew.
+        for leg in self._legs[max(first, left.legs) :]:
+            rows = leg.unserved(window, rows, left.seed)
+        self._replays.keep(window, _Left(len(self._legs), rows, left.seed))
+        return rows, left.seed
 
     def _counted(self) -> Tally:
         leg = self._legs[-1]

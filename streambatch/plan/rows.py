@@ -153,6 +153,10 @@ class Rows:
         time = np.where(self.rate > 0, milliseconds, self.size[0])
         return np.asarray(np.maximum(np.rint(time), 1).astype(np.int64))
 
+    def weighed(self, weight_by: str, usual: float) -> AnyArray:
+        """The `amounts`, with the `usual` one for each row that has no lead."""
+        return np.where(self.lack_lead(weight_by), usual, self.amounts(weight_by))
+
     def but(self, **columns: AnyArray) -> "Rows":
         return replace(self, **columns)
 

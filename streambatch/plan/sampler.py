@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from streambatch.plan.windows import Windows
 
 LARGE_ROWS = 2_000_000  # More than a process should cut before its first batch.
 SAMPLE_ROWS = 4096
+
+_Places = TypeVar("_Places", int, Ints)
 
 
 def series_of(table: Table, recipe: Recipe, budget: Budget, name: Callable[[int], str], seed: int | None) -> Series:
@@ -47,6 +50,11 @@ def no_rows(who: str, examples: int) -> NoStepsError:
         f"{who} no rows to batch, so an epoch would have zero steps: the {examples} example(s) are all filtered out, "
         "unreadable or shorter than a chunk. Loosen where=, repeat= or chunking=."
     )
+
+
+def at_full_batches(places: _Places, batcher: Batcher) -> _Places:
+    """Moves places back to where a batch starts, if all batches have as many rows. Then only the last is short."""
+    return places - places % (batcher.fixed_rows or 1)
 
 
 def stored_starts(batcher: Batcher, numbering: Numbering) -> Ints | None:
@@ -96,8 +104,8 @@ class Sampler:
     def _between_batches(self, edges: Ints) -> Ints:
         """Moves the edges of windows back to those of batches, where those are known ahead."""
         starts = edges[:-1]
-        if self.batcher.fixed_rows and not self.sizing.grain.piece:  # Then only the last batch is short.
-            starts = starts - starts % self.batcher.fixed_rows
+        if self.batcher.fixed_rows and not self.sizing.grain.piece:
+            starts = at_full_batches(starts, self.batcher)
         elif len(starts) > 1 and self._stored_starts is not None:
             starts = self._stored_starts[np.searchsorted(self._stored_starts, starts, "right") - 1]
         return np.append(starts, edges[-1])

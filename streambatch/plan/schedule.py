@@ -14,6 +14,7 @@ from streambatch.plan.length import CountedPasses, Passes
 from streambatch.plan.passes import Pass
 from streambatch.plan.position import (
     Holding,
+    LapPosition,
     Position,
     Stop,
     check_share,
@@ -50,7 +51,7 @@ class _Latest(NamedTuple):
     found: Pass
 
 
-class Schedule(Epochs):
+class Schedule(Epochs[LapPosition]):
     share: list[int] | None = None  # The rank and the number of ranks, if it is the schedule of one alone.
 
     def __init__(self, stock: Stock, budget: Budget, epoch_steps: int | None = None) -> None:
@@ -93,13 +94,13 @@ class Schedule(Epochs):
         self._known.append(_Known(holdings, passes, limits))
         return self._known[-1]
 
-    def continues(self, position: Position, workers: int) -> bool:
+    def continues(self, position: LapPosition, workers: int) -> bool:
         if not position.stops:
             return True
         last = position.stops[-1]
         return last.budget == self.budget and last.workers == self._dealt_to(workers)
 
-    def _split(self, position: Position, workers: int) -> tuple[tuple[Stop, ...], int]:
+    def _split(self, position: LapPosition, workers: int) -> tuple[tuple[Stop, ...], int]:
         """The stops after which the pass was dealt anew, and the steps since then."""
         if position.stops and self.continues(position, workers):
             return position.stops[:-1], position.stops[-1].steps
@@ -122,14 +123,14 @@ class Schedule(Epochs):
         self._latest = _Latest(holdings, stops, found)
         return found
 
-    def pass_at(self, position: Position, workers: int) -> tuple[Pass, int]:
+    def pass_at(self, position: LapPosition, workers: int) -> tuple[Pass, int]:
         stops, step = self._split(position, workers)
         found = self._pass(position.number, position.holdings, stops)
         if self.epoch_steps and step >= found.steps(0):  # Nothing was left of a resumed pass.
             return self._pass(position.number + 1, (), ()), 0
         return found, step
 
-    def advance(self, position: Position, workers: int, steps: int) -> Position:
+    def advance(self, position: LapPosition, workers: int, steps: int) -> LapPosition:
         if not steps:
             return position
         number = position.number
@@ -147,35 +148,35 @@ class Schedule(Epochs):
             stops = (*stops, Stop(self.budget, self._dealt_to(workers), step))
         return replace(position, step=position.step + steps, number=number, stops=stops, holdings=holdings)
 
-    def start(self, epoch: int, known: Position | None, workers: int) -> Position:
+    def start(self, epoch: int, known: LapPosition | None, workers: int) -> LapPosition:
         if not self.epoch_steps:
-            return Position(epoch, step=0, number=epoch)
+            return LapPosition(epoch, step=0, number=epoch)
         if known is None or known.epoch >= epoch:
-            known = Position(epoch=0, step=0, number=0)
+            known = LapPosition(epoch=0, step=0, number=0)
         steps = (epoch - known.epoch - 1) * self.epoch_steps + self.left(known, 0, workers)
         return replace(self.advance(known, workers, steps), epoch=epoch, step=0)
 
-    def start_after(self, position: Position, epoch: int) -> Position:
-        return Position(epoch, step=0, number=position.number if self.epoch_steps else epoch)
+    def start_after(self, position: Position, epoch: int) -> LapPosition:
+        return LapPosition(epoch, step=0, number=position.number if self.epoch_steps else epoch)
 
-    def left(self, position: Position, rank: int, workers: int) -> int:
+    def left(self, position: LapPosition, rank: int, workers: int) -> int:
         if self.epoch_steps:
             return max(self.epoch_steps - position.step, 0)
         found, step = self.pass_at(position, workers)
         return max(found.steps(rank) - step, 0)
 
-    def counts(self, position: Position, workers: int) -> Counter[str]:
+    def counts(self, position: LapPosition, workers: int) -> Counter[str]:
         stops, _ = self._split(position, workers)
         return self._pass(position.number, position.holdings, stops).counts()
 
-    def laps(self, position: Position, workers: int) -> list[float]:
+    def laps(self, position: LapPosition, workers: int) -> list[float]:
         return [self.left(position, 0, workers) / self.pass_steps] * len(self.stock.sources)
 
     def rows_of(self, example: int) -> Rows:
         assert self._sampler
         return self._sampler.series.numbering.of_example(example)
 
-    def _saved_stops(self, position: Position) -> dict[str, Any]:
+    def _saved_stops(self, position: LapPosition) -> dict[str, Any]:
         settings: list[object] = []
         history = []
         for stop in position.stops:
@@ -188,7 +189,7 @@ class Schedule(Epochs):
         own_limits = list(zip(self._under(self.budget, holdings).saved_limits, self.budget.limits, strict=True))
         return tuple(load_stop(state, saved, own_limits) for saved in state["history"])
 
-    def save(self, position: Position) -> dict[str, Any]:
+    def save(self, position: LapPosition) -> dict[str, Any]:
         state = self._saved(position) | self._saved_stops(position)
         if self.share and position.stops:
             state["share"] = list(self.share)
@@ -207,12 +208,12 @@ class Schedule(Epochs):
         everything = tuple(Holding(source, table.all_shards) for source, table in enumerate(self.stock.tables))
         return () if holdings == everything or not state["history"] else holdings
 
-    def load(self, state: Mapping[str, Any]) -> Position:
+    def load(self, state: Mapping[str, Any]) -> LapPosition:
         check_state(state, self.stock.fingerprint, endless=bool(self.epoch_steps), is_mix=False)
         with reading_state():
             check_share(state, self.share)
             holdings = self._loaded_holdings(state)
-            position = replace(load_place(state), stops=self._loaded_stops(state, holdings), holdings=holdings)
+            position = LapPosition(*load_place(state), stops=self._loaded_stops(state, holdings), holdings=holdings)
         if holdings and state["sources"] != self.stock.saved_sources:
             log.warning(
                 "The sources have changed. This pass ends on the shards that it began with, and the next has all."

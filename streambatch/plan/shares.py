@@ -15,7 +15,7 @@ from streambatch.plan.integers import run_edges, seed_of
 from streambatch.plan.jobs import Job
 from streambatch.plan.numbering import Numbering
 from streambatch.plan.passes import Pass
-from streambatch.plan.position import Holding, Position, cannot_share
+from streambatch.plan.position import Holding, LapPosition, Position, cannot_share
 from streambatch.plan.recipe import Budget, Sampling
 from streambatch.plan.rows import Rows
 from streambatch.plan.sampler import NoStepsError, series_of
@@ -79,7 +79,7 @@ class _Share(Schedule):
         return [self.share, super()._mark(budget, holdings)]
 
 
-class ShareSchedule(Epochs):
+class ShareSchedule(Epochs[LapPosition]):
     """The epochs of one rank. Ranks do not keep in step, so a position within a pass holds for this one alone."""
 
     def __init__(self, stock: Stock, budget: Budget, rank: int) -> None:
@@ -109,25 +109,25 @@ class ShareSchedule(Epochs):
         except NoStepsError:
             return None
 
-    def start(self, epoch: int, known: Position | None, workers: int) -> Position:
+    def start(self, epoch: int, known: LapPosition | None, workers: int) -> LapPosition:
         return self._own.start(epoch, known, workers)
 
-    def start_after(self, position: Position, epoch: int) -> Position:
+    def start_after(self, position: Position, epoch: int) -> LapPosition:
         return self._own.start_after(position, epoch)
 
-    def advance(self, position: Position, workers: int, steps: int) -> Position:
+    def advance(self, position: LapPosition, workers: int, steps: int) -> LapPosition:
         return self._own.advance(position, workers, steps)
 
-    def left(self, position: Position, rank: int, workers: int) -> int:
+    def left(self, position: LapPosition, rank: int, workers: int) -> int:
         return self._share.left(position, 0, workers) if self._share else 0
 
-    def continues(self, position: Position, workers: int) -> bool:
+    def continues(self, position: LapPosition, workers: int) -> bool:
         return self._own.continues(position, workers)
 
-    def pass_at(self, position: Position, workers: int) -> tuple[Pass, int]:
+    def pass_at(self, position: LapPosition, workers: int) -> tuple[Pass, int]:
         return self._own.pass_at(position, workers)
 
-    def portions(self, position: Position, rank: int, workers: int, turn: int) -> Iterator[tuple[Pass, list[Job]]]:
+    def portions(self, position: LapPosition, rank: int, workers: int, turn: int) -> Iterator[tuple[Pass, list[Job]]]:
         assert rank == self._rank
         return self._share.portions(position, 0, workers, turn) if self._share else iter(())
 
@@ -136,7 +136,7 @@ class ShareSchedule(Epochs):
         everything, _ = self._everything.pass_at(self.start(present.number, None, 0), 0)
         return everything.neighbours(job)
 
-    def _counts_of(self, rank: int, position: Position, workers: int) -> Counter[str]:
+    def _counts_of(self, rank: int, position: LapPosition, workers: int) -> Counter[str]:
         share = self._share
         if rank != self._rank:
             share = self._share_of(rank)
@@ -146,18 +146,18 @@ class ShareSchedule(Epochs):
         numbering = self._numbering(self._table_of(rank), seed_of(self.stock.recipe.seed))
         return numbering.dropped + Counter(oversize=len(numbering))
 
-    def counts(self, position: Position, workers: int) -> Counter[str]:
+    def counts(self, position: LapPosition, workers: int) -> Counter[str]:
         ranks = np.unique(self._owners).tolist()
         return sum((self._counts_of(rank, position, workers) for rank in ranks), Counter())
 
-    def laps(self, position: Position, workers: int) -> list[float]:
+    def laps(self, position: LapPosition, workers: int) -> list[float]:
         return self._own.laps(position, workers)
 
     def rows_of(self, example: int) -> Rows:
         return self._everything.rows_of(example)
 
-    def save(self, position: Position) -> dict[str, Any]:
+    def save(self, position: LapPosition) -> dict[str, Any]:
         return self._own.save(position)
 
-    def load(self, state: Mapping[str, Any]) -> Position:
+    def load(self, state: Mapping[str, Any]) -> LapPosition:
         return self._own.load(state)

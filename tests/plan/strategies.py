@@ -124,14 +124,6 @@ def budgets(draw, recipe, tails=("split",)):
     )
 
 
-def serve(schedule, position, rank, workers):
-    """A rank's jobs, in the order in which a DataLoader would hand them out."""
-    lanes = max(workers, 1)
-    portions = [schedule.portions(position, rank, workers, turn) for turn in range(lanes)]
-    own = [[job for _, jobs in lane for job in jobs] for lane in portions]
-    return [own[step % lanes][step // lanes] for step in range(sum(map(len, own)))]
-
-
 def frames_in(jobs):
     """Each row that is not a repeat, frame by frame, so that it does not matter where packing divides it."""
     return sorted(

@@ -13,13 +13,13 @@ from streambatch.plan.integers import seed_of
 from streambatch.plan.limits import Cuts, Frames
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Axis
-from tests.plan.strategies import assert_within_limits, budgets, frames_in, planned, serve, setups, table
+from tests.plan.strategies import assert_within_limits, budgets, frames_in, planned, setups, table
 
 WORKERS = st.integers(0, 8)
 
 
 def everyone(schedule, position, workers):
-    return [serve(schedule, position, rank, workers) for rank in range(schedule.budget.world_size)]
+    return [schedule.jobs(position, rank, workers) for rank in range(schedule.budget.world_size)]
 
 
 def every_frame(tables, recipe):
@@ -108,7 +108,7 @@ def test_any_history_of_stops_and_new_settings_gives_each_row_once(setup, stops,
         state = json.dumps(schedule.save(schedule.advance(position, workers, taken)))
         assert len(state) < 2000
         again = planned(tables, recipe, budget)
-        rest = serve(again, again.load(json.loads(state)), 0, workers)
+        rest = again.jobs(again.load(json.loads(state)), 0, workers)
         assert [job.rows.tag.tolist() for job in rest] == [job.rows.tag.tolist() for job in ranks[0][taken:]]
     assert frames_in(done) == every_frame(tables, recipe)
 
@@ -118,12 +118,12 @@ def test_short_epochs_run_through_whole_passes(setup, workers, epoch_steps, data
     tables, recipe = setup
     budget = replace(data.draw(budgets(recipe)), step_multiple=1, world_size=data.draw(st.integers(1, 3)))
     passes, short = planned(tables, recipe, budget), planned(tables, recipe, budget, epoch_steps)
-    got = [serve(short, short.start(epoch, None, workers), 0, workers) for epoch in range(3)]
+    got = [short.jobs(short.start(epoch, None, workers), 0, workers) for epoch in range(3)]
     assert {len(epoch) for epoch in got} == {epoch_steps}
     wanted = [
         job
         for number in range(3 * epoch_steps // passes.pass_steps + 1)
-        for job in serve(passes, passes.start(number, None, workers), 0, workers)
+        for job in passes.jobs(passes.start(number, None, workers), 0, workers)
     ]
     assert [job.rows.tag.tolist() for epoch in got for job in epoch] == [
         job.rows.tag.tolist() for job in wanted[: 3 * epoch_steps]
@@ -155,7 +155,7 @@ def test_the_plan_is_pinned_so_that_saved_states_stay_valid():
     )
     start = first.start(3, None, 2)
     assert [
-        seed_of([job.rows.example.tolist() for job in serve(schedule, position, 1, 2)])
+        seed_of([job.rows.example.tolist() for job in schedule.jobs(position, 1, 2)])
         for schedule, position in ((first, start), (wider, wider.load(first.save(first.advance(start, 2, 37)))))
     ] == [13776986680227335537, 13189722303500600273]
 
@@ -165,7 +165,7 @@ def test_batches_differ_between_epochs_in_one_window_unless_shuffle_is_off():
 
     def batches(epoch, shuffle):
         schedule = planned(tables, Recipe((Axis("x"),), shuffle=shuffle), Budget((Frames(4000),)))
-        return [frozenset(job.rows.example.tolist()) for job in serve(schedule, schedule.start(epoch, None, 0), 0, 0)]
+        return [frozenset(job.rows.example.tolist()) for job in schedule.jobs(schedule.start(epoch, None, 0), 0, 0)]
 
     assert len(set(batches(0, True)) & set(batches(1, True))) < len(batches(0, True)) / 4
     assert batches(0, False) == batches(1, False)
@@ -181,19 +181,19 @@ def test_stored_order_gives_the_greedy_batches_across_windows_and_workers():
     schedule = planned(
         [table(lengths)], Recipe((Axis("x"),), ordering="stored"), Budget((Frames(200),), buffer_bytes=4000)
     )
-    assert [job.rows.example.tolist() for job in serve(schedule, schedule.start(4, None, 3), 0, 3)] == wanted
+    assert [job.rows.example.tolist() for job in schedule.jobs(schedule.start(4, None, 3), 0, 3)] == wanted
 
 
 def test_max_cuts_alone_leaves_one_short_batch():
     schedule = planned([table(np.arange(1, 1004))], Recipe((Axis("x"),)), Budget((Cuts(8),), buffer_bytes=5000))
-    assert sorted(map(len, serve(schedule, schedule.start(3, None, 0), 0, 0))) == [3] + [8] * 125
+    assert sorted(map(len, schedule.jobs(schedule.start(3, None, 0), 0, 0))) == [3] + [8] * 125
 
 
 def test_min_cuts_evens_out_the_last_batch():
     schedule = planned(
         [table(np.full(17, 10))], Recipe((Axis("x"),), ordering="stored", min_cuts=4), Budget((Frames(50),))
     )
-    assert list(map(len, serve(schedule, schedule.start(0, None, 0), 0, 0))) == [5, 4, 4, 4]
+    assert list(map(len, schedule.jobs(schedule.start(0, None, 0), 0, 0))) == [5, 4, 4, 4]
 
 
 @pytest.mark.parametrize("weight_by", ["hours", "examples"])
@@ -210,7 +210,7 @@ def test_a_mix_follows_its_weights_and_repeats_nothing_inside_a_pass(weight_by):
     )
     times = np.zeros(firsts[-1], int)
     for epoch in range(20, 24):
-        jobs = serve(schedule, schedule.start(epoch, None, 2), 0, 2)
+        jobs = schedule.jobs(schedule.start(epoch, None, 2), 0, 2)
         assert len(jobs) == schedule.length
         assert not schedule.counts(schedule.start(epoch, None, 2), 2)
         for tenth in np.array_split(np.arange(len(jobs)), 10):
@@ -223,7 +223,7 @@ def test_a_mix_follows_its_weights_and_repeats_nothing_inside_a_pass(weight_by):
     for epoch in range(4):
         np.add.at(
             times,
-            np.concatenate([job.rows.example for job in serve(schedule, schedule.start(epoch, None, 0), 0, 0)]),
+            np.concatenate([job.rows.example for job in schedule.jobs(schedule.start(epoch, None, 0), 0, 0)]),
             1,
         )
         assert all(np.ptp(own) <= 1 for own in np.split(times, firsts[1:-1]))

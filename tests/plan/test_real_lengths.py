@@ -10,7 +10,7 @@ from streambatch.plan.limits import Buckets, Duration, Frames
 from streambatch.plan.packing import Packing
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Axis
-from tests.plan.strategies import planned, serve, table
+from tests.plan.strategies import planned, table
 
 PADDING = {"librispeech_train_clean_100": 0.016, "commonvoice_en_delta": 0.017, "ami_train_turns": 0.025}
 AXES = (Axis("audio", 16_000),)
@@ -34,7 +34,7 @@ def test_960_hours_pad_little_and_cost_all_ranks_alike(samples, name):
     schedule = planned(tables, Recipe(AXES), Budget((Duration(200),), world_size=8))
     shapes = np.array(
         [
-            [(len(job), job.rows.length.max()) for job in serve(schedule, schedule.start(1, None, 8), rank, 8)]
+            [(len(job), job.rows.length.max()) for job in schedule.jobs(schedule.start(1, None, 8), rank, 8)]
             for rank in range(8)
         ]
     )
@@ -59,7 +59,7 @@ def test_translation_pairs_pad_little_on_both_sides():
     source = rng.lognormal(3.1, 0.6, 200_000).clip(2, 250).astype(int)
     target = (source * rng.normal(1.05, 0.15, len(source))).clip(2, 250).astype(int)
     schedule = planned([table(source, target, block=5000)], Recipe((Axis("x"), Axis("y"))), Budget((Frames(8192),)))
-    padded = sum(len(job) * job.rows.length.max(axis=1) for job in serve(schedule, schedule.start(0, None, 0), 0, 0))
+    padded = sum(len(job) * job.rows.length.max(axis=1) for job in schedule.jobs(schedule.start(0, None, 0), 0, 0))
     assert (1 - np.array([source.sum(), target.sum()]) / padded < 0.06).all()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,16 @@ from streambatch.plan.stock import Stock
 from streambatch.plan.table import Held
 
 _KEPT_LAPS = 2
+
+
+class Amounts(NamedTuple):
+    """What some rows add to a mix."""
+
+    timed: float  # By those that have a lead.
+    untimed_rows: float
+
+    def total(self, usual: int) -> float:
+        return self.timed + usual * self.untimed_rows
 
 
 class Laps:
@@ -44,11 +55,12 @@ class Laps:
         return self.series.rows(slots, tags, seed=self._seed, crop_seed=seed_of(self._seed, "crop"))
 
     @cached_property
-    def amounts(self) -> tuple[float, float]:
-        """In a lap: what its rows that have a lead add to a mix, and how many have none."""
+    def amounts(self) -> Amounts:
+        """Of a lap."""
         weight_by = self.series.numbering.recipe.weight_by
-        with_lead = self.series.total(lambda rows: rows.amounts(weight_by) * ~rows.lack_lead(weight_by))
-        return with_lead, self.series.total(lambda rows: rows.lack_lead(weight_by).astype(np.int64))
+        timed = self.series.total(lambda rows: rows.weighed(weight_by, usual=0))
+        untimed_rows = self.series.total(lambda rows: rows.lack_lead(weight_by).astype(np.int64))
+        return Amounts(timed, untimed_rows)
 
 
 def _interleaved(sizes: Sequence[int], count: int) -> Ints:

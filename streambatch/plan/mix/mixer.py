@@ -33,10 +33,10 @@ _SPARE_PART = 1.1
 
 def sizes_of(sources: Sequence[Laps]) -> tuple[list[float], int]:
     """What a lap through each adds to a mix, and what a row with no lead does: as much as the average one with."""
-    timed = math.fsum(own.amounts[0] for own in sources)
-    timed_rows = math.fsum(own.series.lap_rows - own.amounts[1] for own in sources)
+    timed = math.fsum(own.amounts.timed for own in sources)
+    timed_rows = math.fsum(own.series.lap_rows - own.amounts.untimed_rows for own in sources)
     usual = max(round(timed / timed_rows), 1) if timed_rows > 0 else 1
-    return [own.amounts[0] + usual * own.amounts[1] for own in sources], usual
+    return [own.amounts.total(usual) for own in sources], usual
 
 
 def sample_of(sources: Sequence[Laps], shares: Floats) -> Rows:
@@ -72,9 +72,9 @@ class Blend:
 
     def rows_like(self, sources: Sequence[Laps]) -> float:
         """How many of its rows hold as much as a lap through each of these."""
-        if not any(own.amounts[0] for own in self.sources):  # Text alone has no time to go by.
+        if not any(own.amounts.timed for own in self.sources):  # Text alone has no time to go by.
             return math.fsum(own.series.lap_rows for own in sources)
-        return math.fsum(own.amounts[0] + self.usual_amount * own.amounts[1] for own in sources) / self.row_amount
+        return math.fsum(own.amounts.total(self.usual_amount) for own in sources) / self.row_amount
 
 
 class Mixer:
@@ -104,8 +104,7 @@ class Mixer:
         return self._members[self._stock.sources_of(rows.example)]
 
     def amounts(self, rows: Rows) -> Ints:
-        weight_by = self._stock.recipe.weight_by
-        return np.where(rows.lack_lead(weight_by), self.blend.usual_amount, rows.amounts(weight_by))
+        return rows.weighed(self._stock.recipe.weight_by, self.blend.usual_amount)
 
     def _served_amounts(self, rows: Rows) -> Ints:
         if self.budget.oversize != "skip":

@@ -15,7 +15,7 @@ from streambatch.plan.mix.mixer import Merged, Mixer
 from streambatch.plan.mix.position import Member, Stage
 from streambatch.plan.passes import Pass
 from streambatch.plan.rows import Rows
-from streambatch.plan.sampler import LARGE_ROWS
+from streambatch.plan.sampler import LARGE_ROWS, at_full_batches
 from streambatch.plan.windows import Tally, Windows
 
 _MORE_ROWS = 1.25
@@ -73,7 +73,7 @@ class Ahead:
         """Those of windows of equal size, as far as so many rows go."""
         count = self._mixer.sizing.window_count(rows)
         starts = np.arange(count) * rows // count
-        return np.append(starts - starts % (self._mixer.batcher.fixed_rows or 1), rows)
+        return np.append(at_full_batches(starts, self._mixer.batcher), rows)
 
 
 class MixPass(Pass):
@@ -128,7 +128,7 @@ class MixPass(Pass):
         end = next((end for end in self._lap_ends(rows) if end >= least * per_batch), None)
         if end is None:
             return most, rows
-        end -= end % (self.batcher.fixed_rows or 1)  # So that no batch is short.
+        end = at_full_batches(end, self.batcher)
         batches = self._ahead.tally(self._ahead.even_edges(end)).total
         whole_steps = min(batches - batches % self._world_size, most)
         return (whole_steps, end * whole_steps // batches) if whole_steps else (most, rows)

@@ -40,12 +40,7 @@ class _Walk(NamedTuple):
     reached: MixPosition
 
 
-def _mixed(position: Position) -> MixPosition:
-    assert isinstance(position, MixPosition)
-    return position
-
-
-class MixSchedule(Epochs):
+class MixSchedule(Epochs[MixPosition]):
     def __init__(self, stock: Stock, tree: WeightTree, budget: Budget, epoch_steps: int | None = None) -> None:
         super().__init__(stock, budget, epoch_steps)
         self._tree = tree
@@ -119,13 +114,11 @@ class MixSchedule(Epochs):
         is_dealt_alike = progress.stage.budget == self.budget and progress.workers == self._dealt_to(workers)
         return is_dealt_alike and blend_key(members) == blend_key(progress.stage.members)
 
-    def continues(self, position: Position, workers: int) -> bool:
-        position = _mixed(position)
+    def continues(self, position: MixPosition, workers: int) -> bool:
         return self._is_unchanged(position, self._weighted(position.members, position.epoch), workers)
 
-    def _settled(self, position: Position, workers: int) -> MixPosition:
+    def _settled(self, position: MixPosition, workers: int) -> MixPosition:
         """Under this run's settings. Where they differ, what a pass has left goes back to its sources."""
-        position = _mixed(position)
         members = self._weighted(position.members, position.epoch)
         if position.progress and not self._is_unchanged(position, members, workers):
             members = with_members(position.members, self._stages.after_stop(position.progress))
@@ -134,8 +127,7 @@ class MixSchedule(Epochs):
         end_step = position.step + self.left(position, 0, workers)
         return replace(position, members=members, end_step=end_step, whole_steps=self.length)
 
-    def left(self, position: Position, rank: int, workers: int) -> int:
-        position = _mixed(position)
+    def left(self, position: MixPosition, rank: int, workers: int) -> int:
         if self.epoch_steps:
             return max(self.epoch_steps - position.step, 0)
         left = max(position.end_step - position.step, 0)
@@ -153,7 +145,7 @@ class MixSchedule(Epochs):
             steps = mixer.window_steps  # Such an epoch has too few rows to sort, so a pass lasts for several.
         return Stage(position.number, members, self.budget, steps)
 
-    def pass_at(self, position: Position, workers: int) -> tuple[MixPass, int]:
+    def pass_at(self, position: MixPosition, workers: int) -> tuple[MixPass, int]:
         position = self._settled(position, workers)
         present = self._stages.pass_of(self._stage(position))
         done = position.progress.steps if position.progress else 0
@@ -176,18 +168,17 @@ class MixSchedule(Epochs):
                 position = replace(position, number=position.number + 1, members=members, progress=None)
             yield present, taken, position
 
-    def advance(self, position: Position, workers: int, steps: int) -> MixPosition:
-        start = _mixed(position)
+    def advance(self, position: MixPosition, workers: int, steps: int) -> MixPosition:
         if not steps:
-            return start
+            return position
         walks = (
-            walk for walk in self._walks if walk.start is start and walk.workers == workers and walk.steps <= steps
+            walk for walk in self._walks if walk.start is position and walk.workers == workers and walk.steps <= steps
         )
-        _, _, done, reached = next(walks, None) or _Walk(start, workers, 0, self._settled(start, workers))
+        _, _, done, reached = next(walks, None) or _Walk(position, workers, 0, self._settled(position, workers))
         for _, _, after in self._passes(reached, workers, steps - done):
             reached = after
-        others = [walk for walk in self._walks if walk.start is not start]
-        self._walks = [_Walk(start, workers, steps, reached), *others[:1]]
+        others = [walk for walk in self._walks if walk.start is not position]
+        self._walks = [_Walk(position, workers, steps, reached), *others[:1]]
         return reached
 
     def _begun(self, position: MixPosition, epoch: int) -> MixPosition:
@@ -225,23 +216,23 @@ class MixSchedule(Epochs):
         self._starts[workers] = self._walked(position, epoch, workers)
         return self._starts[workers]
 
-    def start(self, epoch: int, known: Position | None, workers: int) -> MixPosition:
+    def start(self, epoch: int, known: MixPosition | None, workers: int) -> MixPosition:
         if not self.stock.recipe.shuffle and not self.epoch_steps:
             return self.start_after(Position(0, 0, 0), epoch)
         if known is None or known.epoch >= epoch:
             return self._from_the_start(epoch, workers)
-        return self._walked(_mixed(known), epoch, workers)
+        return self._walked(known, epoch, workers)
 
-    def _rest_of_epoch(self, position: Position, workers: int) -> Iterator[tuple[MixPass, int, MixPosition]]:
+    def _rest_of_epoch(self, position: MixPosition, workers: int) -> Iterator[tuple[MixPass, int, MixPosition]]:
         return self._passes(self._settled(position, workers), workers, self.left(position, 0, workers))
 
-    def counts(self, position: Position, workers: int) -> Counter[str]:
-        counts = Counter(source_gone=_mixed(position).skipped)
+    def counts(self, position: MixPosition, workers: int) -> Counter[str]:
+        counts = Counter(source_gone=position.skipped)
         for present, _, _ in self._rest_of_epoch(position, workers):
             counts += present.counts()
         return sum((self._sources[source].series.numbering.dropped for source in self._tree.sources), counts)
 
-    def laps(self, position: Position, workers: int) -> list[float]:
+    def laps(self, position: MixPosition, workers: int) -> list[float]:
         laps = [0.0] * len(self._sources)
         for present, steps, _ in self._rest_of_epoch(position, workers):
             for member, rows in zip(present.stage.members, present.taken().tolist(), strict=True):
@@ -252,8 +243,8 @@ class MixSchedule(Epochs):
         source = int(self.stock.sources_of(np.array([example]))[0])
         return self._sources[source].series.numbering.of_example(example)
 
-    def save(self, position: Position) -> dict[str, Any]:
-        return self._saved(position) | stored.save(_mixed(position), self._stages)
+    def save(self, position: MixPosition) -> dict[str, Any]:
+        return self._saved(position) | stored.save(position, self._stages)
 
     def load(self, state: Mapping[str, Any]) -> MixPosition:
         check_state(state, self.stock.fingerprint, endless=bool(self.epoch_steps), is_mix=True)

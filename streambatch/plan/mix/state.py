@@ -191,9 +191,8 @@ class _Loader:
 
     def position(self) -> MixPosition:
         mix = self._state["mix"]
-        place = load_place(self._state)
+        epoch, step, number = load_place(self._state)
         saved_members = _saved_members(mix["members"])
-        number = place.number
         progress = None
         open_rows = {}
         grain = Grain(1)
@@ -215,8 +214,8 @@ class _Loader:
                 members.append(self._member(saved))
         end_step, whole_steps = mix["length"]
         return MixPosition(
-            place.epoch,
-            place.step,
+            epoch,
+            step,
             number,
             members=tuple(members),
             end_step=_count("length", end_step),

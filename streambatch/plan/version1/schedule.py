@@ -11,7 +11,7 @@ from streambatch.plan.length import CountedPass, DrawnPasses, Remember
 from streambatch.plan.position import (
     STATE_VERSION,
     Holding,
-    Position,
+    LapPosition,
     load_place,
     reading_state,
     refuse_differences,
@@ -124,10 +124,10 @@ class Schedule1(Schedule):
     def saved_limits(self) -> list[object]:
         return self._under(self.budget, ()).saved_limits
 
-    def start(self, epoch: int, known: Position | None, workers: int) -> Position:
+    def start(self, epoch: int, known: LapPosition | None, workers: int) -> LapPosition:
         return replace(super().start(epoch, known, workers), is_version1=True)
 
-    def save(self, position: Position) -> dict[str, Any]:
+    def save(self, position: LapPosition) -> dict[str, Any]:
         return {
             "version": STATE_VERSION,
             "planner": 1,
@@ -137,8 +137,8 @@ class Schedule1(Schedule):
             **self._saved_stops(position),
         }
 
-    def load(self, state: Mapping[str, Any]) -> Position:
+    def load(self, state: Mapping[str, Any]) -> LapPosition:
         if state.get("endless") != bool(self.epoch_steps):
             refuse_differences(["the use of epoch_steps"])
         with reading_state():
-            return replace(load_place(state), stops=self._loaded_stops(state, ()), is_version1=True)
+            return LapPosition(*load_place(state), stops=self._loaded_stops(state, ()), is_version1=True)
