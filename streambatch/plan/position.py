@@ -38,11 +38,17 @@ class Holding(NamedTuple):
 
 @dataclass(frozen=True)
 class Position:
-    """A place between two steps. It is the same on every rank."""
+    """A place between two steps. It is the same on every rank, unless each has examples of its own."""
 
     epoch: int
     step: int  # Steps taken in the epoch.
     number: int  # The pass.
+
+
+@dataclass(frozen=True)
+class LapPosition(Position):
+    """In a pass that is one lap through all sources."""
+
     stops: tuple[Stop, ...] = ()  # How that pass has been read so far.
     holdings: tuple[Holding, ...] = ()  # What that pass goes through, if shards have been added since it began.
     is_version1: bool = False  # Whether release 0.1.0 began that pass.
@@ -101,6 +107,24 @@ def check_state(state: Mapping[str, Any], fingerprint: Mapping[str, str], *, end
         refuse_differences(differences)
 
 
+def cannot_share(cause: str) -> OptionError:
+    return OptionError(
+        f"This state cannot go on here: {cause}. With tail='examples' on several ranks, a pass resumes only from "
+        "each rank's own state, with that tail and the same ranks and sources. Restore those, or start the epoch "
+        "afresh with set_epoch(state['epoch'])."
+    )
+
+
+def _whose(share: Sequence[int] | None) -> str:
+    return "all examples" if share is None else f"the examples of rank {share[0]} of {share[1]}"
+
+
+def check_share(state: Mapping[str, Any], share: list[int] | None) -> None:
+    """`share` is this rank and the number of ranks, if each has examples of its own."""
+    if state["history"] and state.get("share") != share:
+        raise cannot_share(f"its pass goes through {_whose(state.get('share'))}, and this one through {_whose(share)}")
+
+
 def saved_limit(limit: Limit, axes: Sequence[Axis], sample: Rows) -> object:
     """As JSON data. One that cannot be written down is known by what it does to a sample of the rows."""
     if saved := save_limit(limit):
@@ -139,9 +163,10 @@ def save_place(position: Position) -> dict[str, Any]:
     return {"epoch": position.epoch, "step": position.step, "pass": position.number}
 
 
-def load_place(state: Mapping[str, Any]) -> Position:
+def load_place(state: Mapping[str, Any]) -> tuple[int, int, int]:
+    """The epoch, the step and the pass."""
     epoch, step, number = (whole(name, state[name], 0) for name in ("epoch", "step", "pass"))
-    return Position(epoch, step, number)
+    return epoch, step, number
 
 
 def _limit(saved: Any, own_limits: Sequence[tuple[object, Limit]]) -> Limit:
