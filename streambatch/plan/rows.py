@@ -118,6 +118,7 @@ class Rows:
     group: Ints
     rate: Floats  # Lead frames a second, 0 if unknown.
     partner: Ints  # (partners, rows): the example of each, by the numbers of the corpus that it comes from.
+    chunk: Ints  # (3, rows): its example's frames, its number there, and the example's chunks. Uncut: (0, rows).
 
     def __len__(self) -> int:
         return len(self.tag)
@@ -151,6 +152,10 @@ class Rows:
         milliseconds = self.size[0] * 1000 / np.maximum(self.rate, 1e-9)
         time = np.where(self.rate > 0, milliseconds, self.size[0])
         return np.asarray(np.maximum(np.rint(time), 1).astype(np.int64))
+
+    def weighed(self, weight_by: str, usual: float) -> AnyArray:
+        """The `amounts`, with the `usual` one for each row that has no lead."""
+        return np.where(self.lack_lead(weight_by), usual, self.amounts(weight_by))
 
     def but(self, **columns: AnyArray) -> "Rows":
         return replace(self, **columns)
