@@ -35,7 +35,7 @@ def workplace(tmp_path, monkeypatch):
 def test_examples_run_and_links_resolve(page, workplace):
     names = {}
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
-        if language == "python":
+        if language == "python" and page.name != "cookbook.md":  # test_cookbook.py runs those.
             exec(compile(code, page.name, "exec"), names)
         for line in re.findall(r"^streambatch (.*)", code, re.MULTILINE):
             assert main(shlex.split(line, comments=True)) == 0
