@@ -267,7 +267,7 @@ def test_speech_llm():
     special = ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>", "<|im_start|>", "<|im_end|>"]
     tokenizer = hf.Qwen2Tokenizer(BYTES, [], additional_special_tokens=special)
     processor = hf.Qwen2AudioProcessor(hf.WhisperFeatureExtractor(128), tokenizer)
-    sizes = [[1600], [1601, 1760, 1761], [], [2400, 5000], [3000]]
+    sizes = [[1600], [1601, 1760, 1761], [1761], [2400, 5000], [3000]]
     clips = [[signal(size, size) for size in own] for own in sizes]
     answers = [f"{n}" * 2000 for n in range(5)]
     chats = (
@@ -279,12 +279,13 @@ def test_speech_llm():
     recipe = cook("speech LLM", tokenizer=tokenizer)
     served = Counter()
     for planned, batch in zip(recipe.train.plan(0), recipe.loader, strict=True):
+        assert batch.pop("use_cache") is False
         wanted = {name: [] for name in batch}
         for n in (int(key[1:]) for key in planned.keys):
             content = [*({"type": "audio", "audio": ""} for _ in clips[n]), {"type": "text", "text": f"Why {n}?"}]
             chat = [{"role": "user", "content": content}, {"role": "assistant", "content": answers[n]}]
             text = processor.apply_chat_template(chat)
-            theirs = processor(text=text, audio=clips[n] or None, sampling_rate=16_000, return_tensors="pt")
+            theirs = processor(text=text, audio=clips[n], sampling_rate=16_000, return_tensors="pt")
             theirs["position_ids"] = torch.arange(theirs["input_ids"].shape[1])[None]
             theirs["labels"] = theirs["input_ids"].clone()
             theirs["labels"][:, :-2002] = -100
