@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from streambatch.arrays import Ints
+from streambatch.arrays import AnyArray, Ints
 from streambatch.corpus.cache import cached_name, remembered, remembered_array
 from streambatch.corpus.index import ShardIndex
 from streambatch.corpus.lengthcache import suspects
@@ -60,6 +60,12 @@ class _MappedLengths(np.ndarray[Any, Any]):
         if self.owner:
             return Catalog.lengths, self.owner
         return np.asarray(self).__reduce_ex__(protocol)
+
+
+def spelt(keys: AnyArray | list[str]) -> list[str]:
+    if isinstance(keys, list):
+        return keys
+    return list(keys.tolist()) if keys.dtype.hasobject else list(map(str, keys.tolist()))
 
 
 def _key_hash(key: str) -> int:
@@ -189,22 +195,26 @@ class Catalog:
             index = self.index(number)
             yield Pick(index, field, index.refs[field], rows, places)
 
+    def _keys_in(self, shard: _InShard, examples: Ints) -> Ints | list[str]:
+        """The numbers of the rows if none has a key."""
+        number, rows, places = shard
+        index = self.index(number)
+        if self._key is None and index.shard.listing.keys.null_count == len(index):
+            return self.shards.example_numbers(number, rows, examples[places])
+        found = index.keys(rows, self._key)
+        if None in found:
+            lacking = [at for at, key in enumerate(found) if key is None]
+            numbers = self.shards.example_numbers(number, rows[lacking], examples[places[lacking]])
+            for at, counted in zip(lacking, numbers.tolist(), strict=True):
+                found[at] = counted
+        return list(map(str, found)) if self._key or index.shard.listing.keys.null_count else found
+
+    def key_runs(self, examples: Ints) -> Iterator[Ints | list[str]]:
+        """Of ascending examples, shard by shard. One that has no key goes by its number."""
+        return (self._keys_in(shard, examples) for shard in self._by_shard(examples))
+
     def keys(self, examples: Ints) -> list[str]:
-        """Of ascending examples. One that has no key goes by its number."""
-        keys: list[str] = []
-        for number, rows, places in self._by_shard(examples):
-            index = self.index(number)
-            if self._key is None and index.shard.listing.keys.null_count == len(index):
-                keys += map(str, self.shards.example_numbers(number, rows, examples[places]).tolist())
-                continue
-            found = index.keys(rows, self._key)
-            if None in found:
-                lacking = [at for at, key in enumerate(found) if key is None]
-                numbers = self.shards.example_numbers(number, rows[lacking], examples[places[lacking]])
-                for at, counted in zip(lacking, numbers.tolist(), strict=True):
-                    found[at] = counted
-            keys += map(str, found) if self._key or index.shard.listing.keys.null_count else found
-        return keys
+        return [key for run in self.key_runs(examples) for key in spelt(run)]
 
     def _hashed_keys(self) -> Ints:
         """In one row the hashes of all keys, ascending, and in another their examples."""

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streambatch.arrays import Floats, Ints, Mask
+from streambatch.arrays import AnyArray, Floats, Ints, Mask
 from streambatch.corpus.cache import remembered_array
+from streambatch.corpus.catalog import spelt
 from streambatch.corpus.joined import Joined, is_foreign
 from streambatch.corpus.opening import open_shards
 from streambatch.corpus.pairing import Examples, choice_of
@@ -323,11 +324,15 @@ class Corpus:
     def values(self, name: str, examples: Ints) -> Values:
         return Values(self.picks(name, examples), len(examples))
 
+    def key_column(self, examples: Ints) -> AnyArray:
+        """Of ascending examples. Numbers stay so until they are `spelt`, which is cheaper for one batch at a time."""
+        runs = [run for source, own, _ in self._by_source(examples) for run in source.main.key_runs(own)]
+        if runs and not any(isinstance(run, list) for run in runs):
+            return np.concatenate(runs)
+        return np.array(list(itertools.chain.from_iterable(map(spelt, runs))), object)
+
     def keys(self, examples: Ints) -> list[str]:
-        keys = []
-        for source, own, _ in self._by_source(examples):
-            keys += source.main.keys(own)
-        return keys
+        return spelt(self.key_column(examples))
 
     def tags(self, examples: Ints) -> dict[str, list[Any]]:
         tags: dict[str, list[Any]] = {name: [] for source in self.sources for name in source.tags}

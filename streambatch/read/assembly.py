@@ -117,8 +117,9 @@ def provenance(job: Job, placed: Mapping[str, Layout]) -> dict[str, dict[str, to
 
 
 def _timing(corpus: Corpus, recipe: Recipe, job: Job, padded: Mapping[str, AnyArray]) -> dict[str, Timing]:
-    lead_rates = set(job.rows.rate.tolist())
-    lead_rate = lead_rates.pop() if len(lead_rates) == 1 else None
+    rates = job.rows.rate
+    is_one_rate = not rates.strides[0] or rates.min() == rates.max()
+    lead_rate = rates.item(0) if is_one_rate else None
     timing = {}
     for at, axis in enumerate(recipe.axes[: len(padded)]):  # Hidden axes come last.
         field = corpus.sequences[axis.name]

@@ -9,6 +9,7 @@ import numpy as np
 
 from streambatch.arrays import AnyArray, Ints
 from streambatch.augment.clips import Clips
+from streambatch.corpus.catalog import spelt
 from streambatch.corpus.corpus import Corpus
 from streambatch.corpus.values import Values
 from streambatch.errors import Error, ExampleError
@@ -53,7 +54,7 @@ def _each(function: Callable[[Any], Any], items: list[Any], rows: Ints, failures
 
 
 def _keys_of_rows(corpus: Corpus, examples: Ints, place: Ints) -> AnyArray:
-    return np.array(corpus.keys(examples), object)[place]
+    return corpus.key_column(examples)[place]
 
 
 def _parties(corpus: Corpus, rows: Rows) -> list[Party]:
@@ -198,7 +199,7 @@ class Window:
         return Draft(
             job=job,
             rows=rows,
-            keys=self._keys.get()[self._edges[turn] : self._edges[turn + 1]].tolist(),
+            keys=spelt(self._keys.get()[self._edges[turn] : self._edges[turn + 1]]),
             lens=dict(zip(self.setup.corpus.sequences, job.rows.length, strict=True)),
             values={name: self._column(name, rows, failures) for name in names},
         )
