@@ -29,15 +29,23 @@ def parse(description, epochs, **extra):
 
 
 def generated(count=400):
-    """Stand-ins for speech: each digit is its own glide between two pitches."""
+    """Stand-ins for speech: each digit is its own glide between two pitches, and each speaker hums a note below it."""
     rng = np.random.default_rng(0)
     for number in range(count):
         digit = number % 10
+        speaker = number // 10 % 5
         samples = int(rng.integers(2400, 6000))
         pitch = np.linspace(300 + 250 * digit, 2800 - 600 * (digit % 4), samples) * rng.uniform(0.97, 1.03)
         wave = 0.3 * np.hanning(samples) * np.sin(2 * np.pi * pitch.cumsum() / RATE) + rng.normal(0, 0.003, samples)
-        split = "test" if number // 10 % 4 == 0 else "train"
-        yield {"key": f"{digit}_{number}", "audio": (wave, RATE), "text": WORDS[digit], "digit": digit, "split": split}
+        wave += 0.1 * np.hanning(samples) * np.sin(2 * np.pi * (80 + 40 * speaker) * np.arange(samples) / RATE)
+        yield {
+            "key": f"{digit}_{number}",
+            "audio": (wave, RATE),
+            "text": WORDS[digit],
+            "digit": digit,
+            "speaker": f"s{speaker}",
+            "split": "test" if number // 10 % 4 == 0 else "train",
+        }
 
 
 def shards(arguments):
