@@ -53,6 +53,7 @@ class Example(dict[str, Any]):
         room: The frames of each sequence's longest row in the batch.
         lens: The true length of each sequence whose padding a transform has filled too.
         speed: The speed that the planner drew for this row, in parts of NORMAL_SPEED.
+        crop: The samples that a full crop of each audio field has after the change of speed.
         timed: The fields that hold supervisions.
         time_last: The sequences whose last axis is time.
     """
@@ -63,6 +64,7 @@ class Example(dict[str, Any]):
         self.room: dict[str, int] = {}
         self.lens: dict[str, int] = {}
         self.speed = NORMAL_SPEED
+        self.crop: Mapping[str, int] = {}
         self.timed: list[str] = []
         self.time_last: list[str] = []
 

@@ -11,7 +11,7 @@ from streambatch.errors import OptionError, fraction, positive
 from streambatch.fields.audio import resample
 from streambatch.fields.supervisions import moved
 from streambatch.formats.refs import Form
-from streambatch.plan.rows import NORMAL_SPEED, Axis, stretched
+from streambatch.plan.rows import NORMAL_SPEED, Axis, before_speed, stretched
 from streambatch.storage.settings import Storage
 
 _SLOWEST = NORMAL_SPEED // 10
@@ -56,7 +56,10 @@ class Speed(_OnAudio):
             return
         for name in self._names:
             samples = np.ascontiguousarray(example[name].T, np.float32)
-            out = np.empty((stretched(len(samples), example.speed), *samples.shape[1:]), np.float32)
+            count = stretched(len(samples), example.speed)
+            if name in example.crop and len(samples) == before_speed(example.crop[name], example.speed):
+                count = example.crop[name]  # Slowing down may give a little more than a full crop.
+            out = np.empty((count, *samples.shape[1:]), np.float32)
             resample(samples, example.speed, NORMAL_SPEED, out)
             example[name] = out.T
         for name in example.timed:

@@ -9,7 +9,7 @@ from streambatch.errors import OptionError, choices
 
 
 def unpack(batch: Mapping[str, Any], name: str, values: Tensor | None = None, *, time_axis: int = 0) -> list[Tensor]:
-    """One view for each piece of a packed field.
+    """One view for each piece of a field in a packed batch, also if that field is padded.
 
     Args:
         batch: From a dataset with `packing`.
@@ -19,9 +19,14 @@ def unpack(batch: Mapping[str, Any], name: str, values: Tensor | None = None, *,
     """
     packed = [found.removesuffix("_offsets") for found in batch if found.endswith("_offsets")]
     if name not in packed:
-        raise OptionError(f"{name!r} is not a packed field of this batch. {choices(name, packed)}")
+        raise OptionError(f"{name!r} is not a sequence field of a packed batch. {choices(name, packed)}")
     data = batch[name] if values is None else values
     offsets = batch[f"{name}_offsets"].tolist()
     lens = batch[f"{name}_lens"].tolist()
-    rows = [data[row] for row in batch["rows"].tolist()] if "rows" in batch else [data] * len(lens)
+    if f"{name}_cu_seqlens" not in batch:
+        rows = list(data)
+    elif "rows" in batch:
+        rows = [data[row] for row in batch["rows"].tolist()]
+    else:
+        rows = [data] * len(lens)
     return [row.narrow(time_axis, offset, length) for row, offset, length in zip(rows, offsets, lens, strict=True)]

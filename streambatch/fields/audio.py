@@ -113,6 +113,10 @@ class Audio(SequenceField):
         """The rest of the way from what `waveform_field` gives. `width` is that of the batch, and `rng` the row's."""
         return waveform
 
+    def silence(self, heard: Floats) -> float:
+        """What fills a packed row beside these frames, for a field with `whole_rows`."""
+        return self.pad_value
+
     def output(self, form: Form) -> Form:
         return self.waveform(form)
 

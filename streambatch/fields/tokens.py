@@ -33,7 +33,7 @@ class Tokens(SequenceField):
             The tokenizer may stand in its place.
         tokenizer: A function from a str to a list of ids, or an object with such an `encode`. It must be repeatable.
         version: Raising it has the tokens counted again.
-        rate: Tokens a second, where they have one.
+        rate: Tokens a second, where they have one. They are then chunked, cropped and packed in step with audio.
         pad_value, pad_side, pad_to, pad_multiple: What fills the padding, where it goes, a batch's least width, and
             what that width is a multiple of.
         optional: Whether an example may lack it, and then has length 0.
@@ -78,7 +78,7 @@ class Tokens(SequenceField):
         return cast(ids, np.dtype(np.int64))
 
     def output(self, form: Form) -> Form:
-        return Form("", "<i8")
+        return Form("", "<i8", rate=self.rate or 0)
 
     def axis(self, name: str, output: Form) -> Axis:
-        return replace(super().axis(name, output), timed=False)
+        return replace(super().axis(name, output), rate=self.rate, timed=self.rate is not None)

@@ -20,6 +20,8 @@ _WIDTH = 400
 _FRAMING = Framing(hop=_HOP, width=_WIDTH, before=_WIDTH // 2, bias=_HOP - 1, edges="reflect")
 _SPARE = 3  # Frames after each row, so that its last windows do not reach the next row.
 _DECADES = 8  # Of energy below the loudest that are kept.
+_RANGE = _DECADES / 4  # The same, and the level of digital silence, after Whisper's scaling.
+_QUIETEST = -1.5
 
 
 class WhisperFbank(LogMel):
@@ -60,6 +62,9 @@ class WhisperFbank(LogMel):
         signal = torch.from_numpy(np.ascontiguousarray(waveform))
         features, _ = whisper_fbank(signal[None], bins=self.bins, frames=width)
         return features[0].T.numpy()[:width]
+
+    def silence(self, heard: Floats) -> float:
+        return float(heard.max(initial=_QUIETEST + _RANGE)) - _RANGE
 
 
 @functools.lru_cache(4)

@@ -19,6 +19,7 @@ from streambatch.plan.limits import Cuts
 from streambatch.plan.recipe import Budget, Recipe, Sampling
 from streambatch.plan.rows import NORMAL_SPEED, Axis, block_target
 from streambatch.plan.table import Effects
+from streambatch.read.packed import check_packed
 from streambatch.read.pad import check_pad_value
 from streambatch.read.setup import Reading, Setup
 from streambatch.storage.settings import Storage
@@ -103,13 +104,14 @@ class Config:
         transforms = [prepared[id(transform)] for transform in self.transforms]
         own_transforms = [[prepared[id(transform)] for transform in own] for own in self.own_transforms]
         recipe = self._recipe(axes, transforms)
+        check_packed(recipe, corpus.fields)
         effects = [self._effects(axes, own, transforms) for own in own_transforms]
         return Applied(recipe, transforms, forms, own_transforms, effects)
 
     def _recipe(self, axes: Sequence[Axis], transforms: Sequence[Transform]) -> Recipe:
         recipe = self.sampling.applied_to(_grown(axes, transforms), _speeds(transforms))
         if any(transform.speeds for transform in transforms):
-            _check_speed(axes, recipe.grid.chunked if recipe.grid else [])
+            _check_speed(axes, [at for grid in recipe.grids.values() for at in grid.chunked])
         return recipe
 
     def _effects(self, axes: Sequence[Axis], own: Sequence[Transform], shared: Sequence[Transform]) -> Effects | None:
@@ -133,8 +135,6 @@ class Config:
         for name, field in corpus.sequences.items():
             if forms[name].dtype:
                 check_pad_value(field.pad_value, np.dtype(forms[name].dtype), repr(name))
-            if self.sampling.packing and field.pad_side != "right":
-                raise OptionError(f"Packed rows are padded on the right, but {name!r} has pad_side={field.pad_side!r}.")
 
 
 def _speeds(transforms: Sequence[Transform]) -> tuple[int, ...]:
@@ -156,5 +156,5 @@ def _grown(axes: Sequence[Axis], transforms: Sequence[Transform]) -> tuple[Axis,
 def _check_speed(axes: Sequence[Axis], chunked: Sequence[int]) -> None:
     for at, axis in enumerate(axes):
         keeps_time = axis.rate or at in chunked
-        if keeps_time and not axis.audio:
+        if keeps_time and not axis.audio and not axis.follows:
             raise OptionError(f"Speed would leave {axis.name!r} out of step with the audio. Leave out one of the two.")

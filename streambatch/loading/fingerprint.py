@@ -5,15 +5,16 @@ so a new one does not refuse old states.
 """
 
 import dataclasses
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from streambatch.plan.chunking import Grid
+from streambatch.plan.crops import CropGrid
 from streambatch.plan.following import with_followers
 from streambatch.plan.integers import seed_of
+from streambatch.plan.packing import Packer
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Axis
 from streambatch.plan.table import Effects
@@ -53,8 +54,27 @@ def _field(axis: Axis) -> dict[str, Any]:
     return {**_chosen(axis, "growth", "bound"), "growth": grown_lengths(axis)}
 
 
+def _crop(grid: Grid) -> dict[str, Any]:
+    """The regions of `within` are part of each source's identity."""
+    return {"short": grid.short} if isinstance(grid, CropGrid) and grid.short != "keep" else {}
+
+
+def _packing(packer: Packer) -> dict[str, Any]:
+    values = _chosen(packer.spec, "fields", "gap", "position_ids")
+    if packer.spec.row_frames is not None:
+        sizes = packer.by_axis("row_frames", packer.spec.row_frames, 1)
+        values["row_frames"] = {packer.axes[at].name: size for at, size in sizes.items()}
+    if packer.gap.any():
+        gaps = packer.gap[packer.packed, 0]
+        values["gap"] = gaps[0] if (gaps == gaps[0]).all() else gaps
+    if packer.padded:
+        values["fields"] = packer.packed
+    return values
+
+
 def _chunking(grid: Grid) -> dict[str, Any]:
     return {
+        **_crop(grid),
         **_chosen(grid.spec, "size", "step", "min_size", "context"),
         "fields": grid.chunked,
         "crops": grid.crops,
@@ -81,10 +101,8 @@ def fingerprint(recipe: Recipe, *, is_mix: bool) -> dict[str, str]:
     if any(axis.bound for axis in recipe.axes):
         probes = np.stack([_GROWTH_PROBE + at for at in range(len(recipe.axes))])
         values["length="] = with_followers(recipe.axes, probes)
-    if recipe.packing:
-        values["packing"] = _chosen(recipe.packing)
-        if isinstance(recipe.packing.row_frames, numbers.Real):
-            values["packing"]["row_frames"] = {recipe.axes[0].name: recipe.packing.row_frames}
+    if recipe.packer:
+        values["packing"] = _packing(recipe.packer)
     if not is_mix:
         values.pop("weight_by", None)
     return {name: _mark(values[name]) for name in sorted(values)}

@@ -10,6 +10,7 @@ import numpy as np
 
 from streambatch.corpus.corpus import Corpus
 from streambatch.corpus.planning import tables_of
+from streambatch.corpus.regions import with_regions
 from streambatch.corpus.source import Source
 from streambatch.errors import OptionError
 from streambatch.loading.config import Applied, Config
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 
 def _stock(corpus: Corpus, applied: Applied, tree: WeightTree) -> Stock:
     sources = []
-    tables = tables_of(corpus, applied.recipe.axes, applied.effects)
+    tables = with_regions(tables_of(corpus, applied.recipe.axes, applied.effects), corpus, applied.recipe)
     for source, table, effects in zip(corpus.sources, tables, applied.effects, strict=True):
         groups = corpus.groups.marks if corpus.groups else None
         sources.append(Identity(table, source.name, source.main.summary.key_marks, groups, effects_mark(effects)))
@@ -135,7 +136,7 @@ class IndexedSupply(Supply):
     def _window(self, current: Pass, jobs: list[Job]) -> Window:
         seed = seed_of(self.recipe.seed, "transforms", self.recipe.drawn_as(current.number))
         setup = self.config.setup(self.corpus, self._applied, seed)
-        return Window(replace(setup, neighbours=current.neighbours), jobs)
+        return Window(replace(setup, recipe=current.batcher.recipe, neighbours=current.neighbours), jobs)
 
     def windows(self, position: Position, worker: Worker) -> Iterator[Window]:
         for current, jobs in self.schedule_of(position).portions(

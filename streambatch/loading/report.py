@@ -73,7 +73,7 @@ class PlannedBatch:
         for name, layout in self._layouts.items():
             frame = self._plan._form(name, int(self._job.rows.example[0])).shape
             shape = batch_shape(layout, frame, supply.corpus.sequences[name].time_axis(frame))
-            shapes[name] = shape[1:] if supply.recipe.is_flat else shape
+            shapes[name] = shape[1:] if supply.recipe.is_flat and supply.recipe.packs(name) else shape
         return shapes
 
     def __len__(self) -> int:

@@ -6,7 +6,7 @@ same when the classes change.
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,17 @@ import xxhash
 from streambatch.arrays import AnyArray
 from streambatch.corpus.corpus import Corpus
 from streambatch.errors import whole
+from streambatch.fields.tokens import Tokens
 from streambatch.loading.fingerprint import grown_lengths
 from streambatch.loading.supply import Worker, other_settings
+from streambatch.plan.chunking import RandomCrop
 from streambatch.plan.epochs import Epochs
 from streambatch.plan.integers import seed_of
 from streambatch.plan.mix.weights import WeightTree
 from streambatch.plan.position import Position, damaged_state, refuse_differences
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.table import Table
+from streambatch.plan.version1.recipe import Recipe1
 from streambatch.plan.version1.schedule import Schedule1
 from streambatch.storage.settings import digest
 
@@ -83,9 +86,26 @@ def _refuse_other() -> None:
     refuse_differences(["the examples, weights, seed, ordering, chunking, filters, packing or padding"])
 
 
+def _recipe(corpus: Corpus, recipe: Recipe) -> Recipe1:
+    """That release ignored the rate of tokens, and had one gap for all fields."""
+    crop = recipe.chunking
+    if isinstance(crop, RandomCrop) and (crop.short != "keep" or crop.within is not None):
+        _refuse_other()
+    if recipe.packer and recipe.packer.padded:
+        _refuse_other()
+    options = {option.name: getattr(recipe, option.name) for option in fields(recipe)}
+    tokens = {name for name, field in corpus.sequences.items() if isinstance(field, Tokens)}
+    options["axes"] = tuple(
+        replace(axis, rate=None, timed=False) if axis.name in tokens else axis for axis in recipe.axes
+    )
+    if recipe.packing and isinstance(recipe.packing.gap, Mapping):
+        options["packing"] = replace(recipe.packing, gap=recipe.packing.gap.get(recipe.axes[0].name, 0))
+    return Recipe1(**options)
+
+
 def schedule_beside(today: Epochs, corpus: Corpus, tree: WeightTree) -> Schedule1:
     """That release's, for the same data and options. Raises if those use what it did not have."""
-    stock = today.stock
+    stock = replace(today.stock, recipe=_recipe(corpus, today.stock.recipe))
     is_flat = tree.temperature is None and not tree.is_scheduled and not any(own.members for own in tree.members)
     is_plain = all(table.repeats is None and not table.origins[0].effects for table in stock.tables)
     weights: list[Any] = [member.weight for member in tree.members]

@@ -17,10 +17,11 @@ from streambatch.plan.cut import Limits, split
 from streambatch.plan.integers import edges_of, ranks, run_edges, seed_of, spread, stable_order
 from streambatch.plan.jobs import Batches
 from streambatch.plan.limits import Cuts, most_cuts
+from streambatch.plan.linelimits import LineLimits
 from streambatch.plan.lines import check_limits, fit_a_line, pack
 from streambatch.plan.order import Profile, cost_ranks, even_mix, noise_of, order_rows, random_order
 from streambatch.plan.oversize import find_oversize, refusal
-from streambatch.plan.packing import Packing
+from streambatch.plan.packing import Packer
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Rows
 
@@ -130,12 +131,12 @@ class Batcher:
 
     def caps(self, rows: Rows) -> Ints:
         """For each row, the most rows of a batch that holds it: 0 if it breaks a limit alone."""
-        packing = self.recipe.packing
+        packer = self.recipe.packer
         if self.recipe.splits_rows:
             return np.ones(len(rows), np.int64)
         caps = self.limits.caps(rows.length, rows.rate)
-        if packing:
-            return np.where(fit_a_line(packing, self.limits, rows), caps, 0)
+        if packer:
+            return np.where(fit_a_line(packer, self.limits, rows), caps, 0)
         return caps
 
     def refuse_oversize(self, parts: Iterable[Rows]) -> None:
@@ -155,8 +156,8 @@ class Batcher:
                 raise refusal(oversize, len(oversize), self.recipe, self.budget, self._name)
             rows = rows[fits]
             caps = caps[fits]
-        if self.recipe.packing and len(rows):
-            return self._cut_packed(self.recipe.packing, rows, seed, oversize)
+        if self.recipe.packer and len(rows):
+            return self._cut_packed(self.recipe.packer, rows, seed, oversize)
         if self.recipe.group_size and len(rows):
             return self._cut_tuples(self.recipe.group_size, rows, caps, seed, oversize)
         batches = Batches(rows, *self._cut_padded(rows, caps, seed), None, oversize, rows[:0])
@@ -250,30 +251,41 @@ class Batcher:
         length = rows.length.take(order, axis=1)
         return order, self.limits.cut(bounds, caps[order], length, multiple=recipe.row_multiple, least=recipe.min_cuts)
 
-    def _cut_packed(self, packing: Packing, rows: Rows, seed: int, oversize: Rows) -> Batches:
+    def _cut_packed(self, packer: Packer, rows: Rows, seed: int, oversize: Rows) -> Batches:
         """Packs pieces into lines, then cuts the lines into batches like any other rows."""
-        pieces, sizes = self._pack(packing, rows, seed)
+        pieces, sizes = self._pack(packer, rows, seed)
         starts = edges_of(sizes)[:-1]
         order: Ints = np.arange(len(sizes))
         edges: Ints = np.arange(len(sizes) + 1)
-        if packing.row_frames is not None and len(pieces):
-            taken = packing.extent(pieces.length) + packing.gap
-            filled = np.add.reduceat(taken, starts, axis=1) - packing.gap
-            lines = pieces[starts].but(length=filled)
-            caps = self.limits.caps(filled, lines.rate)
-            if self.recipe.ordering == "bucketed":
-                order, edges = self._cut_padded(lines, caps, seed)
-            else:
-                edges = self.limits.cut(run_edges(lines.window, lines.group), caps, filled)
+        if packer.spec.row_frames is not None and len(pieces):
+            order, edges = self._cut_lines(packer, pieces, sizes, seed)
         sizes = sizes[order]
         line = np.repeat(order, sizes)
         return Batches(pieces, spread(starts[order], sizes), edges_of(sizes)[edges], line, oversize, rows[:0])
 
-    def _pack(self, packing: Packing, rows: Rows, seed: int) -> tuple[Rows, Ints]:
+    def _cut_lines(self, packer: Packer, pieces: Rows, sizes: Ints, seed: int) -> tuple[Ints, Ints]:
+        """The order of the lines, which have so many pieces each, and the edges of their batches."""
+        line_edges = edges_of(sizes)
+        lines = pieces[line_edges[:-1]].but(length=packer.widths(pieces.length, line_edges))
+        segments = [lines.window, lines.group]
+        order: Ints = np.arange(len(lines))
+        if self.recipe.ordering == "bucketed":
+            segments = [lines.window, *self._kinds(lines)]
+            order = order_rows(lines, segments, self.recipe, self._profile, seed)
+        bounds = run_edges(*(key[order] for key in segments))
+        lines = lines[order]
+        if not packer.padded:
+            return order, self.limits.cut(bounds, self.limits.caps(lines.length, lines.rate), lines.length)
+        total = lines.length.copy()
+        total[packer.padded] = np.add.reduceat(pieces.length[packer.padded], line_edges[:-1], axis=1)[:, order]
+        return order, LineLimits(packer, self.limits).batches(lines, sizes[order], total, bounds)
+
+    def _pack(self, packer: Packer, rows: Rows, seed: int) -> tuple[Rows, Ints]:
         """The pieces, line after line, and how many each line has."""
-        if packing.split:
+        if packer.spec.split:
             self._refuse_unequal_fields(rows)
-        reorder = self.recipe.ordering == "bucketed"
+        # The padded fields of a flat batch need pieces of like length more than its line needs a close fit.
+        reorder = self.recipe.ordering == "bucketed" and not (packer.padded and self.recipe.is_flat)
         segments = [rows.window, rows.group]
         if reorder:
             rows = rows[random_order(rows, segments, seed)]
@@ -282,7 +294,7 @@ class Batcher:
         parts = []
         sizes = []
         for low, high in pairwise(run_edges(rows.window, rows.group)):
-            pieces, edges = pack(packing, self.limits, rows[low:high], reorder=reorder)
+            pieces, edges = pack(packer, self.limits, rows[low:high], reorder=reorder)
             parts.append(pieces)
             sizes.append(np.diff(edges))
         return Rows.join(parts), np.concatenate(sizes)

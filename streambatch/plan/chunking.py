@@ -7,22 +7,24 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from streambatch.arrays import Floats, Ints
-from streambatch.errors import OptionError, fraction, one_of, whole
+from streambatch.arrays import Floats, Ints, Mask
+from streambatch.errors import OptionError, fraction, one_of, positive, whole
 from streambatch.plan.limits import PerField
-from streambatch.plan.rows import Axis, by_axis
+from streambatch.plan.rows import ROUNDING, Axis, by_axis
 
 _SLACK = 3  # Frames of the slower field by which front ends disagree about the same audio.
 
 ChunkTail = Literal["keep", "trim", "shift", "drop"]
+Short = Literal["keep", "pad", "wrap", "drop"]
 
 
 @dataclass(frozen=True)
 class Chunking:
     """RETURNN's chunking: chunk i is the `size` frames from i times `step` on, cut off at the end.
 
-    A plain `size` is in lead frames and covers every field but tokens, scaled by the fields' rates where both are
-    known. A dict covers the fields it names. Other fields are copied whole into each chunk.
+    A plain `size` is in lead frames and covers every field but tokens with no rate, scaled by the fields' rates where
+    both are known. A dict covers the fields it names, and a size in it may have a front end's overhang. Other fields
+    are copied whole into each chunk. A chunk that is empty in a chunked field is left out.
 
     `tail` is "keep" (every chunk that starts inside the example), "trim" (stop at the first that reaches the end),
     "shift" (move that one back to full size) or "drop" (full chunks only). Chunks under `min_size` are dropped.
@@ -48,7 +50,8 @@ class Chunking:
         frames = np.array([[length] for length in lengths.values()])
         if problem := grid.misaligned(frames):
             raise OptionError(f"The example {problem[1]}")
-        (count,) = grid.counts(frames, np.array([draw]))
+        draws = np.array([draw])
+        (count,) = grid.without_empty(frames, grid.counts(frames, draws), draws)
         start, size = grid.spans(np.repeat(frames, count, axis=1), np.arange(count), np.full(count, draw))
         stop = start + size
         return [
@@ -58,10 +61,35 @@ class Chunking:
 
 @dataclass(frozen=True)
 class RandomCrop:
-    """`count` spans of `size` frames from each example, at new places in every epoch. Shorter examples stay whole."""
+    """Takes spans from each example, at new places in every epoch. They have the size asked for, also after `Speed`.
 
-    size: PerField
+    Args:
+        size: In lead frames, and rounded to whole frames of each other field, or a dict of sizes by field. It covers
+            the fields that a chunk size does.
+        count: The crops of each example. One with no more than `size` frames gives only one.
+        seconds: The size as a time, in place of `size`.
+        short: What becomes of an example or region that is too short. "keep" leaves it short, "pad" fills it up with
+            each field's pad value, "wrap" repeats it, and "drop" leaves it out.
+        within: A field or column of regions, with `start` and `duration` or `end` in seconds. Each crop lies inside
+            one of them, drawn in proportion to their lengths.
+    """
+
+    size: PerField | None = None
     count: int = 1
+    _: KW_ONLY
+    seconds: float | None = None
+    short: Short = "keep"
+    within: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.size is None) == (self.seconds is None):
+            raise OptionError("RandomCrop needs a size in frames or seconds=, and only one of the two.")
+        if self.seconds is not None:
+            positive("seconds", self.seconds)
+        whole("count", self.count)
+        one_of("short", self.short, get_args(Short))
+        if not isinstance(self.within, str | None):
+            raise OptionError(f"within= takes the name of a field or column of regions, not {self.within!r:.60}.")
 
 
 def parse_chunking(value: Any) -> Chunking | RandomCrop | None:
@@ -78,14 +106,8 @@ def parse_chunking(value: Any) -> Chunking | RandomCrop | None:
     return Chunking(*parts)
 
 
-def _ceil_div(frames: Ints, step: Ints) -> Ints:
+def ceil_div(frames: Ints, step: Ints | int) -> Ints:
     return np.asarray(-(-frames // step))
-
-
-def _shrunk(full: Ints, factor: Floats) -> Ints:
-    """Shrinking in whole common units keeps the ratios between the fields exact."""
-    units = math.gcd(*full[:, 0])
-    return np.asarray(np.maximum(units * factor, 1).astype(np.int64) * (full // units))
 
 
 def covered_axes(spec: Chunking | RandomCrop, axes: Sequence[Axis]) -> list[int]:
@@ -104,14 +126,10 @@ def covered_axes(spec: Chunking | RandomCrop, axes: Sequence[Axis]) -> list[int]
 class Grid:
     """A chunking resolved against the fields. Its arrays have one row per chunked axis; the first is the reference."""
 
-    def __init__(self, spec: Chunking | RandomCrop, axes: Sequence[Axis], partner: int | None = None) -> None:
-        """It cuts the fields of the row's own example, or those of a `partner`, from which it takes one crop."""
-        if partner is not None:
-            spec = RandomCrop(spec.size)
-        self.crops = 0
-        if isinstance(spec, RandomCrop):
-            self.crops = whole("count", spec.count)
-            spec = Chunking(spec.size)
+    crops = 0  # Of each example, if it is cropped at random.
+
+    def __init__(self, spec: Chunking, axes: Sequence[Axis], partner: int | None = None) -> None:
+        """It cuts the fields of the row's own example, or those of a `partner`."""
         self.spec = spec
         self._axes = axes
         self.chunked = [at for at in covered_axes(spec, axes) if axes[at].partner == partner]
@@ -119,8 +137,10 @@ class Grid:
         self._by_rate = np.array([[bool(is_plain and axes[at].rate and axes[0].rate)] for at in self.chunked])
         self.size = self._scaled("size", spec.size)
         self.step = self._scaled("step", spec.step) if spec.step else self.size
-        if (self.size * self.step[0] != self.step * self.size[0]).any():
-            raise OptionError(f"Chunk sizes {spec.size} and steps {spec.step} drift apart. Give them the same ratios.")
+        self._unit = self.step // math.gcd(*self.step[:, 0])  # The smallest move that is whole on every axis.
+        self._pace: Ints | Floats = self._unit  # Frames that take the same time.
+        coarsest = self.step.argmin()
+        self._overhang = self.size - self.size[coarsest] * self.step / self.step[coarsest]
         self.min_size = self._column("min_size", spec.min_size)
         if isinstance(spec.context, tuple | list):
             self.left, self.right = (self._column("context", side) for side in spec.context)
@@ -143,28 +163,41 @@ class Grid:
         out = []
         for at in self.chunked:
             axis = self._axes[at]
-            frames: float = whole(
-                f"The chunk {what} of {axis.name!r}", given.get(at) if isinstance(value, Mapping) else value
-            )
+            frames = whole(f"The chunk {what} of {axis.name!r}", given.get(at) if isinstance(value, Mapping) else value)
             if not isinstance(value, Mapping) and axis.rate and lead.rate:
-                frames = frames * axis.rate / lead.rate
-                if abs(frames - round(frames)) > 1e-6 or frames < 0.5:
-                    raise OptionError(
-                        f"A chunk {what} of {value} frames of {lead.name!r} is {frames:g} frames of {axis.name!r}. "
-                        "Choose one that is whole in both, or name the fields to chunk in a dict."
-                    )
-            out.append([round(frames)])
+                asked = f"A chunk {what} of {value} frames of {lead.name!r}"
+                frames = self._whole(frames * axis.rate / lead.rate, axis, asked)
+            out.append([frames])
         return np.array(out)
+
+    def _whole(self, frames: float, axis: Axis, asked: str) -> int:
+        if abs(frames - round(frames)) > ROUNDING or frames < 0.5:
+            raise OptionError(
+                f"{asked} is {frames:g} frames of {axis.name!r}. "
+                "Choose one that is whole in both, or name the fields to chunk in a dict."
+            )
+        return round(frames)
+
+    def _other_counts(self, length: Ints) -> Mask:
+        """With no rate or overhang to explain them, unequal numbers of chunks are an error, as in RETURNN."""
+        has_rate = np.array([[bool(self._axes[at].rate)] for at in self.chunked])
+        is_explained = (has_rate & has_rate[0]) | bool(self.crops or self._overhang.any())
+        if is_explained.all():
+            return np.zeros(1, bool)
+        counts = ceil_div(length, self.step)
+        return np.asarray((counts != counts[0]) & ~is_explained)
 
     def misaligned(self, frames: Ints) -> tuple[int, str] | None:
         """The first example whose chunked fields do not cover the same time, and what is wrong with it."""
+        if len(self.chunked) == 1:
+            return None
         length = frames[self.chunked]
-        gap = np.abs(length * self.step[0] - length[0] * self.step)  # In 1 / (step * step[0]) of a chunk step.
-        far = gap > _SLACK * np.maximum(self.step, self.step[0])
-        counts = _ceil_div(length, self.step)
-        other_count = False if self.crops else counts != counts[0]
-        unequal = np.where(self.step == self.step[0], gap > 0, other_count)
-        wrong = far | (unequal & ~self._by_rate)
+        pace = self._pace
+        ahead = length * pace[0] - length[0] * pace  # In 1 / pace[0] of each axis's frames.
+        overhang = self._overhang * pace[0] - self._overhang[0] * pace
+        slack = np.where(self._by_rate | (pace != pace[0]), _SLACK * np.maximum(pace, pace[0]), 0)
+        wrong = (ahead < np.minimum(overhang, 0) - slack) | (ahead > np.maximum(overhang, 0) + slack)
+        wrong |= self._other_counts(length)
         if not wrong.any():
             return None
         example, row = np.argwhere(wrong.T)[0]
@@ -173,29 +206,34 @@ class Grid:
         return int(example), (
             f"has {length[0, example]} frames of {first!r} but {length[row, example]} of {other!r}, which do not line "
             f"up in chunks of {self.size[0, 0]} and {self.size[row, 0]}. Give each field its rate or its own chunk "
-            f"size, or copy {other!r} whole with chunking={{{first!r}: {self.size[0, 0]}}}."
+            f"size, leave such examples out with where=, or copy {other!r} whole with "
+            f"chunking={{{first!r}: {self.size[0, 0]}}}."
         )
+
+    def _shrunk(self, full: Ints, factor: Floats) -> Ints:
+        """Shrinking by whole units keeps the ratios between the fields exact, and any overhang as it is."""
+        units = (full // self._unit).min()
+        lost = units - np.maximum(units * factor, 1).astype(np.int64)
+        return np.asarray(full - np.maximum(lost, 0) * self._unit)
 
     def _varied(self, draws: Floats | None) -> tuple[Ints, Ints]:
         """Each example's size and step."""
         if draws is None or not self.spec.variance:
             return self.size, self.step
         factor = 1 - draws * self.spec.variance
-        return _shrunk(self.size, factor), _shrunk(self.step, factor)
+        return self._shrunk(self.size, factor), self._shrunk(self.step, factor)
 
     def counts(self, frames: Ints, draws: Floats | None) -> Ints:
-        """How many chunks each example has."""
+        """How many chunks each example has, with the empty ones."""
         length = frames[self.chunked]
-        if self.crops:
-            return np.where(length[0] > self.size[0], self.crops, np.minimum(length[0], 1))
         size, step = self._varied(draws)
         if self.spec.tail == "keep":
-            count = _ceil_div(length, step).max(axis=0)
+            count = ceil_div(length, step).max(axis=0)
         elif self.spec.tail == "drop":
             count = np.maximum((length[0] - size[0]) // step[0] + 1, 0)
         else:
-            to_the_end = _ceil_div(np.maximum(length[0] - size[0], 0), step[0]) + 1
-            count = np.minimum(_ceil_div(length[0], step[0]), to_the_end)
+            to_the_end = ceil_div(np.maximum(length[0] - size[0], 0), step[0]) + 1
+            count = np.minimum(ceil_div(length[0], step[0]), to_the_end)
         for row in np.flatnonzero(self.min_size):
             least = self.min_size[row]
             if self.spec.tail != "shift":
@@ -203,18 +241,23 @@ class Grid:
             count = np.where(np.minimum(length[row], size[row]) >= least, count, 0)
         return np.asarray(count)
 
+    def without_empty(self, frames: Ints, count: Ints, draws: Floats | None) -> Ints:
+        """Of so many chunks, those that have a frame in every chunked field. They come first."""
+        if len(self.chunked) == 1:
+            return count
+        length = frames[self.chunked]
+        _, last_size = self._inner_spans(length, count - 1, draws)
+        _, step = self._varied(draws)
+        filled = np.minimum(ceil_div(length, step).min(axis=0), np.maximum(count - 1, 0))
+        return np.where(last_size.all(axis=0), count, filled)
+
     def _inner_spans(self, length: Ints, nth: Ints, draws: Floats | None) -> tuple[Ints, Ints]:
         """Start and size on the chunked axes, without context."""
         size, step = self._varied(draws)
         start = nth * step
-        if self.crops or self.spec.tail == "shift":
-            unit = self.size // math.gcd(*self.size[:, 0])  # The smallest move that is whole on every axis.
-            room = np.maximum(length - size, 0)
-            if self.crops and draws is not None:
-                places = (room // unit).min(axis=0) + 1
-                start = (draws * places).astype(np.int64) * unit
-            else:
-                start = np.minimum(start, _ceil_div(room[0], unit[0]) * unit)
+        if self.spec.tail == "shift":
+            room = np.maximum(length[0] - size[0], 0)
+            start = np.minimum(start, ceil_div(room, self._unit[0]) * self._unit)
         start = np.minimum(start, length)
         return start, np.minimum(size, length - start)
 
@@ -231,16 +274,14 @@ class Grid:
         """At most how many reference frames of each example lie in some chunk. Blocks are sized by this."""
         length = frames[self.chunked[0]]
         size, step = (column[0] for column in self._varied(draws))
-        if self.crops:
-            reach = count * size
-        elif self.spec.tail == "shift":
+        if self.spec.tail == "shift":
             reach = (count - 1) * np.minimum(size, step) + size
         else:
             reach = (count - 1) * np.minimum(size, step) + np.minimum(size, length - (count - 1) * step)
         return np.where(count > 0, np.minimum(reach, length), 0)
 
     def inside(self, frames: Ints, count: Ints, draws: Floats | None) -> Ints:
-        """As `covered`, but exact for chunks: a last one that is shifted back may overlap the one before."""
+        """As `covered`, but exact: a last one that is shifted back may overlap the one before."""
         if self.spec.tail != "shift":
             return self.covered(frames, count, draws)
         size, step = (column[0] for column in self._varied(draws))

@@ -7,16 +7,14 @@ import numpy as np
 
 from streambatch.arrays import Ints
 from streambatch.errors import Error, NoColumnError, OptionError, choices
-from streambatch.plan.rows import Axis
-
-_ROUNDING = 1e-6
+from streambatch.plan.rows import ROUNDING, Axis
 
 
 def at_rate(frames: Any, old: Axis, new: Axis) -> Any:
     """The whole frames of `new` in the time that so many of `old` take."""
     if not old.rate or not new.rate or old.rate == new.rate:
         return frames
-    return np.floor(frames * (new.rate / old.rate) + _ROUNDING).astype(np.int64)
+    return np.floor(frames * (new.rate / old.rate) + ROUNDING).astype(np.int64)
 
 
 def most_like(frames: Ints, old: Axis, new: Axis) -> Ints:
@@ -86,13 +84,18 @@ def with_followers(axes: Sequence[Axis], lengths: Ints) -> Ints:
     return np.stack([planned[f"{axis.name}_lens"] for axis in axes])
 
 
+def model_of(axes: Sequence[Axis], at: int) -> int:
+    """The axis at the end of a chain of `like`, which may be this one."""
+    names = [axis.name for axis in axes]
+    while (like := axes[at].like) is not None:
+        at = names.index(like)
+    return at
+
+
 def followers_starts(axes: Sequence[Axis], start: Ints) -> Ints:
     """These starts, with each `like` field where its model starts."""
-    numbers = {axis.name: at for at, axis in enumerate(axes)}
     moved = np.array(start)
     for at, axis in enumerate(axes):
-        model = axis
-        while model.like is not None:
-            model = axes[numbers[model.like]]
-        moved[at] = at_rate(start[numbers[model.name]], model, axis)
+        model = model_of(axes, at)
+        moved[at] = at_rate(start[model], axes[model], axis)
     return moved

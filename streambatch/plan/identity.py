@@ -80,6 +80,9 @@ class Identity:
             columns.append(table.groups[own] if self.groups is None else self.groups[table.groups[own]])
         if table.repeats is not None:
             columns.append(table.repeats[own].astype(np.float32))
+        if table.regions is not None:
+            regions = table.regions[own]
+            columns += [regions.counts, regions.seconds.ravel()]
         return columns
 
     @cached_property
@@ -145,7 +148,7 @@ def other_examples(detail: str) -> OptionError:
 def _changed(identity: Identity, saved: Saved) -> OptionError:
     count = len(identity.marks)
     if count == saved.shards:
-        why = "other examples or lengths, or another where, repeat, group_by, buffer_bytes or transform of its own"
+        why = "other examples or lengths, or another where, repeat, group_by, within, buffer_bytes or own transform"
     elif count < saved.shards:
         why = f"{count:,} shard(s), and had {saved.shards:,}"
     else:

@@ -1,15 +1,14 @@
 """Packs pieces into lines, which are the rows of a packed batch. With flat packing a batch is one line."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from streambatch.arrays import Floats, Ints, Mask
-from streambatch.errors import OptionError, whole
+from streambatch.errors import OptionError
 from streambatch.plan.cut import Limits, greedy
 from streambatch.plan.integers import edges_of, run_edges, spread, stable_order
 from streambatch.plan.limits import UNLIMITED, Cuts, Duration, Frames, most_cuts
-from streambatch.plan.packing import Packing
+from streambatch.plan.linelimits import LineLimits
+from streambatch.plan.packing import Packer, Packing
 from streambatch.plan.rows import Rows, by_axis
 
 
@@ -28,7 +27,7 @@ def _most_pieces(packing: Packing, limits: Limits) -> int:
     return most_cuts(limits.each)
 
 
-def _room(packing: Packing, limits: Limits, rate: Floats) -> Ints:
+def _room(packer: Packer, limits: Limits, rate: Floats) -> Ints:
     """The frames that a line holds on each axis."""
     axes = limits.axes
     room = np.full(len(axes), UNLIMITED)
@@ -39,36 +38,58 @@ def _room(packing: Packing, limits: Limits, rate: Floats) -> Ints:
         elif isinstance(limit, Duration):
             room[0] = min(room[0], int(limit.frames(axes, rate).min()))
     room -= room % np.array([axis.pad_multiple for axis in axes])
-    size = packing.row_frames
-    if size is not None:
-        sizes = by_axis("row_frames", size, axes) if isinstance(size, Mapping) else {0: size}
-        for at, cap in sizes.items():
-            room[at] = min(room[at], whole("row_frames", cap))
+    if packer.spec.row_frames is not None:
+        for at, cap in packer.by_axis("row_frames", packer.spec.row_frames, 1).items():
+            room[at] = min(room[at], cap)
     return room
 
 
-def fit_a_line(packing: Packing, limits: Limits, rows: Rows) -> Mask:
+def fit_a_line(packer: Packer, limits: Limits, rows: Rows) -> Mask:
     """Which rows do so whole."""
     if not len(rows):
         return np.ones(0, bool)
-    room = _room(packing, limits, rows.rate)
-    return np.asarray((packing.extent(rows.length) <= room[:, None]).all(axis=0))
+    room = _room(packer, limits, rows.rate)
+    return np.asarray((packer.extent(rows.length) <= room[:, None]).all(axis=0))
 
 
-def pack(packing: Packing, limits: Limits, rows: Rows, *, reorder: bool) -> tuple[Rows, Ints]:
+def pack(packer: Packer, limits: Limits, rows: Rows, *, reorder: bool) -> tuple[Rows, Ints]:
     """The pieces in packed order, and the edges of the lines."""
-    most = _most_pieces(packing, limits)
-    room = _room(packing, limits, rows.rate) + packing.gap  # No gap follows the last piece.
-    if packing.split:
-        return _concatenate(rows, int(room.min()), most)
-    taken = packing.extent(rows.length) + packing.gap
+    most = _most_pieces(packer.spec, limits)
+    room = _room(packer, limits, rows.rate)
+    if packer.spec.split:
+        rows, edges = _concatenate(rows, int(room.min()), most)
+    elif reorder:
+        rows, edges = _densely(packer, limits, rows, room, most)
+    elif packer.padded:
+        edges = np.array([0, len(rows)])
+    else:
+        edges = _in_order(packer, rows, room, most)
+    if packer.padded or _break_limits(packer, limits, rows, edges):
+        edges = LineLimits(packer, limits).lines(rows, edges, room, most)
+    return rows, edges
+
+
+def _break_limits(packer: Packer, limits: Limits, pieces: Rows, edges: Ints) -> bool:
+    """Whether some line does so alone, as it may where a limit is more than a cap on the frames of a field."""
+    if not packer.divides_lines or packer.spec.row_frames is None:
+        return False
+    return not limits.caps(packer.widths(pieces.length, edges), pieces.rate[edges[:-1]]).all()
+
+
+def _in_order(packer: Packer, rows: Rows, room: Ints, most: int) -> Ints:
+    taken = packer.taken(rows.length)
+    most_taken = room[:, None] + taken - packer.extent(rows.length)  # No gap follows the last piece.
 
     def fits(candidates: Ints) -> Mask:
         filled = np.cumsum(taken[:, candidates], axis=2)
-        return np.asarray((filled <= room[:, None, None]).all(axis=0))
+        return np.asarray((filled <= most_taken[:, candidates]).all(axis=0))
 
-    if not reorder:
-        return rows, greedy(np.array([0, len(rows)]), np.full(len(rows), most), fits)
+    return greedy(np.array([0, len(rows)]), np.full(len(rows), most), fits)
+
+
+def _densely(packer: Packer, limits: Limits, rows: Rows, room: Ints, most: int) -> tuple[Rows, Ints]:
+    taken = packer.taken(rows.length)
+    room = room + packer.gap[:, 0]  # No gap follows the last piece.
     # One size stands for all axes: the largest share of its room that a piece takes on any of them.
     is_limited = room < UNLIMITED - max(axis.pad_multiple for axis in limits.axes)
     scale = int(room[is_limited].max(initial=1))

@@ -9,6 +9,7 @@ import numpy as np
 
 from streambatch.arrays import Floats, Ints, Mask
 from streambatch.errors import OptionError
+from streambatch.plan.crops import CropGrid, Within
 from streambatch.plan.following import followers_starts, with_followers
 from streambatch.plan.integers import below, draw, edges_of, places_in_runs, seed_of
 from streambatch.plan.recipe import Recipe
@@ -79,7 +80,10 @@ class Numbering:
     def lengths_vary(self) -> bool:
         """Whether passes differ in the lengths that they hold."""
         speeds_vary = any(len(effects.speeds) > 1 for effects in self._effects)
-        return speeds_vary or self.recipe.drop > 0 or self.recipe.chunks_vary or bool(self.table.pairings)
+        crop = self.recipe.crops.get(None)
+        regions_vary = crop is not None and crop.within is not None and crop.short == "keep"
+        rows_vary = self.recipe.drop > 0 or self.recipe.chunks_vary or bool(self.table.pairings)
+        return speeds_vary or regions_vary or rows_vary
 
     def examples(self, ids: Ints) -> Ints:
         """Those of some rows, by the table's own numbers."""
@@ -116,6 +120,17 @@ class Numbering:
             return None
         return np.asarray(draw(self._seed, self._draw_numbers(examples)) / 2**32)
 
+    def _fastest(self, examples: Ints) -> Ints:
+        return np.array([max(effects.speeds) for effects in self._effects])[self._origins(examples)]
+
+    @cached_property
+    def _within(self) -> Within | None:
+        if self.table.regions is None:
+            return None
+        examples = np.arange(len(self.table))
+        frames = self._frames(self._stored(examples, len(examples)))
+        return Within(self.recipe.crops[None], self.table.regions, frames, self._fastest(examples))
+
     def _count(self) -> tuple[Ints, Floats]:
         """Each example's first row, and the part of each block that its rows use."""
         table = self.table
@@ -151,17 +166,45 @@ class Numbering:
             example, wrong = problem
             raise OptionError(f"{self._name(int(self._in_corpus(examples)[example]))} {wrong}")
         length = frames[grid.chunked[0]]
-        draws = self._size_draws(examples)
-        rows = kept * grid.counts(frames, draws)
+        if isinstance(grid, CropGrid):
+            within = self._within
+            usable = within.usable[part] if within else grid.usable(grid.anywhere(frames), self._fastest(examples))
+            rows = kept * grid.number(usable)
+            covered: Ints = np.minimum(rows * grid.size[0], np.minimum(usable, length))
+            inside = covered
+        else:
+            draws = self._size_draws(examples)
+            chunks = kept * grid.counts(frames, draws)
+            rows = grid.without_empty(frames, chunks, draws)
+            self.dropped["empty_chunks"] += int((chunks - rows).sum())
+            covered = grid.covered(frames, rows, draws)
+            inside = grid.inside(frames, rows, draws)
         self.dropped["too_short"] += int((kept > rows).sum())
-        self.dropped["frames_outside_chunks"] += int((length * kept - grid.inside(frames, rows, draws)).sum())
-        return _Counted(rows, length, grid.covered(frames, rows, draws))
+        self.dropped["frames_outside_chunks"] += int((length * kept - inside).sum())
+        return _Counted(rows, length, covered)
+
+    def _spans(
+        self, ids: Ints, example: Ints, tag: Ints, frames: Ints, speed: Ints | int, seed: int, *, longest: bool
+    ) -> tuple[Ints, Ints]:
+        """The start and size of what these rows take. No region gives a longer crop than the whole example does."""
+        grid = self.recipe.grid
+        start: Ints = np.broadcast_to(np.int64(0), frames.shape)
+        size = frames
+        if grid and not grid.crops and self._first_rows is not None:
+            start, size = grid.spans(frames, ids - self._first_rows[example], self._size_draws(example))
+        for owner, crop in self.recipe.crops.items():
+            rooms = crop.anywhere(size)
+            if owner is None and self._within and not longest:
+                rooms = self._within.rooms(example, draw(seed_of(seed, "region"), tag) / 2**32)
+            own_seed = seed if owner is None else seed_of(seed, "partner", owner)
+            moved, size = crop.crop(size, rooms, speed, draw(own_seed, tag) / 2**32)
+            start = start + moved
+        return start, size
 
     def _rows(self, ids: Ints, tag: Ints, speed_of: _SpeedOf, crop_seed: int, partner_seed: int | None) -> Rows:
         """With no `partner_seed`, each row has the longest partners that it could get."""
         table = self.table
         axes = self.recipe.axes
-        grid = self.recipe.grid
         example = self.examples(ids)
         stored = self._stored(example, len(ids))
         partner = np.zeros((len(table.pairings), len(ids)), np.int64)
@@ -171,26 +214,23 @@ class Numbering:
             )
             for at, lengths in pairing.lengths.items():
                 stored[at] = lengths[partner[number]]
-        size = self._frames(stored)
-        start: Ints = np.broadcast_to(np.int64(0), size.shape)
-        if grid and self._first_rows is not None:
-            draws = draw(crop_seed, tag) / 2**32 if grid.crops else self._size_draws(example)
-            start, size = grid.spans(size, ids - self._first_rows[example], draws)
-        for owner, crop in self.recipe.grids.items():
-            if owner is not None:
-                draws = draw(seed_of(crop_seed, "partner", owner), tag) / 2**32
-                moved, size = crop.spans(size, np.zeros_like(ids), draws)
-                start = start + moved
         lead_rate = (axes[0].rate or 0.0) if axes else 0.0
-        first, *others = self._effects
+        first = self._effects[0]
+        others = list(self._of_other_effects(example))
         speed = speed_of(first.speeds, tag)
-        length = _grown(first.axes, start, size, stored, speed)
-        if any(effects != first for effects in others):
+        if others:
             speed = np.broadcast_to(speed, ids.shape).copy()
-            length = length.copy()
-            for effects, own in self._of_other_effects(example):
+            for effects, own in others:
                 speed[own] = speed_of(effects.speeds, tag[own])
-                length[:, own] = _grown(effects.axes, start[:, own], size[:, own], stored[:, own], speed[own])
+        frames = self._frames(stored)
+        start, size = self._spans(ids, example, tag, frames, speed, crop_seed, longest=partner_seed is None)
+        crops = list(self.recipe.crops.values())
+        length = _grown(first.axes, crops, start, size, stored, speed)
+        if others:
+            length = length.copy()
+        for effects, own in others:
+            own_speed = np.asarray(speed)[own]
+            length[:, own] = _grown(effects.axes, crops, start[:, own], size[:, own], stored[:, own], own_speed)
         if following := [at for at, axis in enumerate(axes) if axis.follows]:
             start = followers_starts(axes, start)
             size = size.copy()
@@ -210,6 +250,8 @@ class Numbering:
 
     def _of_other_effects(self, examples: Ints) -> Iterator[tuple[Effects, Mask]]:
         """Which of these examples have other effects than the table's first."""
+        if all(effects == self._effects[0] for effects in self._effects[1:]):
+            return
         origins = self._origins(examples)
         for number in np.unique(origins).tolist():
             if self._effects[number] != self._effects[0]:
@@ -264,16 +306,21 @@ class Numbering:
         )
 
 
-def _grown(axes: Sequence[Axis], start: Ints, size: Ints, stored: Ints, speed: Ints | int) -> Ints:
+def _grown(
+    axes: Sequence[Axis], crops: Sequence[CropGrid], start: Ints, size: Ints, stored: Ints, speed: Ints | int
+) -> Ints:
     """The lengths of these spans after the change of speed, and the other transforms."""
     changes_speed = np.any(speed != NORMAL_SPEED)
-    if not changes_speed and not any(axis.growth or axis.follows for axis in axes):
+    fills = any(crop.fills for crop in crops)
+    if not changes_speed and not fills and not any(axis.growth or axis.follows for axis in axes):
         return size
     length = size.copy()
     for at, axis in enumerate(axes):
         if axis.audio and changes_speed:
             samples = axis.stored_span(start[at], size[at], stored[at])
             length[at] = axis.frames(stretched(samples, speed))
+    for crop in crops:
+        length[crop.chunked] = crop.fitted(size[crop.chunked], length[crop.chunked])
     if any(axis.follows for axis in axes):
         # A transform may run before the derived fields or after them, so they are planned for the longer case.
         derived = with_followers(axes, np.maximum(length, _transformed(axes, length)))

@@ -1,14 +1,16 @@
 """The options that decide batches, checked and split by whether a resumed run may change them."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Literal, get_args
 
 from streambatch.errors import OptionError, fraction, one_of, whole
-from streambatch.plan.chunking import Chunking, Grid, RandomCrop, covered_axes
+from streambatch.plan.chunking import Chunking, Grid, RandomCrop
+from streambatch.plan.crops import CropGrid, grids_of
 from streambatch.plan.limits import Limit
-from streambatch.plan.packing import Packing
+from streambatch.plan.packing import Packer, Packing
 from streambatch.plan.rows import NORMAL_SPEED, Axis
 
 Ordering = Literal["bucketed", "random", "stored", "sorted", "sorted_reverse", "laplace"]
@@ -97,28 +99,48 @@ class Recipe(Sampling):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.packing:
-            self.packing.check(self.axes)
+        _ = self.packer  # A packing that does not suit the fields fails here.
+        if self.splits_rows and isinstance(self.chunking, RandomCrop) and self.chunking.short in ("pad", "wrap"):
+            raise OptionError("Packing(split=True) cannot divide crops that are filled up. Use short='keep' or 'drop'.")
         if self.splits_rows and self.speeds != (NORMAL_SPEED,):
             raise OptionError("Packing(split=True) cannot follow a speed change. Pack whole examples instead.")
         if self.splits_rows and any(axis.follows or axis.partner is not None for axis in self.axes):
             raise OptionError("Packing(split=True) cannot divide partners, or fields with length= or like=.")
 
     @cached_property
-    def grids(self) -> dict[int | None, Grid]:
+    def grids(self) -> Mapping[int | None, Grid]:
         """By the number of the partner that each cuts, or None for the row's own example."""
-        if self.chunking is None:
-            return {}
-        owners = {self.axes[at].partner: None for at in covered_axes(self.chunking, self.axes)}
-        return {owner: Grid(self.chunking, self.axes, owner) for owner in owners}
+        return {} if self.chunking is None else grids_of(self.chunking, self.axes)
 
     @cached_property
     def grid(self) -> Grid | None:
         return self.grids.get(None)
 
+    @cached_property
+    def crops(self) -> dict[int | None, CropGrid]:
+        """Those of `grids` that crop."""
+        return {owner: grid for owner, grid in self.grids.items() if isinstance(grid, CropGrid)}
+
+    def crop_of(self, at: int) -> CropGrid | None:
+        """What crops this axis."""
+        return next((crop for crop in self.crops.values() if at in crop.chunked), None)
+
+    @cached_property
+    def crop_samples(self) -> dict[str, int]:
+        """What a full crop of each audio field must have after a change of speed."""
+        crops = (crop for crop in self.crops.values() if crop.holds_size)
+        return {self.axes[at].name: crop.samples(at) for crop in crops for at in crop.chunked if self.axes[at].audio}
+
+    @cached_property
+    def packer(self) -> Packer | None:
+        return Packer(self.packing, self.axes) if self.packing else None
+
+    def packs(self, name: str) -> bool:
+        return self.packer is not None and any(self.axes[at].name == name for at in self.packer.packed)
+
     @property
     def is_flat(self) -> bool:
-        """Whether a batch is one packed line, and so has no axis of rows."""
+        """Whether a batch is one packed line, so that its packed fields have no axis of rows."""
         return self.packing is not None and self.packing.row_frames is None
 
     @property

@@ -11,6 +11,7 @@ from streambatch.errors import OptionError, choices
 from streambatch.plan.integers import draw, seed_of
 
 NORMAL_SPEED = 1000  # Speed factors are held in thousandths, so lengths stay exact integers.
+ROUNDING = 1e-6  # Frames by which a product of floats may miss a whole number.
 BLOCK_BYTES = 2 << 20
 SLICE = 1 << 17  # Rows handled at once. Keeps temporaries in the CPU cache, and memory flat.
 _LEAST_BLOCKS = 16  # In a window, so that it holds a fair sample.
@@ -32,6 +33,11 @@ def stretched(samples: Any, speed: Any) -> Any:
     return (2 * NORMAL_SPEED * samples + speed) // (2 * speed)
 
 
+def before_speed(samples: Any, speed: Any) -> Any:
+    """The fewest samples that last as long as `samples` do, when played at `speed`."""
+    return -(-samples * speed // NORMAL_SPEED)
+
+
 def frame_count(samples: Any, hop: int, bias: int) -> Any:
     """(samples + bias) // hop, but never under 0, and 0 for no samples."""
     count = (samples + bias) // hop
@@ -48,7 +54,7 @@ class Axis:
     rate: float | None = None  # Frames a second.
     hop: int = 1  # A field computed from audio has (samples + bias) // hop frames.
     bias: int = 0
-    timed: bool = True  # False for tokens, which a plain chunk size leaves whole.
+    timed: bool = True  # False for tokens with no rate, which a plain chunk size leaves whole.
     audio: bool = False
     elements: int = 1  # Numbers in one frame.
     pad_to: int = 0

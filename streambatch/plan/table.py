@@ -9,6 +9,7 @@ import numpy as np
 from streambatch.arrays import AnyArray, Floats, Ints, Mask
 from streambatch.plan.integers import edges_of
 from streambatch.plan.partners import Pairing
+from streambatch.plan.regions import Regions
 from streambatch.plan.rows import Axis
 
 Held = tuple[tuple[int, int], ...]  # Some of a table's shards, as ascending ranges.
@@ -45,6 +46,7 @@ class Table:
     rates: Floats | None = None  # Each example's lead rate, where they differ.
     repeats: Floats | None = None  # How often each example comes in a pass, on average.
     pairings: Sequence[Pairing] = ()  # They go by the numbers of the whole corpus.
+    regions: Regions | None = None  # That crops stay inside.
 
     def __len__(self) -> int:
         return int(self.blocks[-1])
@@ -72,6 +74,7 @@ class Table:
             rates=None if self.rates is None else self.rates[own],
             repeats=None if self.repeats is None else self.repeats[own],
             pairings=self.pairings,
+            regions=None if self.regions is None else self.regions[own],
         )
 
     def only(self, held: Held) -> "Table":
@@ -99,6 +102,7 @@ class Table:
             starts = [getattr(table, name)[:-1] + first for table, first in zip(tables, firsts[:-1], strict=True)]
             return np.concatenate([*starts, firsts[-1:]])
 
+        regions = [table.regions for table in tables if table.regions is not None]
         return Table(
             lengths=[np.concatenate(parts) for parts in zip(*(table.lengths for table in tables), strict=True)],
             blocks=edges("blocks"),
@@ -112,4 +116,5 @@ class Table:
             rates=column("rates", 0),
             repeats=column("repeats", 1.0),
             pairings=tables[0].pairings,
+            regions=Regions.join(regions) if regions else None,
         )

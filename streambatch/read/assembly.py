@@ -9,15 +9,16 @@ import torch
 
 from streambatch.arrays import AnyArray, Ints
 from streambatch.corpus.corpus import Corpus
+from streambatch.fields.audio import Audio
 from streambatch.fields.base import SequenceField
 from streambatch.fields.entries import stack_values
 from streambatch.fields.supervisions import Segment, moved
 from streambatch.formats.refs import Form
-from streambatch.plan.integers import edges_of
 from streambatch.plan.jobs import Job
 from streambatch.plan.recipe import Recipe
 from streambatch.read.batch import Batch
 from streambatch.read.draft import Draft
+from streambatch.read.packed import packing_entries
 from streambatch.read.pad import Layout, batch_shape
 from streambatch.read.slots import Pool
 
@@ -31,14 +32,15 @@ def takes_parts(recipe: Recipe) -> bool:
 
 def layouts(recipe: Recipe, fields: Mapping[str, SequenceField], lens: Sequence[Ints], job: Job) -> dict[str, Layout]:
     """Of the fields that are part of the batch. `lens` has each piece's frames, for each axis."""
-    if recipe.packing is None or job.line is None:
-        pairs = zip(recipe.axes, lens, strict=True)
-        return {
-            axis.name: Layout.padded(own, axis, fields[axis.name].pad_side) for axis, own in pairs if not axis.hidden
-        }
-    row, offsets = recipe.packing.layout(np.stack(lens), job.line)
-    triples = zip(recipe.axes, lens, offsets, strict=True)
-    return {axis.name: Layout.packed(own, axis, row, offset) for axis, own, offset in triples if not axis.hidden}
+    placed = {}
+    if recipe.packer and job.line is not None:
+        row, offsets = recipe.packer.layout(np.stack(lens), job.line)
+        placed = {at: Layout.packed(lens[at], recipe.axes[at], row, offsets[at]) for at in recipe.packer.packed}
+    return {
+        axis.name: placed.get(at) or Layout.padded(lens[at], axis, fields[axis.name].pad_side)
+        for at, axis in enumerate(recipe.axes)
+        if not axis.hidden
+    }
 
 
 def allocate(
@@ -95,14 +97,12 @@ def _add_values(batch: Batch, corpus: Corpus, draft: Draft, stored: Draft, lead:
         batch[name] = _tensors(_collated(corpus, name, column, stored.values.get(name, column)))
 
 
-def _add_packing(batch: Batch, placed: Mapping[str, Layout], *, in_rows: bool) -> None:
-    for name, layout in placed.items():
-        batch[f"{name}_offsets"] = torch.from_numpy(layout.offset.copy())
-        batch[f"{name}_cu_seqlens"] = torch.from_numpy(edges_of(layout.lens).astype(np.int32))
-    lead = next(iter(placed))
-    batch["cu_seqlens"] = batch[f"{lead}_cu_seqlens"]
-    if in_rows:
-        batch["rows"] = torch.from_numpy(placed[lead].row)
+def _silence_holes(field: SequenceField, out: AnyArray, layout: Layout) -> None:
+    """For a packed field whose silence depends on what is heard."""
+    if isinstance(field, Audio) and field.whole_rows:
+        holes = layout.owners() < 0
+        for row, is_hole in zip(time_second(field, out), holes, strict=True):
+            row[is_hole] = field.silence(row[~is_hole])
 
 
 def provenance(job: Job, placed: Mapping[str, Layout]) -> dict[str, dict[str, torch.Tensor]]:
@@ -126,7 +126,10 @@ def assemble(
     """`stored` is the draft as it was before the transforms."""
     batch = Batch(keys=draft.keys)
     for name, out in padded.items():
-        batch[name] = torch.from_numpy(out[0] if recipe.is_flat else out)
+        is_packed = recipe.packs(name)
+        if is_packed:
+            _silence_holes(corpus.sequences[name], out, placed[name])
+        batch[name] = torch.from_numpy(out[0] if is_packed and recipe.is_flat else out)
         batch[f"{name}_lens"] = torch.from_numpy(draft.lens[name].copy())
     if draft.values:
         _add_values(batch, corpus, draft, stored, next(iter(placed.values()), None))
@@ -135,5 +138,5 @@ def assemble(
     repeated = np.ones if draft.job.repeated else np.zeros
     batch["repeated"] = torch.from_numpy(repeated(len(draft), bool))
     if recipe.packing:
-        _add_packing(batch, placed, in_rows=not recipe.is_flat)
+        batch.update(packing_entries(recipe, placed))
     return batch

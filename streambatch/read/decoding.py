@@ -56,6 +56,13 @@ def _decode(field: SequenceField, ref: Callable[[], Ref], start: int, count: int
     return read_frames(field, ref(), start, count)
 
 
+def _repeat(out: AnyArray, period: int) -> None:
+    """Fills `out` with copies of its first frames."""
+    while period < len(out):
+        out[period : 2 * period] = out[: min(period, len(out) - period)]
+        period *= 2
+
+
 class Decoder:
     """The way that serves every field. Its subclasses in copying.py are faster where frames lie as they are."""
 
@@ -156,15 +163,19 @@ class Decoder:
             self._field(row).read(self._ref(row, verified=self._is_whole.item(row)), low, out)
 
     def _read(self, row: int, out: AnyArray) -> None:
-        count = self.spans.count.item(row)
+        spans = self.spans
+        count = spans.count.item(row)
+        inside = out
         if count < len(out):
-            out[...] = 0
-            before = self.spans.before.item(row)
-            out = out[before : before + count]
+            out[...] = self._field(row).pad_value if spans.pads else 0
+            before = spans.before.item(row)
+            inside = out[before : before + count]
         if count:
-            self._read_inside(row, out)
+            self._read_inside(row, inside)
         else:
             self._confirm_empty(row)
+        if spans.period is not None:
+            _repeat(out, spans.period.item(row))
 
     def _array(self, row: int, output: Form) -> AnyArray:
         spans = self.spans

@@ -10,6 +10,7 @@ from streambatch.arrays import AnyArray, Ints
 from streambatch.errors import ExampleError, OptionError, one_of
 from streambatch.fields.base import PadSide
 from streambatch.fields.casting import cast, cast_into
+from streambatch.plan.integers import spread
 from streambatch.plan.rows import Axis
 
 _SIDES = get_args(PadSide)
@@ -49,6 +50,12 @@ class Layout(NamedTuple):
     def starts(self) -> Ints:
         """Each piece's first frame, counted through all rows."""
         return np.asarray(self.row * self.width + self.offset)
+
+    def owners(self) -> AnyArray:
+        """(rows, width): the number of the piece that each frame belongs to, or -1."""
+        owners = np.full(self.rows * self.width, -1, np.int32)
+        owners[spread(self.starts, self.lens)] = np.repeat(np.arange(len(self.lens)), self.lens)
+        return owners.reshape(self.rows, self.width)
 
     def views(self, out: AnyArray) -> list[AnyArray]:
         places = zip(self.row.tolist(), self.offset.tolist(), self.lens.tolist(), strict=True)

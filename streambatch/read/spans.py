@@ -1,6 +1,6 @@
 """Which frames of which stored values the rows of a window take, in one sequence field."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,7 +11,8 @@ from streambatch.corpus.values import Values
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import SequenceField
 from streambatch.formats.refs import Form, by_form
-from streambatch.plan.rows import Axis
+from streambatch.plan.crops import CropGrid
+from streambatch.plan.rows import NORMAL_SPEED, Axis, Rows, before_speed
 from streambatch.read.stretches import Stretches
 from streambatch.storage.checksums import NO_CHECKSUM
 
@@ -40,6 +41,8 @@ class Spans:
     before: Ints  # The row's frames that lie before the example.
     reach: int  # The longest chunk, if the field is cut on a grid.
     hop: int  # Stored units in a frame.
+    pads: bool = False  # Whether the rest of a row holds the field's pad value, and not zeros.
+    period: Ints | None = None  # The frames after which a row repeats itself, if short crops wrap.
 
     def __len__(self) -> int:
         return len(self.place)
@@ -143,3 +146,23 @@ def spans_of(
         reach=reach,
         hop=1 if waveform else axis.hop,
     )
+
+
+def cropped_spans(spans: Spans, crop: CropGrid | None, at: int, rows: Rows) -> Spans:
+    """The spans of axis `at`, cut or filled to just what gives a full crop at each row's speed."""
+    if crop is None or not crop.holds_size:
+        return spans
+    taken = rows.size[at]
+    frames = crop.size[crop.chunked.index(at), 0]
+    hop = spans.axis.hop // spans.hop  # Above 1 if these are the samples behind features.
+    full = before_speed(crop.samples(at) if hop > 1 else frames, rows.speed)
+    is_resampled = rows.speed != NORMAL_SPEED
+    size = np.where(is_resampled, np.minimum(spans.size, full), spans.size)
+    if not crop.fills:
+        return replace(spans, size=size, count=np.minimum(spans.count, size))
+    is_short = (taken > 0) & np.where(is_resampled, size < full, taken < frames)
+    filled = np.where(is_short, full, size)
+    if crop.short != "wrap":
+        return replace(spans, size=filled, count=np.minimum(spans.count, size), pads=True)
+    period = np.where(is_short, taken * hop, filled)
+    return replace(spans, size=filled, count=np.minimum(spans.count, np.minimum(size, period)), period=period)

@@ -93,6 +93,7 @@ class Stages:
     def _example(self, draft: Draft, at: int, outputs: Mapping[str, Form], longest: Mapping[str, int]) -> Example:
         example = Example({"key": draft.keys[at], **{name: column[at] for name, column in draft.values.items()}})
         example.speed = int(draft.job.rows.speed[at])
+        example.crop = self._recipe.crop_samples
         example.timed = self._timed
         example.time_last = [name for name, field in self._fields.items() if field.channels_first]
         for axis in self._recipe.axes:
@@ -172,7 +173,7 @@ class Stages:
             )
         # What a transform put past a row's end stays only where that is padding anyway.
         most = true
-        if not self._recipe.packing and field.pad_side == "right":
+        if not self._recipe.packs(name) and field.pad_side == "right":
             most = np.full(len(true), axis.padded(int(planned.max())))
         return [array[:count] for array, count in zip(made, most.tolist(), strict=True)], true
 

@@ -14,7 +14,6 @@ from streambatch.corpus.values import Values
 from streambatch.errors import Error, ExampleError
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import mixed_forms
-from streambatch.fields.supervisions import cropped
 from streambatch.formats.refs import NO_FORM, Form
 from streambatch.plan.integers import edges_of
 from streambatch.plan.jobs import Job
@@ -26,9 +25,10 @@ from streambatch.read.copying import fastest_decoder
 from streambatch.read.draft import Draft
 from streambatch.read.failures import Failures, RowError
 from streambatch.read.pad import Layout, check_pad_value, common_form
+from streambatch.read.segments import segments_of_parts
 from streambatch.read.setup import Setup
 from streambatch.read.slots import Pool
-from streambatch.read.spans import Spans, spans_of
+from streambatch.read.spans import Spans, cropped_spans, spans_of
 from streambatch.read.stages import Stages
 from streambatch.storage.buffer import Buffer, Lazy
 from streambatch.storage.checksums import damaged
@@ -101,7 +101,7 @@ class Window:
 
     def _spans(self, at: int, turn: Ints) -> Spans:
         axis = self.setup.recipe.axes[at]
-        return spans_of(
+        spans = spans_of(
             self._values[axis.name],
             axis,
             self._place,
@@ -111,6 +111,7 @@ class Window:
             reach=_longest_chunk(self.setup.recipe, at),
             waveform=self._stages.wants_waveform(axis),
         )
+        return cropped_spans(spans, self.setup.recipe.crop_of(at), at, self.rows)
 
     @property
     def decodes(self) -> bool:
@@ -193,15 +194,8 @@ class Window:
         if entry and not entry.takes_as_they_are(column):
             column = _each(entry.value, column, rows, failures)
         if values and corpus.fields[name].timed and takes_parts(self.setup.recipe):
-            return self._cropped(column, rows)
+            return segments_of_parts(column, self.rows[rows], self.setup.recipe)
         return column
-
-    def _cropped(self, column: list[Any], rows: Ints) -> list[Any]:
-        start = self.rows.start[0, rows]
-        rate = self.rows.rate[rows]
-        lows = (start / rate).tolist()
-        highs = ((start + self.rows.size[0, rows]) / rate).tolist()
-        return [cropped(segments or [], low, high) for segments, low, high in zip(column, lows, highs, strict=True)]
 
     def _output(self, name: str, rows: Ints) -> Form:
         spans = self._decoders[name].spans

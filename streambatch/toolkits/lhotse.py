@@ -72,7 +72,7 @@ class _Piece(NamedTuple):
 
 def _pieces(batch: Mapping[str, Any], name: str) -> list[_Piece]:
     lens = batch[f"{name}_lens"].tolist()
-    if "cu_seqlens" not in batch:
+    if f"{name}_cu_seqlens" not in batch:
         return [_Piece(row, 0, length) for row, length in enumerate(lens)]
     if "rows" not in batch:
         raise OptionError("This batch shape needs rows. Give sb.Packing a row_frames.")

@@ -12,6 +12,7 @@ from streambatch.plan.mix.schedule import MixSchedule
 from streambatch.plan.mix.weights import WeightTree
 from streambatch.plan.packing import Packing
 from streambatch.plan.recipe import Budget, Recipe
+from streambatch.plan.regions import Regions
 from streambatch.plan.rows import Axis
 from streambatch.plan.schedule import Schedule
 from streambatch.plan.stock import Stock
@@ -78,6 +79,16 @@ CHUNKINGS = st.one_of(
         tail=st.sampled_from(["keep", "trim", "shift"]),
     ),
 )
+CROPS = st.builds(
+    RandomCrop,
+    st.just({"x": 20}),
+    st.just(2),
+    short=st.sampled_from(["keep", "pad", "wrap", "drop"]),
+    within=st.sampled_from([None, "regions"]),
+)
+PACKINGS = st.sampled_from(
+    [Packing(), Packing(80, gap=2), Packing(split=True), Packing(fields="x"), Packing(40, gap=1, fields="y")]
+)
 ORDERINGS = st.sampled_from(["bucketed", "bucketed", "random", "stored", "sorted", "sorted_reverse", "laplace:.8"])
 
 
@@ -85,14 +96,20 @@ ORDERINGS = st.sampled_from(["bucketed", "bucketed", "random", "stored", "sorted
 def setups(draw, random_rows=False):
     """Tables and a recipe. With `random_rows`, which rows exist may differ from epoch to epoch."""
     rng, count = np.random.default_rng(draw(st.integers(0, 99))), draw(st.integers(1, 120))
-    packing = draw(st.sampled_from([None, None, None, Packing(), Packing(80, gap=2), Packing(split=True)]))
+    packing = draw(st.one_of(st.none(), PACKINGS))
     x, y = rng.integers(1, 61, count), rng.integers(1, 25, count)
     split = packing and packing.split
     groups = rng.integers(3, size=count) if draw(st.booleans()) else None
     keep = (rng.random(count) < 0.7) | (np.arange(count) == 0) if draw(st.booleans()) else None
     axes = (Axis("x", RATE, audio=True, elements=4, pad_multiple=draw(st.sampled_from([1, 8]))), Axis("y", timed=False))
-    random = st.sampled_from([RandomCrop({"x": 20}, 2), Chunking({"x": 20}, variance=0.5)])
+    random = st.one_of(CROPS, st.just(Chunking({"x": 20}, variance=0.5)))
     chunking = None if split else draw(st.one_of(CHUNKINGS, random) if random_rows else CHUNKINGS)
+    regions = None
+    if isinstance(chunking, RandomCrop):
+        x[0] = 60  # Long enough for any crop.
+        if chunking.within:
+            frames = np.stack([[x * 0, x // 2], [x // 2, x]]).transpose(0, 2, 1)
+            regions = Regions(np.full(count, 2), frames.reshape(2, -1) / RATE)
     recipe = Recipe(
         axes,
         chunking=chunking,
@@ -104,9 +121,8 @@ def setups(draw, random_rows=False):
         row_multiple=1 if packing else draw(st.sampled_from([1, 1, 4])),
         min_cuts=1 if packing else draw(st.sampled_from([1, 1, 3])),
     )
-    return [
-        table(x, x if split else y, block=draw(st.integers(1, 9)), ranged=draw(st.booleans()), groups=groups, keep=keep)
-    ], recipe
+    options = {"block": draw(st.integers(1, 9)), "ranged": draw(st.booleans())}
+    return [table(x, x if split else y, groups=groups, keep=keep, regions=regions, **options)], recipe
 
 
 @st.composite
@@ -149,20 +165,27 @@ def assert_within_limits(job, recipe, budget):
     assert len(set(job.rows.group.tolist())) == 1
     if packing := recipe.packing:
         lines = [lengths[:, job.line == line] for line in np.unique(job.line)]
-        lengths, count = np.array([(own + packing.gap).sum(axis=1) - packing.gap for own in lines]).T, len(lines)
-        assert lengths[0].max() <= packing.row_frames if packing.row_frames else count == 1
+        count = len(lines)
+        packed = packing.fields or ("x", "y")
+        gaps = np.array([[packing.gap * (name == packed[0])] for name in "xy"])
+        filled = np.array([(own + gaps).sum(axis=1) - gaps[:, 0] for own in lines]).T
+        lengths = [filled[at] if name in packed else lengths[at] for at, name in enumerate("xy")]
+        assert lengths["xy".index(packed[0])].max() <= packing.row_frames if packing.row_frames else count == 1
+    rows = dict(zip("xy", map(len, lengths), strict=True))
     assert count <= recipe.row_multiple or count % recipe.row_multiple == 0
     multiple = recipe.axes[0].pad_multiple
     longest = {"x": -(-int(lengths[0].max()) // multiple) * multiple, "y": int(lengths[1].max())}
-    total, seconds = dict(zip("xy", lengths.sum(axis=1).tolist(), strict=True)), longest["x"] / RATE
+    total, seconds = dict(zip("xy", (int(own.sum()) for own in lengths), strict=True)), longest["x"] / RATE
     for limit in budget.limits:
         match limit:
             case Cuts(most):
                 assert (pieces if packing and not packing.row_frames else count) <= most
             case Frames(caps):
-                assert all(count * longest[name] <= (caps if isinstance(caps, int) else caps[name]) for name in "xy")
+                assert all(
+                    rows[name] * longest[name] <= (caps if isinstance(caps, int) else caps[name]) for name in "xy"
+                )
             case Duration(most, quadratic):
-                assert count * (seconds + (seconds**2 / quadratic if quadratic else 0)) <= most + 1e-6
+                assert rows["x"] * (seconds + (seconds**2 / quadratic if quadratic else 0)) <= most + 1e-6
             case TotalFrames(most):
                 assert max(total.values()) <= most
             case Padding(most):

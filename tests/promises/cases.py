@@ -30,6 +30,8 @@ class Packed:
     gap: int = 0
     split: bool = False
     aligned: bool = False
+    fields: tuple | None = None
+    position_ids: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,13 +86,41 @@ class Case:
     def unit(self):
         return max(map(self.hop, self.chunked))
 
+    @property
+    def hops(self):
+        return {name: self.hop(name) for name in self.chunked}
+
+    @property
+    def packed_names(self):
+        return [name for name in self.shapes if self.packed and name in (self.packed.fields or self.shapes)]
+
+    def rooms(self, example):
+        """Those that give a crop: where each starts in the lead, and its frames in each chunked field."""
+        rooms = []
+        hop = self.kind.hop
+        for low, high in example.regions if self.cutting.within else [(0, example.length("y"))]:
+            frames = {
+                name: min(high * hop // own, example.length(name)) - low * hop // own for name, own in self.hops.items()
+            }
+            if self.cutting.can_use(frames, self.hops, max(self.speeds or [1])):
+                rooms.append((low * hop, frames))
+        return rooms
+
+    def room_of(self, example, start):
+        """Where the room of a crop starts, and the frames that are left in it from the crop's start on."""
+        ((low, frames),) = [(low, own) for low, own in self.rooms(example) if low <= start < low + own["x"]]
+        return low, {name: frames[name] - (start - low) // hop for name, hop in self.hops.items()}
+
+    def usable(self, example):
+        return sum(frames["x"] for _, frames in self.rooms(example))
+
     def starts(self, example):
-        """Where an example's rows start, without context. Crops are shown at 0."""
+        """Where an example's rows start, without context. Crops are shown at their first place."""
         length = example.length("x")
         if isinstance(self.cutting, Chunks):
             return self.cutting.starts(length, self.unit)
         if isinstance(self.cutting, Crops):
-            return [0] * self.cutting.number(length)
+            return [low for low, _ in self.rooms(example)[:1]] * self.cutting.number(self.usable(example))
         return [] if self.packed and self.packed.split and not length else [0]
 
     def span(self, example, name, start):
@@ -98,14 +128,23 @@ class Case:
         if not self.cutting or name not in self.chunked:
             return range(example.length(name))
         low = start // self.hop(name)
+        if isinstance(self.cutting, Crops):
+            _, left = self.room_of(example, start)
+            return range(low, low + self.cutting.taken(left, self.hops)[name])
         high = min(low + self.cutting.size // self.hop(name), example.length(name))
         if name == "x" and isinstance(self.cutting, Chunks):
             return range(low - self.cutting.left, high + self.cutting.right)
         return range(low, high)
 
+    def length(self, name, span):
+        """That of a row which takes this span."""
+        if isinstance(self.cutting, Crops) and self.cutting.fills and name in self.chunked:
+            return self.cutting.size // self.hop(name)
+        return len(span)
+
     def row(self, example, start):
         spans = [self.span(example, name, start) for name in self.shapes]
-        return Row(example.key, spans[0].start, tuple(map(len, spans)))
+        return Row(example.key, spans[0].start, tuple(map(self.length, self.shapes, spans)))
 
     @cached_property
     def rows(self):
@@ -120,7 +159,7 @@ class Case:
             length = example.length("x")
             counts["too_short"] += not starts
             if isinstance(self.cutting, Crops):
-                counts["frames_outside_chunks"] += max(length - len(starts) * self.cutting.size, 0)
+                counts["frames_outside_chunks"] += length - min(len(starts) * self.cutting.size, self.usable(example))
             elif self.cutting:
                 inside = set().union(*(range(start, min(start + self.cutting.size, length)) for start in starts))
                 counts["frames_outside_chunks"] += length - len(inside)
@@ -145,7 +184,7 @@ class Case:
         if self.speeds:
             options["transforms"] = [sb.Speed(self.speeds), *options.get("transforms", ())]
         if self.packed:
-            options["packing"] = sb.Packing(**vars(self.packed))
+            options["packing"] = self._packing()
         if self.cutting:
             options["chunking"] = self._chunking()
         return sb.BatchDataset(self._sources(), self._fields(), rank=rank, world_size=self.world_size, **options)
@@ -168,11 +207,20 @@ class Case:
             return frames
         return {name: frames // self.hop(name) for name in self.chunked}
 
+    def _packing(self):
+        packed = self.packed
+        names = self.packed_names
+        is_plain = packed.aligned or "z" not in names or len(names) == 1  # Nothing tells the gap in z.
+        return sb.Packing(**{**vars(packed), "gap": packed.gap if is_plain else {names[0]: packed.gap}})
+
     def _chunking(self):
         cutting = self.cutting
         size = self._in_each_field(cutting.size)
         if isinstance(cutting, Crops):
-            return sb.RandomCrop(size, cutting.count)
+            options = {"count": cutting.count, "short": cutting.short, "within": "regions" if cutting.within else None}
+            if cutting.in_seconds and isinstance(size, int):
+                return sb.RandomCrop(seconds=size / self.rate, **options)
+            return sb.RandomCrop(size, **options)
         step = self._in_each_field(cutting.step)
         context = (cutting.left, cutting.right)
         return sb.Chunking(size, step, tail=cutting.tail, min_size=cutting.min_size, context=context)

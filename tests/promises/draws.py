@@ -70,7 +70,10 @@ def with_chunks(rng, case):
 
 
 def with_crops(rng, case):
-    return with_cutting(rng, case, Crops(rng.randint(2, 12) * case.kind.hop, rng.randint(1, 3)))
+    within = sometimes(rng, 0.4)
+    size = rng.randint(2, 6 if within else 12) * case.kind.hop
+    short = rng.choice(["keep", "pad", "wrap", "drop"])
+    return with_cutting(rng, case, Crops(size, rng.randint(1, 3), short, within, in_seconds=sometimes(rng, 0.5)))
 
 
 def with_speeds(case):
@@ -87,19 +90,23 @@ def with_weights(rng, case):
 def widest(case):
     """The widest batch of one row, in each field."""
     widths = {name: side.width for name, side in case.sides(case.rows).items()}
-    if case.speeds:
+    if isinstance(case.cutting, Crops):
+        widths |= {name: case.shapes[name].width(case.cutting.size // hop) for name, hop in case.hops.items()}
+    elif case.speeds:
         widths["x"] = case.shapes["x"].width(oracles.at_speed(widths["x"], min(case.speeds)))
     return widths
 
 
 def with_packing(rng, case):
     shapes = {name: replace(shape, pad_side="right", pad_to=0) for name, shape in case.shapes.items()}
-    if not case.speeds and sometimes(rng):
+    if not case.speeds and not getattr(case.cutting, "fills", False) and sometimes(rng):
         case = replace(case, shapes={"x": shapes["x"]}, chunked=("x",))
         packed = Packed(split=True)
     else:
-        case = replace(case, shapes=shapes)
-        packed = Packed(gap=rng.choice([0, 1, 3]), aligned=sometimes(rng))
+        fields = tuple(rng.sample(list(shapes), rng.randint(1, len(shapes)))) if sometimes(rng, 0.6) else None
+        case = replace(case, shapes=case.shapes | {name: shapes[name] for name in fields or shapes})
+        packed = Packed(gap=rng.choice([0, 1, 3]), aligned=sometimes(rng), fields=fields)
+    packed = replace(packed, position_ids=sometimes(rng, 0.5))
     if sometimes(rng, 0.6):
         longest = max(widest(case).values())
         packed = replace(packed, row_frames=oracles.round_up(rng.randint(longest, 2 * longest), 8))
@@ -107,6 +114,8 @@ def with_packing(rng, case):
 
 
 def draw_packed_rules(rng, case):
+    if case.packed.row_frames and not case.packed.aligned and not case.packed.split and sometimes(rng, 0.5):
+        return tuple(rule for rule in draw_rules(rng, case) if not isinstance(rule, oracles.Padding))
     longest = case.packed.row_frames or oracles.round_up(max(widest(case).values()), 8)
     frames = rng.randint(longest, 3 * longest)
     rules = [rng.choice([oracles.MaxFrames(frames), oracles.Duration(Fraction(frames, case.rate), case.rate)])]

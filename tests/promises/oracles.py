@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import groupby
 from typing import NamedTuple
 
 
@@ -41,11 +42,41 @@ class Chunks:
 
 @dataclass(frozen=True)
 class Crops:
+    """Sizes are in frames of the lead. A room is the first frame of the lead that a crop may take, and for each
+    chunked field how many frames lie between there and the end of the example or region.
+    """
+
     size: int
     count: int
+    short: str = "keep"
+    within: bool = False
+    in_seconds: bool = False
 
-    def number(self, length):
-        return self.count if length > self.size else min(length, 1)
+    @property
+    def fills(self):
+        return self.short in ("pad", "wrap")
+
+    def needed(self, factor):
+        return math.ceil(self.size * Fraction(str(factor)))
+
+    def can_use(self, frames, hops, fastest):
+        if self.short == "drop":
+            return all(frames[name] * hop >= self.needed(fastest) for name, hop in hops.items())
+        if self.short == "wrap":
+            return all(frames[name] * hop >= max(hops.values()) for name, hop in hops.items())
+        return min(frames.values()) > 0
+
+    def number(self, usable):
+        return self.count if usable > self.size else min(usable, 1)
+
+    def taken(self, frames, hops):
+        """What a crop reads of each field, if so many `frames` are left from its start on."""
+        taken = {name: min(frames[name], self.size // hop) for name, hop in hops.items()}
+        if self.short != "wrap":
+            return taken
+        period = min(taken[name] * hop for name, hop in hops.items())
+        period -= period % max(hops.values())
+        return {name: period // hop for name, hop in hops.items()}
 
 
 def round_up(number, multiple):
@@ -184,14 +215,19 @@ def padding_before(length, width, side):
     return math.ceil((width - length) / 2)
 
 
-def packed_offsets(extents, lines, gap):
-    """Where each piece starts in its row, if `lines` says which row that is."""
+def packed_offsets(rooms, lines):
+    """Where each piece starts in its row, if `lines` says which row that is. `rooms` include the gaps."""
     ends = Counter()
     offsets = []
-    for extent, line in zip(extents, lines, strict=True):
+    for room, line in zip(rooms, lines, strict=True):
         offsets.append(ends[line])
-        ends[line] += extent + gap
+        ends[line] += room
     return offsets
+
+
+def positions(owners):
+    """For one row of piece numbers: each frame's place in its piece, or in its hole."""
+    return [place for _, run in groupby(owners) for place, _ in enumerate(run)]
 
 
 def lead_frames(rows):

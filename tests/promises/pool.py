@@ -63,6 +63,12 @@ class Example:
     def speaker(self):
         return f"s{self.number * self.number % 5}"
 
+    @property
+    def regions(self):
+        """In labels. The last reaches past the end, and some examples have none."""
+        middle = self.length("y") // 2
+        return [(self.number % 2, middle), (middle + 1, self.length("y") + 2)] if self.number % 9 else []
+
     def length(self, name):
         return len(self.arrays[name])
 
@@ -95,6 +101,7 @@ def write_corpus(kind, examples, folder):
     def stored(example):
         values = {"key": example.key, **example.arrays}
         values.update(text=example.text, speaker=example.speaker, n=example.number)
+        values["regions"] = [{"start": low / LABEL_RATE, "end": high / LABEL_RATE} for low, high in example.regions]
         if kind.codec:
             values["x"] = encoded(values["x"], LABEL_RATE * kind.hop, kind.codec)
         return values

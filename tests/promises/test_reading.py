@@ -11,7 +11,7 @@ import streambatch as sb
 from tests.corpora import same_batches, signal
 from tests.promises import draws, oracles
 from tests.promises.cases import Case, Shape, fresh_rows
-from tests.promises.checks import check_batch
+from tests.promises.checks import as_stored, check_batch, is_split
 from tests.promises.oracles import Chunks, Crops
 from tests.promises.pool import KINDS, Example, Kind, numbered, write_corpus
 
@@ -48,6 +48,22 @@ def test_batches_are_the_planned_ones_and_hold_what_was_written(pool, thresholds
         verify=draws.sometimes(rng, 0.7),
         transforms=[change_nothing] if draws.sometimes(rng, 0.2) else [],
     )
+
+
+@pytest.mark.parametrize("seed", draws.seeds(24))
+def test_crops_and_packed_fields_keep_time(pool, seed):
+    rng = Random(seed)
+    case = draws.draw_data(rng, pool)
+    if seed % 4:
+        case = draws.with_crops(rng, case)
+    if case.kind.codec and draws.sometimes(rng, 0.5):
+        case = draws.with_speeds(case)
+    if seed % 2 == 0:
+        case = draws.with_packing(rng, case)
+    case = draws.with_ranks(rng, draws.with_limits(rng, case), tails=["split"], sizes=[3])
+    transforms = [change_nothing] if draws.sometimes(rng) else []
+    steps = read_and_check(case, seed, provenance=True, transforms=transforms)
+    assert is_split(case) or Counter(as_stored(case, row) for row in fresh_rows([steps])) <= Counter(case.rows)
 
 
 @pytest.mark.parametrize("name", [kind.name for kind in KINDS])

@@ -6,6 +6,7 @@ import numpy as np
 
 from streambatch.corpus.corpus import Corpus
 from streambatch.corpus.planning import tables_of
+from streambatch.corpus.regions import with_regions
 from streambatch.corpus.selection import refuse_many_failures
 from streambatch.formats.shard import Record, by_origin
 from streambatch.loading.config import Config
@@ -73,7 +74,7 @@ class RollingBuffer:
         if applied is None:
             self._held = []
             return
-        (table,) = tables_of(corpus, applied.recipe.axes, applied.effects)
+        (table,) = with_regions(tables_of(corpus, applied.recipe.axes, applied.effects), corpus, applied.recipe)
         sizes = np.array([record.size for record in self._held])
         rolled = self._roller.roll(applied.recipe, table, sizes, corpus.describe, last=last)
         self._report(rolled.dropped)

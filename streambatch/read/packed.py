@@ -1,0 +1,63 @@
+"""The entries that tell where the pieces of a packed batch lie."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from streambatch.errors import OptionError
+from streambatch.fields.base import Field, SequenceField
+from streambatch.plan.integers import edges_of, places_in_runs
+from streambatch.plan.recipe import Recipe
+from streambatch.read.pad import Layout
+
+_FOR_ATTENTION = ("position_ids", "seq_idx", "max_seqlen")
+
+
+def check_packed(recipe: Recipe, fields: Mapping[str, Field]) -> None:
+    """Refuses fields that a packed batch cannot hold."""
+    if recipe.packing is None:
+        return
+    added = ["offsets", "cu_seqlens", *_FOR_ATTENTION] if recipe.packing.position_ids else ["offsets", "cu_seqlens"]
+    names = list(_FOR_ATTENTION) if recipe.packing.position_ids else []
+    for name, field in fields.items():
+        if not isinstance(field, SequenceField):
+            continue
+        if recipe.packs(name) and field.pad_side != "right":
+            raise OptionError(f"Packed rows are padded on the right, but {name!r} has pad_side={field.pad_side!r}.")
+        names += [f"{name}_{what}" for what in added]
+    for name in names:
+        if name in fields:
+            raise OptionError(f"Packing adds {name!r} to each batch. Give the field another name.")
+
+
+def _for_attention(layout: Layout, *, is_flat: bool) -> dict[str, torch.Tensor | int]:
+    """Each hole counts from 0 too, so that a model which finds sequences by their positions keeps it out of pieces."""
+    shape = (layout.width,) if is_flat else (layout.rows, layout.width)
+    row_edges = np.arange(layout.rows + 1) * layout.width
+    edges = np.sort(np.concatenate([row_edges, layout.starts, layout.starts + layout.lens]))
+    return {
+        "position_ids": torch.from_numpy(places_in_runs(np.diff(edges)).reshape(shape)),
+        "seq_idx": torch.from_numpy(layout.owners().reshape(shape)),
+        "max_seqlen": int(layout.lens.max()),
+    }
+
+
+def packing_entries(recipe: Recipe, placed: Mapping[str, Layout]) -> dict[str, torch.Tensor | int]:
+    """Those of the first packed field also go without its name."""
+    assert recipe.packing is not None
+    first = next(filter(recipe.packs, placed))
+    entries: dict[str, torch.Tensor | int] = {}
+    for name, layout in placed.items():
+        entries[f"{name}_offsets"] = torch.from_numpy(layout.offset.copy())
+        if not recipe.packs(name):
+            continue
+        own: dict[str, torch.Tensor | int] = {"cu_seqlens": torch.from_numpy(edges_of(layout.lens).astype(np.int32))}
+        if recipe.packing.position_ids:
+            own |= _for_attention(layout, is_flat=recipe.is_flat)
+        entries |= {f"{name}_{what}": value for what, value in own.items()}
+        if name == first:
+            entries |= own
+    if not recipe.is_flat:
+        entries["rows"] = torch.from_numpy(placed[first].row)
+    return entries
