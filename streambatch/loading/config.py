@@ -157,4 +157,7 @@ def _check_speed(axes: Sequence[Axis], chunked: Sequence[int]) -> None:
     for at, axis in enumerate(axes):
         keeps_time = axis.rate or at in chunked
         if keeps_time and not axis.audio and not axis.follows:
-            raise OptionError(f"Speed would leave {axis.name!r} out of step with the audio. Leave out one of the two.")
+            raise OptionError(
+                f"Speed would leave {axis.name!r} out of step with the audio. Leave out one of the two, "
+                "or make it from supervisions, which move along."
+            )

@@ -111,10 +111,11 @@ def ceil_div(frames: Ints, step: Ints | int) -> Ints:
 
 
 def covered_axes(spec: Chunking | RandomCrop, axes: Sequence[Axis]) -> list[int]:
-    """Those that are cut."""
+    """Those that are cut. A plain size covers the fields of the lead's kind, and seconds all that keep time."""
     covered = list(by_axis("chunking", spec.size, axes))
     if not isinstance(spec.size, Mapping):
-        covered = [at for at, axis in enumerate(axes) if axis.timed == axes[0].timed and not axis.follows]
+        timed = axes[0].timed or spec.size is None
+        covered = [at for at, axis in enumerate(axes) if axis.timed == timed and not axis.follows]
     if not covered:
         raise OptionError("chunking names no field. Give a size, or a dict of sizes by field.")
     for at in covered:
@@ -195,7 +196,7 @@ class Grid:
         pace = self._pace
         ahead = length * pace[0] - length[0] * pace  # In 1 / pace[0] of each axis's frames.
         overhang = self._overhang * pace[0] - self._overhang[0] * pace
-        slack = np.where(self._by_rate | (pace != pace[0]), _SLACK * np.maximum(pace, pace[0]), 0)
+        slack = np.where(self._by_rate | (pace != pace[0]), (_SLACK + ROUNDING) * np.maximum(pace, pace[0]), 0)
         wrong = (ahead < np.minimum(overhang, 0) - slack) | (ahead > np.maximum(overhang, 0) + slack)
         wrong |= self._other_counts(length)
         if not wrong.any():

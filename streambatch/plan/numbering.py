@@ -157,7 +157,7 @@ class Numbering:
         kept = np.ones(len(examples), np.int64) if self.table.keep is None else self.table.keep[part].astype(np.int64)
         if grid is None:
             length = frames[0] if len(frames) else np.ones_like(kept)
-            rows = kept
+            rows: Ints = kept
             if self.recipe.splits_rows:  # An empty example has no place there.
                 rows = np.where(length > 0, kept, 0)
                 self.dropped["too_short"] += int((kept > rows).sum())

@@ -35,7 +35,9 @@ def _for_attention(layout: Layout, *, is_flat: bool) -> dict[str, torch.Tensor |
     """Each hole counts from 0 too, so that a model which finds sequences by their positions keeps it out of pieces."""
     shape = (layout.width,) if is_flat else (layout.rows, layout.width)
     row_edges = np.arange(layout.rows + 1) * layout.width
-    edges = np.sort(np.concatenate([row_edges, layout.starts, layout.starts + layout.lens]))
+    has_frames = layout.lens > 0
+    starts = layout.starts[has_frames]
+    edges = np.sort(np.concatenate([row_edges, starts, starts + layout.lens[has_frames]]))
     return {
         "position_ids": torch.from_numpy(places_in_runs(np.diff(edges)).reshape(shape)),
         "seq_idx": torch.from_numpy(layout.owners().reshape(shape)),

@@ -171,7 +171,7 @@ def assert_within_limits(job, recipe, budget):
         filled = np.array([(own + gaps).sum(axis=1) - gaps[:, 0] for own in lines]).T
         lengths = [filled[at] if name in packed else lengths[at] for at, name in enumerate("xy")]
         assert lengths["xy".index(packed[0])].max() <= packing.row_frames if packing.row_frames else count == 1
-    rows = dict(zip("xy", map(len, lengths), strict=True))
+    held = dict(zip("xy", map(len, lengths), strict=True))
     assert count <= recipe.row_multiple or count % recipe.row_multiple == 0
     multiple = recipe.axes[0].pad_multiple
     longest = {"x": -(-int(lengths[0].max()) // multiple) * multiple, "y": int(lengths[1].max())}
@@ -182,10 +182,10 @@ def assert_within_limits(job, recipe, budget):
                 assert (pieces if packing and not packing.row_frames else count) <= most
             case Frames(caps):
                 assert all(
-                    rows[name] * longest[name] <= (caps if isinstance(caps, int) else caps[name]) for name in "xy"
+                    held[name] * longest[name] <= (caps if isinstance(caps, int) else caps[name]) for name in "xy"
                 )
             case Duration(most, quadratic):
-                assert rows["x"] * (seconds + (seconds**2 / quadratic if quadratic else 0)) <= most + 1e-6
+                assert held["x"] * (seconds + (seconds**2 / quadratic if quadratic else 0)) <= most + 1e-6
             case TotalFrames(most):
                 assert max(total.values()) <= most
             case Padding(most):

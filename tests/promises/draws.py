@@ -164,7 +164,7 @@ def with_ranks(rng, case, *, tails=("split", "split", "uneven", "drop"), sizes=(
     tail = rng.choice(tails)
     step_multiple = 1 if tail == "uneven" else rng.choice([1, 1, 2, 3])
     world_size = rng.choice(sizes)
-    if tail == "drop" and world_size * step_multiple > 4:  # That might leave no step.
+    if tail == "drop" and world_size * step_multiple > 3:  # That might leave no step.
         step_multiple = 1
     return with_options(replace(case, world_size=world_size), tail=tail, step_multiple=step_multiple)
 
