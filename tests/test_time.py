@@ -9,6 +9,7 @@ from streambatch.plan.limits import Cuts, Frames
 from streambatch.plan.partners import Choice, Pairing
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Axis
+from streambatch.plan.version1.recipe import Recipe1
 from tests.plan.strategies import planned, serve, table
 
 RATE = 16_000
@@ -195,3 +196,17 @@ def test_a_partners_crop_has_the_size_at_every_speed(short):
     (job,) = first_jobs([table(lengths, zeros + 44, pairings=[Pairing(choice, {1: lengths})])], recipe, Cuts(40))
     assert (job.rows.length == [[10], [20]]).all()
     assert (job.rows.start[1] + job.rows.size[1] <= lengths[job.rows.partner[0]]).all()
+
+
+def test_version_1_keeps_its_empty_chunks_its_crops_and_its_gaps():
+    axes = (Axis("x", 40, audio=True), Axis("y", 10))
+    tables = [table([90, 90], [22, 22])]
+    (job,) = first_jobs(tables, Recipe1(axes, chunking=sb.Chunking(44)), Cuts(9))
+    assert sorted(job.rows.size[1].tolist()) == [0, 0, 11, 11, 11, 11]
+    (job,) = first_jobs(tables, Recipe1(axes, chunking=sb.RandomCrop({"x": 41, "y": 10})), Cuts(9))
+    assert set(job.rows.start[0].tolist()) <= {0, 41}
+    (job,) = first_jobs(tables, Recipe1(axes, (2000,), chunking=sb.RandomCrop({"x": 40})), Cuts(9))
+    assert job.rows.length[0].tolist() == [20, 20]
+    recipe = Recipe1(axes, packing=sb.Packing(gap=3))
+    (job,) = first_jobs(tables, recipe, Cuts(9))
+    assert recipe.packer.layout(job.rows.length, job.line)[1].tolist() == [[0, 93], [0, 25]]

@@ -13,7 +13,7 @@ from streambatch.arrays import Ints, Mask
 from streambatch.errors import OptionError
 from streambatch.plan import tuples
 from streambatch.plan.copies import spaced
-from streambatch.plan.cut import Limits, split
+from streambatch.plan.cut import Limits, rounded, split
 from streambatch.plan.integers import edges_of, ranks, run_edges, seed_of, spread, stable_order
 from streambatch.plan.jobs import Batches
 from streambatch.plan.limits import Cuts, most_cuts
@@ -172,7 +172,8 @@ class Batcher:
             rows = batches.rows[batches.order[spread(batches.edges[:-1][short], sizes)]]
             longest = np.maximum.reduceat(rows.length, edges_of(sizes)[:-1], axis=1)
             rate = np.minimum.reduceat(rows.rate, edges_of(sizes)[:-1])
-            short[short] = self.limits.capacity(longest, rate) >= self.recipe.min_cuts
+            most = rounded(self.limits.capacity(longest, rate), self.recipe.row_multiple)
+            short[short] = most >= self.recipe.min_cuts
         return short
 
     def _without_short(self, batches: Batches, caps: Ints, seed: int) -> Batches:

@@ -247,10 +247,14 @@ class Grid:
         if len(self.chunked) == 1:
             return count
         length = frames[self.chunked]
-        _, last_size = self._inner_spans(length, count - 1, draws)
         _, step = self._varied(draws)
-        filled = np.minimum(ceil_div(length, step).min(axis=0), np.maximum(count - 1, 0))
-        return np.where(last_size.all(axis=0), count, filled)
+        last_start: Ints = (count - 1) * step
+        if self.spec.tail == "shift":
+            last_start, _ = self._inner_spans(length, count - 1, draws)
+        is_filled = (last_start < length).all(axis=0)
+        if is_filled.all():
+            return count
+        return np.where(is_filled, count, np.minimum(ceil_div(length, step).min(axis=0), np.maximum(count - 1, 0)))
 
     def _inner_spans(self, length: Ints, nth: Ints, draws: Floats | None) -> tuple[Ints, Ints]:
         """Start and size on the chunked axes, without context."""

@@ -66,7 +66,7 @@ def follow(sizes: Ints) -> Ints:
     return np.array(edges)
 
 
-def _rounded(sizes: Ints, multiple: int) -> Ints:
+def rounded(sizes: Ints, multiple: int) -> Ints:
     if multiple == 1:
         return sizes
     return np.where(sizes > multiple, sizes - sizes % multiple, sizes)
@@ -82,7 +82,7 @@ def greedy(bounds: Ints, caps: Ints, fits: Callable[[Ints], Mask] | None = None,
         return np.zeros(1, np.int64)
     largest = _largest(bounds, caps)
     if fits is None:
-        return follow(_rounded(largest, multiple))
+        return follow(rounded(largest, multiple))
     starts = bounds[:-1]
     ends = bounds[1:]
     edges = [bounds[-1:]]
@@ -99,7 +99,7 @@ def greedy(bounds: Ints, caps: Ints, fits: Callable[[Ints], Mask] | None = None,
             affordable = max(affordable, 2 * width)
         look = min(2 * int(taken.max()) + _LEAST_LOOK, affordable)
         edges.append(starts[closed])
-        starts = np.where(closed, starts + _rounded(taken, multiple), starts)
+        starts = np.where(closed, starts + rounded(taken, multiple), starts)
         unfinished = starts < ends
         if not unfinished.all():
             starts = starts[unfinished]

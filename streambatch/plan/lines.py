@@ -6,18 +6,22 @@ from streambatch.arrays import Floats, Ints, Mask
 from streambatch.errors import OptionError
 from streambatch.plan.cut import Limits, greedy
 from streambatch.plan.integers import edges_of, run_edges, spread, stable_order
-from streambatch.plan.limits import UNLIMITED, Cuts, Duration, Frames, most_cuts
+from streambatch.plan.limits import UNLIMITED, Cuts, Duration, Frames, Limit, most_cuts
 from streambatch.plan.linelimits import LineLimits
 from streambatch.plan.packing import Packer, Packing
 from streambatch.plan.rows import Rows, by_axis
+
+
+def _is_plain(limit: Limit) -> bool:
+    """Whether it only caps the rows, or the frames of each field."""
+    return isinstance(limit, Cuts | Frames) or (isinstance(limit, Duration) and not limit.quadratic)
 
 
 def check_limits(packing: Packing, limits: Limits) -> None:
     if packing.row_frames is not None:
         return
     for limit in limits.each:
-        is_plain_duration = isinstance(limit, Duration) and not limit.quadratic
-        if not is_plain_duration and not isinstance(limit, Cuts | Frames):
+        if not _is_plain(limit):
             raise OptionError(f"Flat packing takes max_frames, max_duration and max_cuts, not {limit}.")
 
 
@@ -70,8 +74,8 @@ def pack(packer: Packer, limits: Limits, rows: Rows, *, reorder: bool) -> tuple[
 
 
 def _break_limits(packer: Packer, limits: Limits, pieces: Rows, edges: Ints) -> bool:
-    """Whether some line does so alone, as it may where a limit is more than a cap on the frames of a field."""
-    if not packer.divides_lines or packer.spec.row_frames is None:
+    """Whether some line does so alone. Its room covers only the plain limits."""
+    if not packer.divides_lines or all(map(_is_plain, limits.each)):
         return False
     return not limits.caps(packer.widths(pieces.length, edges), pieces.rate[edges[:-1]]).all()
 

@@ -138,5 +138,5 @@ def assemble(
     repeated = np.ones if draft.job.repeated else np.zeros
     batch["repeated"] = torch.from_numpy(repeated(len(draft), bool))
     if recipe.packing:
-        batch.update(packing_entries(recipe, placed))
+        batch.update({name: _tensors(value) for name, value in packing_entries(recipe, placed).items()})
     return batch

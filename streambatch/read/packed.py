@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 import numpy as np
-import torch
 
+from streambatch.arrays import AnyArray
 from streambatch.errors import OptionError
 from streambatch.fields.base import Field, SequenceField
 from streambatch.plan.integers import edges_of, places_in_runs
@@ -31,7 +31,7 @@ def check_packed(recipe: Recipe, fields: Mapping[str, Field]) -> None:
             raise OptionError(f"Packing adds {name!r} to each batch. Give the field another name.")
 
 
-def _for_attention(layout: Layout, *, is_flat: bool) -> dict[str, torch.Tensor | int]:
+def _for_attention(layout: Layout, *, is_flat: bool) -> dict[str, AnyArray | int]:
     """Each hole counts from 0 too, so that a model which finds sequences by their positions keeps it out of pieces."""
     shape = (layout.width,) if is_flat else (layout.rows, layout.width)
     row_edges = np.arange(layout.rows + 1) * layout.width
@@ -39,27 +39,27 @@ def _for_attention(layout: Layout, *, is_flat: bool) -> dict[str, torch.Tensor |
     starts = layout.starts[has_frames]
     edges = np.sort(np.concatenate([row_edges, starts, starts + layout.lens[has_frames]]))
     return {
-        "position_ids": torch.from_numpy(places_in_runs(np.diff(edges)).reshape(shape)),
-        "seq_idx": torch.from_numpy(layout.owners().reshape(shape)),
+        "position_ids": places_in_runs(np.diff(edges)).reshape(shape),
+        "seq_idx": layout.owners().reshape(shape),
         "max_seqlen": int(layout.lens.max()),
     }
 
 
-def packing_entries(recipe: Recipe, placed: Mapping[str, Layout]) -> dict[str, torch.Tensor | int]:
+def packing_entries(recipe: Recipe, placed: Mapping[str, Layout]) -> dict[str, AnyArray | int]:
     """Those of the first packed field also go without its name."""
     assert recipe.packing is not None
     first = next(filter(recipe.packs, placed))
-    entries: dict[str, torch.Tensor | int] = {}
+    entries: dict[str, AnyArray | int] = {}
     for name, layout in placed.items():
-        entries[f"{name}_offsets"] = torch.from_numpy(layout.offset.copy())
+        entries[f"{name}_offsets"] = layout.offset.copy()
         if not recipe.packs(name):
             continue
-        own: dict[str, torch.Tensor | int] = {"cu_seqlens": torch.from_numpy(edges_of(layout.lens).astype(np.int32))}
+        own: dict[str, AnyArray | int] = {"cu_seqlens": edges_of(layout.lens).astype(np.int32)}
         if recipe.packing.position_ids:
             own |= _for_attention(layout, is_flat=recipe.is_flat)
         entries |= {f"{name}_{what}": value for what, value in own.items()}
         if name == first:
             entries |= own
     if not recipe.is_flat:
-        entries["rows"] = torch.from_numpy(placed[first].row)
+        entries["rows"] = placed[first].row
     return entries

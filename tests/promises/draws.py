@@ -162,9 +162,11 @@ def with_limits(rng, case):
 
 def with_ranks(rng, case, *, tails=("split", "split", "uneven", "drop"), sizes=(1, 2, 2, 3)):
     tail = rng.choice(tails)
+    if tail == "drop" and isinstance(case.cutting, Crops) and len(oracles.greedy(case.rows, case.fits)) < 8:
+        tail = "split"  # Small crops may fill too few batches for a step.
     step_multiple = 1 if tail == "uneven" else rng.choice([1, 1, 2, 3])
     world_size = rng.choice(sizes)
-    if tail == "drop" and world_size * step_multiple > 3:  # That might leave no step.
+    if tail == "drop" and world_size * step_multiple > 4:  # That might leave no step.
         step_multiple = 1
     return with_options(replace(case, world_size=world_size), tail=tail, step_multiple=step_multiple)
 
