@@ -156,6 +156,11 @@ class Corpus:
         return self.sources[0].main.shards.identity is None
 
     @property
+    def fastest(self) -> int:
+        """The highest speed that any example is played at."""
+        return max(map(max, self._speeds))
+
+    @property
     def dropped(self) -> Counter[str]:
         return sum((kept.dropped for kept in self.kept), Counter())
 

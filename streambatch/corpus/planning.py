@@ -7,18 +7,27 @@ import numpy as np
 from streambatch.arrays import Ints
 from streambatch.corpus.corpus import Corpus
 from streambatch.corpus.pairing import choice_mark, longest_partners
+from streambatch.corpus.partner import Partner
+from streambatch.corpus.regions import with_regions
 from streambatch.plan.integers import seed_of
 from streambatch.plan.partners import Pairing
+from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Axis
 from streambatch.plan.table import Effects, Origin, Table
 
 
-def _pairings(corpus: Corpus, axes: Sequence[Axis]) -> list[Pairing]:
-    pairings = []
-    for number, choice in enumerate(corpus.partners.values()):
-        names = {at: axis.name for at, axis in enumerate(axes) if axis.partner == number}
-        pairings.append(Pairing(choice, {at: corpus.home(name).lengths(name) for at, name in names.items()}))
-    return pairings
+def _pairing(corpus: Corpus, recipe: Recipe, number: int, partner: Partner) -> Pairing:
+    axes = recipe.axes
+    names = {at: axis.name for at, axis in enumerate(axes) if axis.partner == number}
+    lengths = {at: corpus.home(name).lengths(name) for at, name in names.items()}
+    crop = recipe.crops.get(number)
+    if crop is None or crop.short != "drop":
+        return Pairing(corpus.partners[partner], lengths)
+    frames = np.zeros((len(axes), len(lengths[crop.chunked[0]])), np.int64)
+    for at in crop.chunked:
+        frames[at] = axes[at].frames(lengths[at].astype(np.int64))
+    is_long_enough = crop.usable(crop.anywhere(frames), corpus.fastest) > 0
+    return Pairing(corpus.choice(partner, corpus.home(names[crop.chunked[0]]), is_long_enough), lengths)
 
 
 def _lengths(corpus: Corpus, source: int, axes: Sequence[Axis], pairings: Sequence[Pairing]) -> list[Ints]:
@@ -43,10 +52,11 @@ def partners_mark(table: Table) -> int:
     return seed_of(marks) if marks else 0
 
 
-def tables_of(corpus: Corpus, axes: Sequence[Axis], effects: Sequence[Effects | None]) -> list[Table]:
+def tables_of(corpus: Corpus, recipe: Recipe, effects: Sequence[Effects | None]) -> Sequence[Table]:
     """One for each source. `effects` are those of the sources that have transforms of their own."""
+    axes = recipe.axes
     rates_differ = bool(axes) and axes[0].rate is None and len(corpus.outputs(axes[0].name)) > 1
-    pairings = _pairings(corpus, axes)
+    pairings = [_pairing(corpus, recipe, number, partner) for number, partner in enumerate(corpus.partners)]
     tables = []
     for at, (source, columns) in enumerate(zip(corpus.sources, corpus.index_tables(), strict=True)):
         summary = source.main.summary
@@ -65,4 +75,4 @@ def tables_of(corpus: Corpus, axes: Sequence[Axis], effects: Sequence[Effects | 
             pairings=pairings,
         )
         tables.append(table)
-    return tables
+    return with_regions(tables, corpus, recipe)

@@ -27,6 +27,8 @@ def clocks_of(corpus: Corpus, axes: Sequence[Axis], forms: Mapping[str, Form], *
             raise OptionError(f"Supervisions are in seconds, so {lead} needs a frame rate. Give it rate=.")
         if is_packed and partner is not None and not field.hidden:
             raise OptionError(f"The partner's {name!r} cannot be packed. Make it an input of an sb.Derived instead.")
+        if own[0] and not axes[own[0]].rate:
+            raise OptionError(f"Supervisions are in seconds, so {axes[own[0]].name!r} needs one rate. Give it rate=.")
         clocks[name] = own[0]
     return clocks
 
@@ -57,8 +59,9 @@ def _check_measured(name: str, recipe: Recipe, fields: Mapping[str, Field]) -> N
                 "Give it length= or like=."
             )
     grid = recipe.grid
-    if name in cut and grid and (grid.left.any() or grid.right.any()):
-        raise OptionError(f"{name!r} cannot be cut with context. Give it like=, or name the fields to cut in a dict.")
+    crop = recipe.crops.get(None)
+    if name in cut and grid and (grid.left.any() or grid.right.any() or (crop and crop.fills)):
+        raise OptionError(f"{name!r} cannot be filled up. Give it like=, or name the fields to cut in a dict.")
 
 
 def check_derived(recipe: Recipe, corpus: Corpus) -> None:

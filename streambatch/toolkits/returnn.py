@@ -40,7 +40,7 @@ def _without_gaps(frames: Frames) -> torch.Tensor:
 
 def _sequence(batch: Mapping[str, Any], name: str) -> dict[str, Any]:
     frames = frames_of(batch, name).time_before_channels()
-    if timing_of(batch, name).pad_side != "right" and f"{name}_offsets" not in batch:
+    if timing_of(batch, name).pad_side != "right" and f"{name}_cu_seqlens" not in batch:
         raise OptionError(f"RETURNN takes padding on the right only. Leave out the pad_side of {name!r}.")
     if frames.is_flat:
         lens = [piece.length for piece in frames.pieces]

@@ -73,7 +73,7 @@ class RollingBuffer:
         if applied is None:
             self._held = []
             return
-        (table,) = tables_of(corpus, applied.recipe.axes, applied.effects)
+        (table,) = tables_of(corpus, applied.recipe, applied.effects)
         sizes = np.array([record.size for record in self._held])
         rolled = self._roller.roll(applied.recipe, table, sizes, corpus.describe, last=last)
         self._report(rolled.dropped)

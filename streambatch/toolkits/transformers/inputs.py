@@ -72,7 +72,7 @@ class Selector:
 
 
 def _attention_mask(batch: Batch, name: str) -> torch.Tensor:
-    if f"{name}_offsets" in batch:
+    if f"{name}_cu_seqlens" in batch:
         raise OptionError(
             f"An attention_mask cannot keep the examples of the packed {name!r} apart. "
             "Give the Trainer a data_collator that passes the boundaries which the model takes."
