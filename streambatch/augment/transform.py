@@ -76,6 +76,7 @@ class Example(dict[str, Any]):
         # The rest serves the built-in transforms.
         self.room: dict[str, int] = {}  # The frames of each sequence with the padding behind it.
         self.lens: dict[str, int] = {}  # The true length of each sequence whose padding has been filled too.
+        self.crop: Mapping[str, int] = {}  # The samples of a full crop of each audio field, after the change of speed.
         self.id = 0  # As in a `Lot`.
         self.clips: Clips = {}
 

@@ -10,7 +10,7 @@ from streambatch.augment.transform import Example, Range, Setting, Transform
 from streambatch.errors import OptionError, fraction, positive
 from streambatch.fields.audio import resample
 from streambatch.fields.supervisions import moved
-from streambatch.plan.rows import NORMAL_SPEED, stretched
+from streambatch.plan.rows import NORMAL_SPEED, before_speed, stretched
 
 _SLOWEST = NORMAL_SPEED // 10
 _FASTEST = NORMAL_SPEED * 10
@@ -57,7 +57,10 @@ class Speed(_OnAudio):
             return
         for name in self._names:
             samples = np.ascontiguousarray(example[name].T, np.float32)
-            out = np.empty((stretched(len(samples), example.speed), *samples.shape[1:]), np.float32)
+            count = stretched(len(samples), example.speed)
+            if name in example.crop and len(samples) == before_speed(example.crop[name], example.speed):
+                count = example.crop[name]  # Slowing down may give a little more than a full crop.
+            out = np.empty((count, *samples.shape[1:]), np.float32)
             resample(samples, example.speed, NORMAL_SPEED, out)
             example[name] = out.T
         for name in example.timed:

@@ -45,14 +45,11 @@ _TRIED_EXAMPLES = 8
 
 def _stock(corpus: Corpus, applied: Applied, tree: WeightTree) -> Stock:
     sources = []
-    tables = tables_of(corpus, applied.recipe.axes, applied.effects)
+    tables = tables_of(corpus, applied.recipe, applied.effects)
     for source, table, effects in zip(corpus.sources, tables, applied.effects, strict=True):
         groups = corpus.groups.marks if corpus.groups else None
-        sources.append(
-            Identity(
-                table, source.name, source.main.summary.key_marks, groups, effects_mark(effects) ^ partners_mark(table)
-            )
-        )
+        mark = effects_mark(effects) ^ partners_mark(table)
+        sources.append(Identity(table, source.name, source.main.summary.key_marks, groups, mark))
     options = fingerprint(applied.recipe, is_mix=tree.is_mix)
     return Stock(sources, applied.recipe, options, corpus.describe, corpus.remember)
 
@@ -180,7 +177,8 @@ class IndexedSupply(Supply):
     def _window(self, current: Pass, jobs: list[Job]) -> Window:
         seed = seed_of(self.recipe.seed, "transforms", self.recipe.drawn_as(current.number))
         setup = self.config.setup(self.corpus, self._applied, seed)
-        return Window(replace(setup, neighbours=partial(self.schedule.neighbours, current)), jobs)
+        neighbours = partial(self.schedule.neighbours, current)
+        return Window(replace(setup, recipe=current.batcher.recipe, neighbours=neighbours), jobs)
 
     def windows(self, position: Position, worker: Worker) -> Iterator[Window]:
         for current, jobs in self.schedule_of(position).portions(

@@ -18,11 +18,12 @@ from streambatch.read.pad import Layout, batch_shape, common_form
 def _layout(
     lens: Ints, recipe: Recipe, fields: Mapping[str, SequenceField], draft: Draft, placed: Mapping[str, Layout]
 ) -> Layout:
-    """That of a field with the same lengths. Any other sequence has the lead's side, or lies in the lead's rows."""
-    for name, layout in placed.items():
+    """That of a field with the same lengths. Any other sequence has the lead's side, or lies in the packed rows."""
+    models = list(filter(recipe.packs, placed) if recipe.packing else placed)
+    for name in models:
         if np.array_equal(lens, draft.lens[name]):
-            return layout._replace(lens=lens)
-    lead = next(iter(placed), None)
+            return placed[name]._replace(lens=lens)
+    lead = next(iter(models), None)
     if lead is None or recipe.packing is None:
         return Layout.padded(lens, Axis(""), fields[lead].pad_side if lead else "right")
     row = placed[lead].row
@@ -43,3 +44,4 @@ def add_sequences(
         batch[f"{name}_lens"] = torch.from_numpy(lens)
         if recipe.packing:
             batch[f"{name}_offsets"] = torch.from_numpy(layout.offset.copy())
+            batch[f"{name}_cu_seqlens"] = torch.from_numpy(edges_of(lens).astype(np.int32))

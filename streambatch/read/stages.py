@@ -105,6 +105,7 @@ class Stages:
     def _example(self, draft: Draft, at: int, outputs: Mapping[str, Form], room: Mapping[str, Ints]) -> Example:
         example = Example({"key": draft.keys[at], **{name: column[at] for name, column in draft.values.items()}})
         example.speed = int(draft.job.rows.speed[at])
+        example.crop = self._recipe.crop_samples
         example.timed = self._timed
         example.time_last = [name for name, field in self._fields.items() if field.channels_first]
         for axis in self.held:

@@ -9,6 +9,7 @@ import numpy as np
 
 from streambatch.arrays import AnyArray, Ints
 from streambatch.augment.clips import Clips
+from streambatch.corpus.catalog import spelt
 from streambatch.corpus.corpus import Corpus
 from streambatch.corpus.values import Values
 from streambatch.errors import Error, ExampleError
@@ -16,7 +17,6 @@ from streambatch.fields.audio import Audio
 from streambatch.fields.base import mixed_forms
 from streambatch.fields.binding import PROVENANCE
 from streambatch.fields.derived import Derived
-from streambatch.fields.supervisions import cropped
 from streambatch.formats.refs import NO_FORM, Form
 from streambatch.plan.integers import edges_of
 from streambatch.plan.jobs import Job
@@ -30,9 +30,10 @@ from streambatch.read.draft import Draft
 from streambatch.read.failures import Failures, RowError
 from streambatch.read.pad import Layout, check_pad_value, common_form
 from streambatch.read.party import Party
+from streambatch.read.segments import segments_of_parts
 from streambatch.read.setup import Setup
 from streambatch.read.slots import Pool
-from streambatch.read.spans import Spans, spans_of
+from streambatch.read.spans import Spans, cropped_spans, spans_of
 from streambatch.read.stages import Stages
 from streambatch.read.wishes import granted
 from streambatch.storage.buffer import Buffer, Lazy
@@ -53,7 +54,7 @@ def _each(function: Callable[[Any], Any], items: list[Any], rows: Ints, failures
 
 
 def _keys_of_rows(corpus: Corpus, examples: Ints, place: Ints) -> AnyArray:
-    return np.array(corpus.keys(examples), object)[place]
+    return corpus.key_column(examples)[place]
 
 
 def _parties(corpus: Corpus, rows: Rows) -> list[Party]:
@@ -122,7 +123,7 @@ class Window:
 
     def _spans(self, at: int, turn: Ints) -> Spans:
         axis = self.setup.recipe.axes[at]
-        return spans_of(
+        spans = spans_of(
             self._values[axis.name],
             axis,
             self._parties[axis.name].place,
@@ -132,6 +133,7 @@ class Window:
             reach=_longest_chunk(self.setup.recipe, at),
             waveform=self._stages.wants_waveform(axis),
         )
+        return cropped_spans(spans, self.setup.recipe.crop_of(at), at, self.rows)
 
     @property
     def decodes(self) -> bool:
@@ -198,7 +200,7 @@ class Window:
         return Draft(
             job=job,
             rows=rows,
-            keys=self._keys.get()[self._edges[turn] : self._edges[turn + 1]].tolist(),
+            keys=spelt(self._keys.get()[self._edges[turn] : self._edges[turn + 1]]),
             lens=dict(zip(self.setup.corpus.sequences, job.rows.length, strict=True)),
             values={name: self._column(name, rows, failures) for name in names},
         )
@@ -218,17 +220,10 @@ class Window:
         entry = corpus.entries.get(name)
         if entry and not entry.takes_as_they_are(column):
             column = _each(entry.value, column, rows, failures)
-        if values and corpus.fields[name].timed and (self.setup.recipe.grids or self.setup.recipe.splits_rows):
-            return self._cropped(column, rows, self.setup.clocks[name])
+        recipe = self.setup.recipe
+        if values and corpus.fields[name].timed and (recipe.grids or recipe.splits_rows):
+            return segments_of_parts(column, self.rows[rows], recipe, self.setup.clocks[name])
         return column
-
-    def _cropped(self, column: list[Any], rows: Ints, at: int) -> list[Any]:
-        """`at` is the axis whose time the segments keep."""
-        start = self.rows.start[at, rows]
-        rate = (at and self.setup.recipe.axes[at].rate) or self.rows.rate[rows]
-        lows = (start / rate).tolist()
-        highs = ((start + self.rows.size[at, rows]) / rate).tolist()
-        return [cropped(segments or [], low, high) for segments, low, high in zip(column, lows, highs, strict=True)]
 
     def _output(self, name: str, rows: Ints) -> Form:
         if name not in self._decoders:
@@ -278,11 +273,12 @@ class Window:
         """A transform may have filled the padding or the gaps too, and what does not fit those is cut off."""
         recipe = self.setup.recipe
         lens = dict(draft.lens)
-        if not recipe.packing:
-            lens |= {name: np.array([len(array) for array in arrays]) for name, arrays in draft.arrays.items()}
+        for name in itertools.filterfalse(recipe.packs, draft.arrays):
+            lens[name] = np.array([len(array) for array in draft.arrays[name]])
         placed = layouts(recipe, self.setup.corpus.sequences, list(lens.values()), draft.job)
-        for name, arrays in draft.arrays.items() if recipe.packing else ():
-            arrays[:] = [array[:room] for array, room in zip(arrays, placed[name].room.tolist(), strict=True)]
+        for name in filter(recipe.packs, draft.arrays):
+            pairs = zip(draft.arrays[name], placed[name].room.tolist(), strict=True)
+            draft.arrays[name] = [array[:room] for array, room in pairs]
         return placed
 
     def _fill(

@@ -73,7 +73,7 @@ def frames_of(batch: Mapping[str, Any], name: str) -> Frames:
     values = batch[name]
     timing = timing_of(batch, name)
     lens = batch[f"{name}_lens"].numpy(force=True)
-    is_packed = f"{name}_offsets" in batch
+    is_packed = f"{name}_cu_seqlens" in batch
     is_flat = is_packed and "rows" not in batch
     time_axis = int(not is_flat) + timing.is_time_last
     if is_packed:

@@ -101,6 +101,19 @@ def test_a_dict_can_crop_the_partner_alone(shards):
         assert batch["prompt"].shape[1] == 5
 
 
+@pytest.mark.parametrize("short", ["pad", "wrap", "drop"])
+def test_the_rule_for_short_examples_holds_for_partners_and_for_what_is_like_them(shards, short):
+    other = sb.Partner().field(sb.Array("x"))
+    fields = {"x": sb.Array(), "other": other, "sum": sb.Derived(np.add, ["x", other], like="x")}
+    for batch in sb.BatchDataset(shards, fields, max_cuts=16, chunking=sb.RandomCrop(seconds=2, short=short)):
+        assert torch.equal(batch["sum"], batch["x"] + batch["other"])
+        assert set(batch["other_lens"].tolist()) == {20}
+        for row in batch["other"].tolist():
+            whole = frames(row[0] // 1000).tolist()
+            filled = {"pad": whole + [0] * 20, "wrap": whole * 4, "drop": whole}[short]
+            assert row == filled[row[0] % 1000 :][:20]
+
+
 def test_a_damaged_partner_is_named(shards, tmp_path):
     folder = write(tmp_path / "one", [100])
     (shard,) = (tmp_path / "one").glob("*.tar")
