@@ -81,7 +81,7 @@ def pitch(samples, rate):
 
 def test_there_are_twelve_short_recipes():
     assert len(SECTIONS) == 12
-    assert max(len(re.findall(r".+", code)) for section in SECTIONS for code in blocks(section)) <= 26
+    assert max(len(re.findall(r".+", code)) for section in SECTIONS for code in blocks(section)) <= 25
 
 
 def lhotse_cut(key, features):
@@ -381,20 +381,19 @@ def test_diarization():
 
 
 def test_vocoder(librosa):  # noqa: F811
-    waves = [signal(length, length) for length in (5000, 9000, 20_000, 30_000)]
+    waves = [signal(length, length) for length in (5000, 36 * 256, 20_000, 30_000)]
     peaks = [float(np.abs(wave).max()) for wave in waves]
     sb.write(({"key": f"u{n}", "audio": encoded(waves[n], 22_050), "peak": peaks[n]} for n in range(4)), "voices")
     found = list(rows(cook("vocoder").train))
     assert len(found) == 4 and any(row["starts"] for _, row in found)
     for n, row in found:
         audio = np.pad(waves[n], (0, 8192))[256 * row["starts"] :][:8192] * 0.95 / peaks[n]
-        true = 32 if n else 5000 // 256 - 2  # The frames that reach into the padding of a short file differ.
-        np.testing.assert_allclose(row["audio"][: 256 * true], audio[: 256 * true], atol=1e-6)
-        spectrum = np.abs(librosa.stft(np.pad(audio, 384, "reflect"), n_fft=1024, hop_length=256, center=False))
+        np.testing.assert_allclose(row["audio"], audio, atol=1e-6)
+        spectrum = librosa.stft(np.pad(audio, 384, "reflect"), n_fft=1024, hop_length=256, center=False)
+        spectrum = np.sqrt(np.abs(spectrum) ** 2 + 1e-9)
         for name, top in (("mel", 8000), ("loss_mel", None)):
-            wanted = np.log(librosa.filters.mel(sr=22_050, n_fft=1024, n_mels=80, fmax=top) @ spectrum[:, :true]).T
-            np.testing.assert_allclose(row[name][:true], wanted, atol=1e-3)
-            assert row[name].shape == (32, 80) and row["audio"].shape == (8192,)
+            filters = librosa.filters.mel(sr=22_050, n_fft=1024, n_mels=80, fmax=top)
+            np.testing.assert_allclose(row[name], np.log(np.maximum(filters @ spectrum, 1e-5)).T, atol=1e-3)
 
 
 def test_voice_prompts():
@@ -415,8 +414,8 @@ def test_voice_prompts():
     assert all(batch["codes"][..., 0].numel() <= 80 * 75 for batch in train)
 
 
-def test_speaker_verification():
-    """Speakers, noises and the room are tones, so a probe ahead of the filterbank can tell what each row has."""
+def test_speaker_verification(monkeypatch):
+    """Speakers and noises are tones, and the room flips the sign, so a row's waveform tells what it has got."""
     lengths = (20_000, 30_000, 36_000, 40_000)
     clips = [(speaker, tone(1000 + 10 * speaker, length)) for speaker in range(32) for length in lengths]
     examples = (
@@ -428,34 +427,33 @@ def test_speaker_verification():
     for hertz, (kind, *_) in noises.items():
         write_wav(f"musan/{kind}/clip.wav", tone(hertz, 50_000))
     write_wav("rirs/room.wav", np.array([0, -0.5, 0]))
-    heard = {}
+    heard = []
     extract = sb.Fbank.features
 
     def features(field, waveform, *others):
-        frames = extract(field, waveform, *others)
-        heard[len(heard)] = waveform.copy()
-        return frames
+        heard.append(waveform.copy())
+        return extract(field, waveform, *others)
 
-    with pytest.MonkeyPatch.context() as patch:
-        train = cook("Speaker").train
-        patch.setattr(sb.Fbank, "features", features)
-        found = list(rows(train))
+    train = cook("Speaker").train
+    monkeypatch.setattr(sb.Fbank, "features", features)
+    found = list(rows(train))
     assert sorted(n for n, _ in found) == list(range(128)) and len(train) == 1
     assert all(len({n // 4 for n, _ in found[at : at + 4]}) == 1 for at in range(0, 128, 4))
     kinds = Counter()
-    for (n, row), wave in zip(found, heard.values(), strict=True):
+    for (n, row), wave in zip(found, heard, strict=True):
         speed, speaker = divmod(int(row["label"]), 32)
-        assert speaker == n // 4 and len(wave) == 199 * 160 + 400
+        assert speaker == n // 4 and len(wave) == 199 * 160 + 400 and wave[-400:].std() > 0.2
         assert pitch(wave[:16_000], 16_000) == pytest.approx((1000 + 10 * speaker) * (1, 0.9, 1.1)[speed], abs=1)
         power = np.abs(np.fft.rfft(wave[:16_000])) ** 2
         for hertz, (kind, low, high) in noises.items():
             snr = 10 * np.log10(power[:2000].sum() / (power[hertz] + 1e-9))
             assert snr > 50 or low - 0.2 < snr < high + 0.2
             kinds[kind] += snr < 50
-        kinds["room"] += not row["starts"] and wave[2] < 0
+        kinds["room"] += int(row["starts"] == 0 and wave[2] < 0)  # Only there is the phase known.
         if n % 16 == 0:
             wanted = kaldis(wave, window="hamming", **WENET)
             loud = wanted.min(0) > 14  # Elsewhere the dither shows.
+            assert loud.any()
             np.testing.assert_allclose(row["feats"][:, loud], (wanted - wanted.mean(0))[:, loud], atol=0.1)
     assert min(kinds.values()) > 4 and 25 < kinds.total() - kinds["room"] < 52
 
