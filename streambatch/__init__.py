@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 from streambatch import early as _early  # noqa: F401
 from streambatch import limits
+from streambatch.augment.example import Example
 from streambatch.augment.oneof import OneOf
-from streambatch.augment.transform import Example, Transform
+from streambatch.augment.transform import Transform
 from streambatch.augment.waveform import Speed, Volume
 from streambatch.corpus.partner import Partner
 from streambatch.corpus.repeats import balanced

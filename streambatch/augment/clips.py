@@ -32,6 +32,12 @@ def as_partner(given: DonorLike) -> Partner:
     return partner
 
 
+def unprepared(transform: object) -> OptionError:
+    return OptionError(
+        f"{transform} fetches its clips with the rows, so it must be an item of `transforms`, or of an sb.OneOf there."
+    )
+
+
 def chances(seed: int, ids: Ints) -> Floats:
     """A uniform number in [0, 1) for each row."""
     return np.asarray(draw(seed, ids) / 2**32)
@@ -102,4 +108,5 @@ class Wish(NamedTuple):
     size: Ints
 
 
-Clips = Mapping[Donor, list[Callable[[], Floats]]]  # What one row has wished for. Each is decoded when it is called.
+ClipReader = Callable[[], Floats]  # It decodes only when it is called.
+RowClips = Mapping[Donor, list[ClipReader]]  # What one row has wished for.

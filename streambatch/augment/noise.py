@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from streambatch.arrays import Floats
-from streambatch.augment.clips import Donor, DonorLike, Lot, Wish, as_partner, chances
-from streambatch.augment.transform import Example, Range, Setting, Transform
+from streambatch.augment.clips import Donor, DonorLike, Lot, Wish, as_partner, chances, unprepared
+from streambatch.augment.example import Example
+from streambatch.augment.transform import Range, Setting, Transform
 from streambatch.corpus.members import as_source, members_of
 from streambatch.corpus.opening import open_shards
 from streambatch.errors import OptionError, fraction
@@ -67,12 +68,6 @@ def mix_log_mel(signal: ArrayLike, noise: ArrayLike, snr: float | None) -> Float
     out = _grown(power, len(noise_frames))
     _add_power(out[: len(noise_frames)], noise_frames, float(power.mean()), snr)
     return np.log(np.maximum(out, _LEAST_POWER))
-
-
-def unprepared(transform: Transform) -> OptionError:
-    return OptionError(
-        f"{transform} fetches its clips with the rows, so it must be an item of `transforms`, or of an sb.OneOf there."
-    )
 
 
 class Noise(Transform):
@@ -171,9 +166,8 @@ class Noise(Transform):
         signal = frames if axis.audio else np.exp(frames)
         energy = mean_power(signal[:true]) if axis.audio else float(signal[:true].mean())
         out = _grown(signal, example.room[name] if self.fills_padding else 0)
-        clips = itertools.cycle(
-            example.clips[donor]
-        )  # They cover the row, but maybe not padding that another has filled.
+        # They cover the row, but maybe not the padding that another transform has filled.
+        clips = itertools.cycle(example.clips[donor])
         at = 0
         while at < len(out):
             noise = next(clips)()[: len(out) - at]

@@ -9,7 +9,8 @@ from typing import Any, Self, TypedDict
 import numpy as np
 
 from streambatch.arrays import AnyArray, Floats
-from streambatch.augment.transform import Example, Setting, Transform
+from streambatch.augment.example import Example
+from streambatch.augment.transform import Setting, Transform
 from streambatch.errors import OptionError, choices
 from streambatch.fields.infer import sequence_names
 from streambatch.storage.files import Location

@@ -9,8 +9,9 @@ import numpy as np
 
 from streambatch.arrays import Ints
 from streambatch.augment.clips import Lot, Wish, chances
+from streambatch.augment.example import Example
 from streambatch.augment.running import run_transform
-from streambatch.augment.transform import Example, Growth, Setting, Transform, TransformLike, as_transforms
+from streambatch.augment.transform import Growth, Setting, Transform, TransformLike, as_transforms
 from streambatch.errors import OptionError, fraction
 from streambatch.plan.integers import seed_of
 from streambatch.plan.rows import Axis

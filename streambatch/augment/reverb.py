@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from streambatch.arrays import Floats
-from streambatch.augment.clips import Donor, DonorLike, Lot, Wish, as_partner, chances
-from streambatch.augment.noise import mean_power, unprepared
-from streambatch.augment.transform import Example, Setting, Transform
+from streambatch.augment.clips import Donor, DonorLike, Lot, Wish, as_partner, chances, unprepared
+from streambatch.augment.example import Example
+from streambatch.augment.noise import mean_power
+from streambatch.augment.transform import Setting, Transform
 from streambatch.errors import OptionError, fraction
 from streambatch.fields.audio import Audio
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from streambatch.arrays import AnyArray
-from streambatch.augment.transform import Example, Transform
+from streambatch.augment.example import Example
+from streambatch.augment.transform import Transform
 from streambatch.errors import Error, OptionError
 
 
@@ -36,7 +37,6 @@ def _without_padding(example: Example) -> dict[str, AnyArray]:
 
 def _restore_padding(example: Example, name: str, padded: AnyArray, true: int) -> None:
     """It no longer goes with a sequence whose length or frames have changed."""
-    example[name] = np.asarray(example[name])
     frames = example.frames(name)
     if frames.shape == (true, *padded.shape[1:]) and name not in example.lens:
         example.set_frames(name, np.concatenate([frames, padded[true:].astype(frames.dtype)]))

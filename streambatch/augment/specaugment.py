@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from streambatch.arrays import AnyArray, Floats, Ints
-from streambatch.augment.transform import Example, Setting, Transform, uniform_below
+from streambatch.augment.example import Example
+from streambatch.augment.transform import Setting, Transform, uniform_below
 from streambatch.errors import OptionError, fraction, whole
 
 # Keys' cubic convolution with a = -0.75, as torch's bicubic has it: the four weights as polynomials in the offset.

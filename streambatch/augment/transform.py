@@ -1,16 +1,17 @@
-"""What a transform is, and what it is given."""
+"""What a transform is."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
-from streambatch.arrays import AnyArray, Ints
-from streambatch.augment.clips import Clips, Lot, Wish
+from streambatch.arrays import Ints
+from streambatch.augment.clips import Lot, Wish
+from streambatch.augment.example import Example
 from streambatch.corpus.corpus import Corpus
 from streambatch.errors import OptionError, one_of
 from streambatch.formats.refs import Form
-from streambatch.plan.rows import NORMAL_SPEED, Axis, by_axis
+from streambatch.plan.rows import Axis, by_axis
 
 Stage = Literal["waveform", "features", "batch"]
 Growth = Callable[[Ints], Ints]  # From a field's lengths to the most that they can become.
@@ -50,47 +51,6 @@ class Setting(NamedTuple):
         """The field that a transform names, or the lead."""
         named = {name: None} if name else None  # No name stands for all fields, of which the lead is the first.
         return self.axes[min(by_axis(repr(transform), named, self.axes))]
-
-
-class Example(dict[str, Any]):
-    """One row on its way into a batch: its `key`, and its fields as NumPy arrays and plain values.
-
-    Sequences are laid out as in the batch, but have no padding: audio is (T,) or (C, T), and features are (T, F).
-    The inputs of derived fields are there too, even if the batch lacks them.
-
-    Attributes:
-        rates: The frames a second of each sequence, at the present stage. 0 if it has none.
-        speed: The speed that the planner drew for this row, in parts of NORMAL_SPEED.
-        timed: The fields that hold supervisions.
-        time_last: The sequences whose last axis is time.
-        waveforms: The sequences that hold audio at the present stage.
-    """
-
-    def __init__(self, fields: Mapping[str, object] | Iterable[tuple[str, object]] = ()) -> None:
-        super().__init__(fields)
-        self.rates: dict[str, float] = {}
-        self.speed = NORMAL_SPEED
-        self.timed: list[str] = []
-        self.time_last: list[str] = []
-        self.waveforms: list[str] = []
-        # The rest serves the built-in transforms.
-        self.room: dict[str, int] = {}  # The frames of each sequence with the padding behind it.
-        self.lens: dict[str, int] = {}  # The true length of each sequence whose padding has been filled too.
-        self.crop: Mapping[str, int] = {}  # The samples of a full crop of each audio field, after the change of speed.
-        self.id = 0  # As in a `Lot`.
-        self.clips: Clips = {}
-
-    def frames(self, name: str) -> AnyArray:
-        """A view of a sequence with time first."""
-        sequence: AnyArray = self[name]
-        return sequence.T if name in self.time_last else sequence
-
-    def set_frames(self, name: str, frames: AnyArray) -> None:
-        self[name] = frames.T if name in self.time_last else frames
-
-    @property
-    def lead(self) -> str:
-        return next(iter(self.rates))
 
 
 class Transform:

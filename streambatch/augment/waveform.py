@@ -6,7 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from streambatch.augment.transform import Example, Range, Setting, Transform
+from streambatch.augment.example import Example
+from streambatch.augment.transform import Range, Setting, Transform
 from streambatch.errors import OptionError, fraction, positive
 from streambatch.fields.audio import resample
 from streambatch.fields.supervisions import moved

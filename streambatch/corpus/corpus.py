@@ -75,6 +75,11 @@ def open_sources(
 def _refuse_other_layout(name: str, sources: Sequence[Joined]) -> None:
     """A batch holds rows of all corpora, so a field cannot be padded or typed in two ways."""
     one, *others = sources
+    for other in others:
+        if isinstance(one.fields[name], Derived) != isinstance(other.fields[name], Derived):
+            raise OptionError(
+                f"{name!r} is derived in only one of {one.name} and {other.name}. Make it an sb.Derived in both."
+            )
     options = dict.fromkeys(option for source in sources for option in source.fields[name].batch_options)
     options["partner"] = None
     for other, option in itertools.product(others, options):
@@ -211,7 +216,7 @@ class Corpus:
         if not isinstance(field, Derived):
             return source.lengths(name)
         table = self.index_tables()[at]
-        return np.asarray(np.maximum.reduce([table.at_speed(speed)[name] for speed in self._speeds[at]]))
+        return np.asarray(np.maximum.reduce([table.at_speed(speed)[f"{name}_lens"] for speed in self._speeds[at]]))
 
     def lengths(self, name: str) -> Ints:
         return np.concatenate([self.source_lengths(at, name) for at in range(len(self.sources))])

@@ -23,7 +23,9 @@ from streambatch.formats.refs import NO_FORM
 from streambatch.storage.progress import Progress
 from streambatch.storage.settings import digest
 
-REJECTED = -1  # In place of the length of an example for which the function raises an ExampleError.
+# In place of a length. A failure counts only if `where` keeps that example.
+_REJECTED = -1  # By an ExampleError.
+_FAILED = -2
 
 _RUN_ROWS = 8192  # Those that are held at one time.
 _RUN_PAYLOADS = 32  # The same if sequences must be decoded. It is also their sample.
@@ -31,6 +33,12 @@ _RUN_PAYLOADS = 32  # The same if sequences must be decoded. It is also their sa
 
 def _in_batch_layout(field: SequenceField, frames: AnyArray) -> AnyArray:
     return frames.T if field.channels_first else frames
+
+
+def _length(result: AnyArray | Error) -> int:
+    if isinstance(result, Error):
+        return _REJECTED if isinstance(result, ExampleError) else _FAILED
+    return len(result)
 
 
 class Measurer:
@@ -78,18 +86,16 @@ class Measurer:
                 return list(map(entry.value, column))
         return column
 
-    def _computed(self, field: Derived, example: int, arguments: Sequence[Any]) -> AnyArray | ExampleError:
-        if failures := [argument for argument in arguments if isinstance(argument, ExampleError)]:
+    def _computed(self, field: Derived, arguments: Sequence[Any]) -> AnyArray | Error:
+        if failures := [argument for argument in arguments if isinstance(argument, Error)]:
             return failures[0]
         try:
             return _in_batch_layout(field, field.compute(arguments))
-        except ExampleError as error:
-            return error
         except Error as error:
-            raise type(error)(f"{self._source.main.describe(example)}: {error}") from error
+            return error
 
     def _column(self, name: str, examples: Ints) -> list[Any]:
-        """A value or an ExampleError for each of these ascending examples."""
+        """A value or an error for each of these ascending examples."""
         source = self._source
         field = self._fields.get(name)
         if name in self._lens:
@@ -101,10 +107,10 @@ class Measurer:
             return source.main.keys(examples)
         if not isinstance(field, Derived):
             return self._stored(name, examples)
-        rows = zip(examples.tolist(), *(self._column(own, examples) for own in field.takes), strict=True)
-        return [self._computed(field, example, arguments) for example, *arguments in rows]
+        rows = zip(examples, *(self._column(own, examples) for own in field.takes), strict=True)
+        return [self._computed(field, arguments) for _, *arguments in rows]
 
-    def _results(self, examples: Ints) -> Iterator[AnyArray | ExampleError]:
+    def _results(self, examples: Ints) -> Iterator[AnyArray | Error]:
         run = _RUN_PAYLOADS if self._decodes else _RUN_ROWS
         for low in range(0, len(examples), run):
             yield from self._column(self._name, examples[low : low + run])
@@ -115,12 +121,19 @@ class Measurer:
         count = int(usable.sum())
         results = Progress(self._results(examples[usable]), f"Measuring {self._name}", count, delay=2, leave=False)
         lengths = np.zeros(len(examples), np.int64)
-        lengths[usable] = [REJECTED if isinstance(result, ExampleError) else len(result) for result in results]
+        lengths[usable] = list(map(_length, results))
         return lengths
 
     def complaint(self, example: int) -> str:
         (error,) = self._results(np.array([example]))
         return f"{self._source.main.describe(example)}: {error}"
+
+    def refuse_failures(self, examples: Ints) -> None:
+        """Raises if the function does worse than reject one of these examples."""
+        failed = examples[measured_lengths(self._source, self)[examples] == _FAILED]
+        for error in self._results(failed[:1]):
+            assert isinstance(error, Error)
+            raise type(error)(self.complaint(int(failed[0]))) from error
 
     def behaviour(self, witnesses: Witnesses) -> object:
         """Computed floats differ between machines, so only whole numbers count with their values."""
@@ -131,7 +144,7 @@ class Measurer:
         examples = np.concatenate([*sampled, np.array(witnesses.get(0, ()), np.int64)])
         hasher = xxhash.xxh3_64()
         for result in self._results(np.setdiff1d(examples, self._unusable)):
-            hasher.update(b"rejected" if isinstance(result, ExampleError) else str(result.shape).encode())
+            hasher.update(str(_length(result)).encode())
             if isinstance(result, np.ndarray) and result.dtype.kind in "biu":
                 hasher.update(result.tobytes())
         return [hasher.hexdigest(), [getattr(field, "version", 0) for field in self._fields.values()]]
@@ -146,7 +159,7 @@ def _through_cache(source: Joined, measurer: Measurer, mark: str) -> Ints:
 
     cache = LengthCache(storage, mark, measurer.behaviour)
     lengths = remembered_array(storage, cache.folder, "derived", partial(measure, cache))
-    checked = suspects([lengths], np.flatnonzero(lengths == REJECTED))
+    checked = suspects([lengths], np.flatnonzero(lengths < 0))
     if wrong := checked[measurer.lengths(checked) != lengths[checked]].tolist():
         cache.drop(0, wrong[0])
         cache = LengthCache(storage, mark, measurer.behaviour)
@@ -156,7 +169,7 @@ def _through_cache(source: Joined, measurer: Measurer, mark: str) -> Ints:
 
 
 def measured_lengths(source: Joined, measurer: Measurer) -> Ints:
-    """Of every example, or REJECTED."""
+    """Of every example, and below 0 where the function raises an error."""
     mark = measurer.mark
     if mark not in source.measured:
         if source.main.shards.identity is None:

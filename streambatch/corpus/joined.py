@@ -170,7 +170,9 @@ class Joined:
         if name in self.tags:
             return [self.tags[name]] * len(self)
         try:
-            bound = self._bound.get(name) or self._binder.bind(name, Value())
+            bound = self._bound.get(name)
+            if bound is None or (bound.field.hidden and name in self.sequences):
+                bound = self._binder.bind(name, Value())
         except OptionError:
             return None
         catalog, match = self._homes[bound.side]

@@ -25,7 +25,8 @@ class Partner:
     """Draws one other example for each row, anew in each epoch. It is the row's own only if its group has no other.
 
     Args:
-        shards: The corpus that it comes from. By default, the kept examples of the row's own source.
+        shards: The corpus that it comes from. By default, the kept examples of the row's own source. If these are
+            the dataset's own shards, `different="key"` keeps a row from getting itself.
         same: Columns in which it agrees with the row. With "key" it is a second view of the row's example.
         different: Columns in which it does not agree with the row, taken together.
         where: A mask over the examples that it comes from, or a function from their index table to one.
@@ -64,7 +65,7 @@ class Partner:
         """A `where` is often a lambda. It has been applied by the time that a worker is spawned."""
         try:
             pickle.dumps(vars(self))
-        except (pickle.PicklingError, AttributeError):
+        except (pickle.PicklingError, AttributeError, TypeError):
             return {**vars(self), "shards": None, "where": None, "is_whole": False}
         return vars(self)
 

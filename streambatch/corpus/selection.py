@@ -86,6 +86,8 @@ def select(source: Joined, table: IndexTable, selection: Selection, speeds: Sequ
         unusable = unusable[keep[unusable]]
     if not len(unusable):
         return Kept(keep, dropped, at_own_speed=at_own_speed)
+    for measurer in set(rejected.values()):
+        measurer.refuse_failures(unusable)
     first = int(unusable[0])
     complaint = rejected.get(first, source).complaint(first)
     if not selection.skip:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streambatch.arrays import AnyArray, Floats, Ints, Mask
-from streambatch.corpus.deriving import REJECTED, Measurer, measured_lengths
+from streambatch.corpus.deriving import Measurer, measured_lengths
 from streambatch.corpus.joined import Joined, is_foreign
 from streambatch.errors import NoColumnError, OptionError, choices
 from streambatch.fields.derived import Derived
@@ -86,7 +86,8 @@ class IndexTable(Mapping[str, AnyArray]):
         sequences = [name for name, field in self._source.sequences.items() if not is_foreign(field)]
         about = [f"{name}_{what}" for name in sequences for what in ("lens", "rate", "channels")]
         timed = ["duration"] if self._is_timed() else []
-        return iter(dict.fromkeys(["key", *timed, *sequences, *about, *self._source.metadata_names()]))
+        shown = [name for name in sequences if not self._source.fields[name].hidden]
+        return iter(dict.fromkeys(["key", *timed, *shown, *about, *self._source.metadata_names()]))
 
     def __len__(self) -> int:
         return len(list(iter(self)))
@@ -129,20 +130,20 @@ class IndexTable(Mapping[str, AnyArray]):
         return Measurer(self._source, name, self)
 
     def rejected(self) -> dict[int, Measurer]:
-        """The examples that the function of a derived field rejects, each with one that does."""
+        """The examples for which the function of a derived field gives no length, each with that field."""
         found: dict[int, Measurer] = {}
         for name, field in self._source.fields.items():
             if isinstance(field, Derived) and field.is_measured:
                 measurer = self._measurer(name)
                 lengths = measured_lengths(self._source, measurer)
-                found |= dict.fromkeys(np.flatnonzero(lengths == REJECTED).tolist(), measurer)
+                found |= dict.fromkeys(np.flatnonzero(lengths < 0).tolist(), measurer)
         return found
 
     def _derived_lens(self, name: str, field: Derived) -> Ints:
         if field.is_measured:
             return np.maximum(measured_lengths(self._source, self._measurer(name)), 0)
         axes = [self._axis(own) for own, other in self._source.sequences.items() if not is_foreign(other)]
-        planned = PlannedLengths(axes, lambda at: self[axes[at].name], self.examples)
+        planned = PlannedLengths(axes, lambda at: self[f"{axes[at].name}_lens"], self.examples)
         return np.asarray(planned[f"{name}_lens"])
 
     def _lens(self, name: str) -> Ints:
@@ -166,7 +167,8 @@ class IndexTable(Mapping[str, AnyArray]):
         source = self._source
         if name in ("key", "keys"):
             return _as_column(source.main.keys(np.arange(len(source))))
-        if name in source.sequences:
+        # A hidden field may have the name of the column that it reads.
+        if name in source.sequences and not source.sequences[name].hidden:
             return self._lens(name)
         field, _, what = name.rpartition("_")
         of_sequence = {"lens": self._lens, "rate": self._rate, "channels": self._channels}
@@ -175,7 +177,7 @@ class IndexTable(Mapping[str, AnyArray]):
         if name == "duration" and self._lacks_lead():
             return np.zeros(len(source))
         if name == "duration" and self._lead and self._is_timed():
-            return np.asarray(self[self._lead] / self.frame_rate(self._lead))
+            return np.asarray(self[f"{self._lead}_lens"] / self.frame_rate(self._lead))
         values = source.metadata(name)
         if values is None:
             raise NoColumnError(f"{source.name} has no column {name!r} to filter or group by. {choices(name, self)}")

@@ -168,7 +168,7 @@ class SequenceField(Field):
     inputs = Inputs(family=_USERS_SEQUENCES)
     batch_options: ClassVar[tuple[str, ...]] = ("pad_value", "pad_side", "pad_to", "pad_multiple")
     version = 0
-    channels_first: ClassVar[bool] = False  # Whether batches are (B, C, T).
+    channels_first = False  # Whether batches are (B, C, T).
     default_pad: ClassVar[float] = 0
 
     def __init__(

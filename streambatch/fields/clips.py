@@ -57,8 +57,8 @@ class Clips(Derived):
         optional.optional = True
         join = partial(_end_to_end, -1 if field.channels_first else 0)
         clips = [reading(optional, f"{field.stored}_{place}") for place in range(self.most)]
-        super().__init__(join, clips, length=_Sum(), **options)
-        vars(self).update(channels_first=field.channels_first)
+        super().__init__(join, clips, length=_Sum(), **options)  # `with_names` tells what it sums.
+        self.channels_first = field.channels_first
         if options.get("pad_value") is None:
             self.pad_value = field.pad_value
 

@@ -36,7 +36,7 @@ class Derived(SequenceField):
     function runs once over the corpus, and its lengths are cached for as long as it gives the same on a sample.
 
     Args:
-        function: Gets one row's inputs, in order, and returns numbers with time first.
+        function: Gets one row's inputs, in order, and returns numbers with time first, or as its `like` has it.
         inputs: Each is a field object, which need not be in the batch, or the name of a field, a stored column, a tag,
             `<name>_lens` or `key`.
         length: The most frames of a row: a number, or a function of the table of planned `<name>_lens`.
@@ -111,7 +111,7 @@ class Derived(SequenceField):
         shared = ["pad_side"]
         if self.rate is None:
             shared += _WIDTH_OPTIONS
-            vars(field).update(channels_first=model.channels_first)
+            field.channels_first = model.channels_first
         for option in set(shared) - self._given:
             setattr(field, option, getattr(model, option))
         return field

@@ -40,10 +40,17 @@ def _free_name(field: Field, taken: Collection[str]) -> str:
     return next(name for name in names if name not in taken)
 
 
+def _names_taken(field: Field) -> Iterator[str]:
+    """The inputs that are given by name, at any depth. No field object may come to have such a name."""
+    for own in field.takes if isinstance(field, Derived) else ():
+        yield from [own] if isinstance(own, str) else _names_taken(own)
+
+
 class _Expansion:
     def __init__(self, fields: Mapping[str, Field]) -> None:
         self.fields = dict(fields)
         self._names = {id(field): name for name, field in fields.items()}  # Of the objects that the user gave.
+        self._asked = {KEY, *(name for field in fields.values() for name in _names_taken(field))}
         for name, field in fields.items():
             self._name_objects(name, field)
         for field in list(self.fields.values()):
@@ -55,7 +62,7 @@ class _Expansion:
         if isinstance(given, str):
             return given
         if id(given) not in self._names:
-            name = _free_name(given, self.fields)
+            name = _free_name(given, {*self.fields, *self._asked})
             self._names[id(given)] = name
             self.fields[name] = _hidden(given)
             self._name_objects(name, self.fields[name])

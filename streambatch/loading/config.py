@@ -102,12 +102,9 @@ class Config:
         forms = {name: next(iter(corpus.outputs(name)), Form()) for name in corpus.sequences}
         self._check_padding(corpus, forms)
         clocks = clocks_of(corpus, axes, forms, is_packed=self.sampling.packing is not None)
-        prepared: dict[int, Transform] = {}  # The members of a group share their transforms.
-        for transform in self.all_transforms:
-            if id(transform) not in prepared:
-                prepared[id(transform)] = transform.prepared(Setting(axes, forms, corpus, salt=seed_of(len(prepared))))
-        transforms = [prepared[id(transform)] for transform in self.transforms]
-        own_transforms = [[prepared[id(transform)] for transform in own] for own in self.own_transforms]
+        prepare = _Preparer(Setting(axes, forms, corpus, salt=0))
+        transforms = prepare("shared", self.transforms)
+        own_transforms = [prepare("own", own) for own in self.own_transforms]
         recipe = self._recipe(axes, transforms)
         check_packed(recipe, corpus.fields)
         effects = [self._effects(axes, own, transforms) for own in own_transforms]
@@ -144,6 +141,22 @@ class Config:
         for name, field in corpus.sequences.items():
             if forms[name].dtype:
                 check_pad_value(field.pad_value, np.dtype(forms[name].dtype), repr(name))
+
+
+class _Preparer:
+    """Prepares each transform once, since the members of a group share theirs."""
+
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+        self._ready: dict[tuple[str, int, int], Transform] = {}
+
+    def __call__(self, kind: str, transforms: Sequence[Transform]) -> list[Transform]:
+        """A transform that a row meets twice is prepared twice, so that it draws anew."""
+        keys = [(kind, place, id(transform)) for place, transform in enumerate(transforms)]
+        for key, transform in zip(keys, transforms, strict=True):
+            if key not in self._ready:
+                self._ready[key] = transform.prepared(self._setting._replace(salt=seed_of(*key[:2])))
+        return [self._ready[key] for key in keys]
 
 
 def _speeds(transforms: Sequence[Transform]) -> tuple[int, ...]:

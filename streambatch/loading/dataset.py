@@ -10,7 +10,8 @@ from typing import Any, Literal, NoReturn, Self, get_args
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from streambatch.augment.transform import Example, Transform, as_transforms
+from streambatch.augment.example import Example
+from streambatch.augment.transform import Transform, as_transforms
 from streambatch.corpus.members import as_source, is_group, members_of
 from streambatch.corpus.repeats import Repeat
 from streambatch.corpus.selection import Selection

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import numpy as np
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from streambatch.plan.version1.schedule import Schedule1
 
 _TRIED_EXAMPLES = 8
+_TRIED_SOURCES = 32
 
 
 def _stock(corpus: Corpus, applied: Applied, tree: WeightTree) -> Stock:
@@ -86,15 +88,22 @@ class IndexedSupply(Supply):
         if corpus.derives:
             self._settle_derived()
 
+    def _first_examples(self) -> Iterator[list[int]]:
+        """A few that are kept, of each source."""
+        keep = self.corpus.keep()
+        for low, high in pairwise(self.corpus.firsts[: _TRIED_SOURCES + 1].tolist()):
+            yield (low + np.flatnonzero(keep[low:high])[:_TRIED_EXAMPLES]).tolist()
+
     def _settle_derived(self) -> None:
         """Makes a few rows, so that mistakes show now, and that the types of derived fields are known ahead."""
-        kept = np.flatnonzero(self.corpus.keep())[:_TRIED_EXAMPLES].tolist()
         derived = [name for name, field in self.corpus.sequences.items() if isinstance(field, Derived)]
+        shown = [name for name in derived if not self.corpus.fields[name].hidden]
         setup = self.config.setup(self.corpus, self._applied, seed=0)
-        for rows in filter(len, map(self.schedule.rows_of, kept)):
-            Window(setup, [self._job(rows[:1])]).batch(0, Pool(shared=False), Failures(skip=True))
-            if all(self.frame_of(name).dtype for name in derived if not self.corpus.fields[name].hidden):
-                break
+        for examples in self._first_examples():
+            for rows in filter(len, map(self.schedule.rows_of, examples)):
+                Window(setup, [self._job(rows[:1])]).batch(0, Pool(shared=False), Failures(skip=True))
+                if all(self.frame_of(name).dtype for name in shown):
+                    break
         counts_numbers = any(isinstance(limit, Bins) and limit.numel for limit in self.config.budget.limits)
         for name in derived:
             if counts_numbers and self.frame_of(name).shape:

@@ -37,9 +37,7 @@ def _varying(recipe: Recipe, fields: Mapping[str, Field]) -> tuple[set[str], set
     """The fields of which a row has a part or a changed length, and those that only its speed changes."""
     axes = recipe.axes
     timed = {name for name, field in fields.items() if field.timed}
-    cut = {
-        axis.name for at, axis in enumerate(axes) if recipe.splits_rows or (recipe.grid and at in recipe.grid.chunked)
-    }
+    cut = recipe.cut_names
     sped = set()
     if recipe.speeds != (NORMAL_SPEED,):
         sped = {axis.name for axis in axes if axis.audio} | timed

@@ -12,7 +12,7 @@ from streambatch.errors import OptionError, fraction, one_of, positive, whole
 from streambatch.plan.limits import PerField
 from streambatch.plan.rows import ROUNDING, Axis, by_axis
 
-_SLACK = 3  # Frames of the slower field by which front ends disagree about the same audio.
+SLACK = 3  # Frames of the slower field by which front ends disagree about the same audio.
 
 ChunkTail = Literal["keep", "trim", "shift", "drop"]
 Short = Literal["keep", "pad", "wrap", "drop"]
@@ -196,7 +196,7 @@ class Grid:
         pace = self._pace
         ahead = length * pace[0] - length[0] * pace  # In 1 / pace[0] of each axis's frames.
         overhang = self._overhang * pace[0] - self._overhang[0] * pace
-        slack = np.where(self._by_rate | (pace != pace[0]), (_SLACK + ROUNDING) * np.maximum(pace, pace[0]), 0)
+        slack = np.where(self._by_rate | (pace != pace[0]), (SLACK + ROUNDING) * np.maximum(pace, pace[0]), 0)
         wrong = (ahead < np.minimum(overhang, 0) - slack) | (ahead > np.maximum(overhang, 0) + slack)
         wrong |= self._other_counts(length)
         if not wrong.any():

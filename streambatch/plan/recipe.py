@@ -122,6 +122,13 @@ class Recipe(Sampling):
         """Those of `grids` that crop."""
         return {owner: grid for owner, grid in self.grids.items() if isinstance(grid, CropGrid)}
 
+    @property
+    def cut_names(self) -> set[str]:
+        """The fields of which a row may have only a part of its own example's."""
+        if self.splits_rows:
+            return {axis.name for axis in self.axes}
+        return {self.axes[at].name for at in self.grid.chunked} if self.grid else set()
+
     def crop_of(self, at: int) -> CropGrid | None:
         """What crops this axis."""
         return next((crop for crop in self.crops.values() if at in crop.chunked), None)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from streambatch.arrays import AnyArray, Ints
+from streambatch.arrays import AnyArray, Floats, Ints
 from streambatch.corpus.corpus import Corpus
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import SequenceField
@@ -72,9 +72,9 @@ def _tensors(value: Any) -> Any:
     return torch.from_numpy(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else value
 
 
-def _segments_by_row(column: list[Any], lead: Layout, job: Job) -> list[list[Segment]]:
+def _segments_by_row(column: list[Any], lead: Layout, rate: Floats | float) -> list[list[Segment]]:
     by_row: list[list[Segment]] = [[] for _ in range(lead.rows)]
-    shifts = (lead.offset / job.rows.rate).tolist()
+    shifts = (lead.offset / rate).tolist()
     for segments, row, shift in zip(column, lead.row.tolist(), shifts, strict=True):
         by_row[row] += moved(segments or [], shift=shift)
     return by_row
@@ -90,10 +90,24 @@ def _collated(corpus: Corpus, name: str, column: list[Any], stored: list[Any]) -
     return corpus.fields[name].collate(column) if name in corpus.fields else stack_values(column)
 
 
-def _add_values(batch: Batch, corpus: Corpus, draft: Draft, stored: Draft, lead: Layout | None) -> None:
+def _timed_entry(corpus: Corpus, recipe: Recipe, name: str, draft: Draft, placed: Mapping[str, Layout]) -> list[Any]:
+    """Segments move with the lead, or a partner's with the first field of that partner."""
+    column = draft.values[name]
+    partner = corpus.fields[name].partner
+    if partner is None:
+        return _segments_by_row(column, next(iter(placed.values())), draft.job.rows.rate)
+    for axis in recipe.axes:
+        if corpus.fields[axis.name].partner is partner and axis.name in placed and axis.rate:
+            return _segments_by_row(column, placed[axis.name], axis.rate)
+    return [segments or [] for segments in column]
+
+
+def _add_values(
+    batch: Batch, corpus: Corpus, recipe: Recipe, draft: Draft, stored: Draft, placed: Mapping[str, Layout]
+) -> None:
     for name, column in draft.values.items():
-        if lead and name in corpus.fields and corpus.fields[name].timed:
-            batch[name] = _segments_by_row(column, lead, draft.job)
+        if placed and name in corpus.fields and corpus.fields[name].timed:
+            batch[name] = _timed_entry(corpus, recipe, name, draft, placed)
             continue
         batch[name] = _tensors(_collated(corpus, name, column, stored.values.get(name, column)))
 
@@ -151,7 +165,7 @@ def assemble(
         batch[name] = torch.from_numpy(out[0] if is_packed and recipe.is_flat else out)
         batch[f"{name}_lens"] = torch.from_numpy(draft.lens[name].copy())
     if draft.values:
-        _add_values(batch, corpus, draft, stored, next(iter(placed.values()), None))
+        _add_values(batch, corpus, recipe, draft, stored, placed)
     if takes_parts(recipe):
         batch["starts"] = torch.from_numpy(draft.job.rows.start[recipe.starts_axis].copy())
         batch.update(chunk_entries(recipe, draft, placed))

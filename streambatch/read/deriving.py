@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 
 from streambatch.arrays import AnyArray
-from streambatch.augment.transform import Example
-from streambatch.errors import ExampleError, OptionError, StaleLengthError
+from streambatch.augment.example import Example
+from streambatch.errors import OptionError, StaleLengthError
 from streambatch.fields.base import Field
 from streambatch.fields.derived import Derived
 from streambatch.fields.inputs import derived_in_order, lens_owner, origins
+from streambatch.plan.chunking import SLACK
 from streambatch.plan.following import at_rate
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import Rows
-
-_SLACK = 3  # Frames by which a front end may fall short of the time that it is given.
 
 
 class Deriver:
@@ -27,8 +26,7 @@ class Deriver:
         self._axes = {axis.name: axis for axis in recipe.axes}
         self._numbers = {axis.name: at for at, axis in enumerate(recipe.axes)}
         self._lens_owners = {own: lens_owner(own, fields) for field in self._derived.values() for own in field.takes}
-        cut = range(len(recipe.axes)) if recipe.splits_rows else recipe.grid.chunked if recipe.grid else ()
-        self._cut = {recipe.axes[at].name for at in cut}
+        self._cut = recipe.cut_names
         self._exact = {name for name in self._derived if not inputs_may_change and not self._takes_lens(name)}
 
     def _takes_lens(self, name: str) -> bool:
@@ -46,7 +44,7 @@ class Deriver:
     def _length(self, example: Example, name: str, rows: Rows, at: int) -> int:
         if name not in example:  # It goes straight into the batch.
             return int(rows.length[self._numbers[name], at])
-        return example.lens.get(name, len(np.asarray(example[name]).T if name in example.time_last else example[name]))
+        return example.lens.get(name, len(example.frames(name)))
 
     def _argument(self, example: Example, name: str, rows: Rows, at: int) -> Any:
         if owner := self._lens_owners[name]:
@@ -54,20 +52,18 @@ class Deriver:
         value: Any = example.get(name)
         if name not in self._axes:
             return [] if value is None and name in example.timed else value
-        true = slice(example.lens.get(name))
-        return np.array(
-            np.asarray(value)[..., true] if name in example.time_last else value[true]
-        )  # It may be changed.
+        frames = example.frames(name)[: example.lens.get(name)].copy()  # The function may change it.
+        return frames.T if name in example.time_last else frames
 
     def _check_like(self, name: str, field: Derived, frames: int, model_frames: int) -> None:
         axis = self._axes[name]
         model = self._axes[field.like]
         wanted = int(at_rate(model_frames, model, axis))
         is_same_rate = axis.rate in (None, model.rate)
-        if frames == wanted or (not is_same_rate and wanted - _SLACK <= frames <= wanted + 1):
+        if frames == wanted or (not is_same_rate and wanted - SLACK <= frames <= wanted + 1):
             return
         layout = "last" if field.channels_first else "first"
-        raise ExampleError(
+        raise OptionError(
             f"{name!r} has {frames} frames, but should have {wanted} to be like {field.like!r}. Return them with time "
             f"{layout}, from inputs that are cut and sped up with the row."
         )

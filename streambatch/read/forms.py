@@ -25,6 +25,12 @@ class _Settled(NamedTuple):
     key: str  # Of the row that settled it.
 
 
+class _Entries(NamedTuple):
+    names: frozenset[str]
+    sequences: frozenset[str]
+    key: str  # Of the row that settled them.
+
+
 def _in_words(form: Form) -> str:
     if form.codec == _SEQUENCE:
         return f"a sequence of {described(form)}"
@@ -40,7 +46,7 @@ class Forms:
 
     def __init__(self) -> None:
         self._settled: dict[Hashable, _Settled] = {}
-        self._added: dict[None, tuple[frozenset[str], str]] = {}  # A dict, since only setdefault is atomic.
+        self._entries: dict[str, _Entries] = {}  # A dict, since `setdefault` is atomic.
 
     def _hold(self, name: str, variant: Hashable, form: Form, key: str) -> None:
         first = self._settled.setdefault((name, variant), _Settled(form, key))
@@ -69,15 +75,19 @@ class Forms:
         self._hold(name, None, OTHER if form == ABSENT else form, key)
 
     def names(self, names: frozenset[str], sequences: frozenset[str], key: str) -> None:
-        """A row's entries that have no field, and those of them that are sequences."""
-        marked = frozenset(f"{name}[]" if name in sequences else name for name in names)
-        first, first_key = self._added.setdefault(None, (marked, key))
-        for name in sorted(first ^ marked):
-            here, there = ("", " not") if name in marked else (" not", "")
-            what = f"an array in {name[:-2]!r}" if name.endswith("[]") else repr(name)
+        """A row's entries that are no sequence fields, and those of them that are added sequences."""
+        first = self._entries.setdefault("first", _Entries(names, sequences, key))
+        if names != first.names:
+            name = min(names ^ first.names)
+            having, lacking = (key, first.key) if name in names else (first.key, key)
             raise OptionError(
-                f"the transforms have{here} set {what}, but for {first_key!r} they have{there}. Every batch has the "
-                "same entries, so set it for every row of every source, to a value of one type."
+                f"the transforms set {name!r} for {having!r}, but not for {lacking!r}. Every batch has the same "
+                "entries, so set it for every row of every source."
+            )
+        if sequences != first.sequences:
+            raise OptionError(
+                f"{min(sequences ^ first.sequences)!r} is an array for only one of {key!r} and {first.key!r}. "
+                "Every batch has the same types, so give an empty array where there is nothing."
             )
 
 

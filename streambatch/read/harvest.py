@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from streambatch.arrays import AnyArray
-from streambatch.augment.transform import Example, Transform
+from streambatch.augment.example import Example
+from streambatch.augment.transform import Transform
 from streambatch.errors import OptionError
 from streambatch.fields.infer import is_batch_entry
 from streambatch.formats.refs import NO_FORM, Form
@@ -23,15 +24,20 @@ def plain(value: Any) -> Any:
 
 
 class Harvest:
-    """For one batch. `held` are the sequences that its examples hold, and `widths` those of their padded rows."""
+    """For one batch. `carried` are the sequences that its examples hold, and `widths` those of their padded rows."""
 
     def __init__(
-        self, setup: Setup, stored: Draft, held: Sequence[Axis], outputs: Mapping[str, Form], widths: Mapping[str, int]
+        self,
+        setup: Setup,
+        stored: Draft,
+        carried: Sequence[Axis],
+        outputs: Mapping[str, Form],
+        widths: Mapping[str, int],
     ) -> None:
         self._corpus = setup.corpus
         self._forms = setup.forms
         self._stored = stored
-        self._held = [axis.name for axis in held if not axis.hidden]
+        self._shown = [axis.name for axis in carried if not axis.hidden]
         self._outputs = outputs
         self._widths = widths
         self._hidden = {name for name, field in setup.corpus.fields.items() if field.hidden}
@@ -56,9 +62,12 @@ class Harvest:
         self._lens[name].append(true)
 
     def _is_time_last(self, example: Example, array: AnyArray) -> bool:
-        """Whether it is laid out as audio with channels."""
-        lengths = (self._lens[name][-1] for name in self._held if name in example.time_last)
-        return array.ndim == 2 and any(array.shape[1] == length != len(array) for length in lengths)
+        """Whether it has rows as long as a field that has time last."""
+        for name in self._shown:
+            if name in example.time_last and array.ndim == 2 and array.shape[1] == self._lens[name][-1]:
+                is_square = len(array) == array.shape[1]
+                return not is_square or array.shape[:1] == example[name].shape[:-1]
+        return False
 
     def _take_added(self, example: Example, name: str, array: AnyArray, key: str) -> None:
         is_time_last = self._is_time_last(example, array)
@@ -90,7 +99,7 @@ class Harvest:
     def take(self, example: Example, at: int, transforms: Sequence[Transform]) -> None:
         """The example of row `at`, which has been through these transforms."""
         try:
-            for name in self._held:
+            for name in self._shown:
                 self._take_sequence(example, name, at)
             self._take_entries(example, at)
         except OptionError as error:

@@ -7,7 +7,6 @@ import numpy as np
 from streambatch.arrays import Ints
 from streambatch.corpus.corpus import Corpus
 from streambatch.corpus.originals import originals
-from streambatch.errors import Error
 from streambatch.read.failures import Failures
 
 
@@ -29,14 +28,4 @@ class Party:
 
     def blaming(self, failures: Failures) -> Failures:
         """The same failures, whose messages say if it is not the row's own example that is at fault."""
-        return failures if self.is_own else _Blaming(failures, self)
-
-
-class _Blaming(Failures):
-    def __init__(self, failures: Failures, party: Party) -> None:
-        self.errors = failures.errors
-        self._failures = failures
-        self._party = party
-
-    def add(self, row: int, error: Error) -> None:
-        self._failures.add(row, type(error)(f"{self._party.describe(row)}: {error}"))
+        return failures if self.is_own else failures.blaming(self.describe)

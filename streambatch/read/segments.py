@@ -26,7 +26,7 @@ def segments_of_parts(column: list[Any], rows: Rows, recipe: Recipe, at: int) ->
         if crop and crop.holds_size:
             full = int(crop.size[crop.chunked.index(at), 0]) * speed / NORMAL_SPEED
         part = cropped(segments or [], start / rate, (start + min(taken, full)) / rate)
-        if crop and crop.short == "wrap" and taken < full:
+        if crop and crop.short == "wrap" and 0 < taken < full:
             part = _wrapped(part, taken / rate, full / rate)
         parts.append(part)
     return parts

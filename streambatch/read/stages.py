@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from streambatch.arrays import Ints
-from streambatch.augment.clips import Clips, Lot, Wish
+from streambatch.augment.clips import Lot, RowClips, Wish
+from streambatch.augment.example import Example
 from streambatch.augment.running import run_transform
-from streambatch.augment.transform import Example, Transform
+from streambatch.augment.transform import Transform
 from streambatch.errors import Error, ExampleError, OptionError, StaleLengthError
 from streambatch.fields.audio import Audio
 from streambatch.fields.base import Field
@@ -43,8 +44,9 @@ class Stages:
         self._recipe = setup.recipe
         self._fields = corpus.sequences
         self._timed = [name for name, field in corpus.fields.items() if field.timed]
-        self._all = [*setup.transforms, *itertools.chain(*setup.own_transforms)]
-        self._stages = {transform.stage for transform in self._all}
+        self._chains = [[*own, *setup.transforms] for own in setup.own_transforms]  # By source.
+        self._stages = {transform.stage for transform in itertools.chain(*self._chains)}
+        self._fills_padding = any(transform.fills_padding for transform in itertools.chain(*self._chains))
         self._has_transforms = not self._stages <= {"batch"}
         self._derivers = []
         if corpus.derives:
@@ -55,8 +57,8 @@ class Stages:
         self._draws = self._has_transforms or any(map(_needs_waveform, self._fields.values()))
         self._draws |= any(deriver.is_random for deriver in self._derivers)
         # The sequences that pass through examples. All others go straight into the batch.
-        self.held = [axis for axis in self._recipe.axes if self._has_transforms or axis.name in taken]
-        self.change_examples = self._has_transforms or bool(self.held)
+        self.carried = [axis for axis in self._recipe.axes if self._has_transforms or axis.name in taken]
+        self.change_examples = self._has_transforms or bool(self.carried)
 
     def wants_waveform(self, axis: Axis) -> bool:
         return axis.audio and ("waveform" in self._stages or _needs_waveform(self._fields[axis.name]))
@@ -69,8 +71,10 @@ class Stages:
         return rows.start[0] if self._recipe.axes else np.zeros(len(rows), np.int64)
 
     def _ids(self, rows: Rows) -> Ints:
-        high = draw(seed_of(self._setup.seed, "row"), rows.tag) >> 2
-        return np.asarray((high << 32) + rows.tag + (self._starts(rows) << 8))
+        """Two draws make up each, since 32 bits would give some rows of a large corpus the same."""
+        high = draw(seed_of(self._setup.seed, "row"), rows.tag) >> 1
+        low = draw(seed_of(self._setup.seed, "piece"), rows.tag + high * self._starts(rows))
+        return np.asarray(high << 32 | low)
 
     def _room(self, job: Job) -> dict[str, Ints]:
         """For each sequence, each row's frames up to the longest row's end, or with packing up to the next piece."""
@@ -78,7 +82,7 @@ class Stages:
             axis.name: np.full(len(job), own.max())
             for axis, own in zip(self._recipe.axes, job.rows.length, strict=True)
         }
-        if self._recipe.packing and any(transform.fills_padding for transform in self._all):
+        if self._recipe.packing and self._fills_padding:
             room |= {
                 name: own.room for name, own in layouts(self._recipe, self._fields, list(job.rows.length), job).items()
             }
@@ -91,7 +95,7 @@ class Stages:
         names = [axis.name for axis in self._recipe.axes]
         frames = dict(zip(names, np.maximum(rows.size, rows.length), strict=True))
         room = frames
-        if any(transform.fills_padding for transform in self._all):
+        if self._fills_padding:
             rooms = list(map(self._room, jobs))
             room = {name: np.maximum(np.concatenate([own[name] for own in rooms]), frames[name]) for name in names}
         lot = Lot(rows=np.arange(len(rows)), ids=self._ids(rows), example=rows.example, frames=frames, room=room)
@@ -108,7 +112,7 @@ class Stages:
         example.crop = self._recipe.crop_samples
         example.timed = self._timed
         example.time_last = [name for name, field in self._fields.items() if field.channels_first]
-        for axis in self.held:
+        for axis in self.carried:
             name = axis.name
             wave = self.wants_waveform(axis)
             frames = room[name].item(at)
@@ -141,9 +145,9 @@ class Stages:
         rng: Any = None
         if self._draws:
             rng = _generator(self._setup.seed, rows.tag.item(at), self._starts(rows).item(at))
-        transforms = [*self._setup.own_transforms[source], *self._setup.transforms]
+        transforms = self._chains[source]
         _run_stage("waveform", transforms, example, rng)
-        for axis in self.held:
+        for axis in self.carried:
             if axis.hop > 1 and self.wants_waveform(axis):
                 self._extract(example, axis, widths[axis.name], rng)
         if self._derivers:
@@ -151,13 +155,13 @@ class Stages:
         _run_stage("features", transforms, example, rng)
 
     def run(
-        self, draft: Draft, outputs: Mapping[str, Form], clips: Callable[[int], Clips], failures: Failures
+        self, draft: Draft, outputs: Mapping[str, Form], clips: Callable[[int], RowClips], failures: Failures
     ) -> Draft:
         """What becomes of the rows that are not rejected. `clips` takes a row of the window."""
         rows = draft.job.rows
         room = self._room(draft.job)
-        widths = {axis.name: int(axis.padded(draft.lens[axis.name].max())) for axis in self.held}
-        harvest = Harvest(self._setup, draft, self.held, outputs, widths)
+        widths = {axis.name: int(axis.padded(draft.lens[axis.name].max())) for axis in self.carried}
+        harvest = Harvest(self._setup, draft, self.carried, outputs, widths)
         columns = (draft.rows, self._sources(rows), self._ids(rows))
         for at, (row, source, number) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
             example = self._example(draft, at, outputs, room)
@@ -165,7 +169,7 @@ class Stages:
             example.clips = clips(row)
             try:
                 self._transform(example, rows, at, source, widths)
-                harvest.take(example, at, [*self._setup.own_transforms[source], *self._setup.transforms])
+                harvest.take(example, at, self._chains[source])
             except Error as error:
                 if isinstance(error, StaleLengthError):
                     self._setup.corpus.report_stale_length(int(rows.example[at]))

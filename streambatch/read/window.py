@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streambatch.arrays import AnyArray, Ints
-from streambatch.augment.clips import Clips
+from streambatch.augment.clips import RowClips
 from streambatch.corpus.catalog import spelt
 from streambatch.corpus.corpus import Corpus
 from streambatch.corpus.values import Values
@@ -99,7 +99,7 @@ class Window:
         self._tags = corpus.tags(own.examples)
         self._place = own.place
         self._values = {name: self._parties[name].values[name] for name in corpus.fields if name in self._parties}
-        self._granted = granted(self._stages.wishes(self.rows, jobs), turn)
+        wished = granted(self._stages.wishes(self.rows, jobs), turn)
 
         # Each field says which bytes it needs at which turn, so that the buffer can fetch neighbours together.
         axes = setup.recipe.axes
@@ -111,13 +111,12 @@ class Window:
             place = self._parties[name].place
             needs[values] = kinds[name].needs(spans[name]) if name in spans else values.needs(place, turn)
 
-        self.buffer = Buffer(itertools.chain(*needs.values(), *(clips.needs for clips in self._granted)))
+        self.buffer = Buffer(itertools.chain(*needs.values(), *(clips.needs for clips in wished)))
         self._ranges = {values: self.buffer.ranges(needs[values]) for values in needs}
         self._decoders = {
             name: kinds[name](spans[name], self.buffer, self._ranges[self._values[name]]) for name in spans
         }
-        for clips in self._granted:
-            clips.read_from(self.buffer)
+        self._clip_readers = {clips.donor: clips.readers(self.buffer) for clips in wished}
         loads_values = any(values.has_payload for name, values in self._values.items() if name not in spans)
         self.heavy = loads_values or any(decoder.heavy for decoder in self._decoders.values())
 
@@ -246,9 +245,9 @@ class Window:
 
     def _batch(self, draft: Draft, pool: Pool, failures: Failures) -> Batch | None:
         outputs = {name: self._output(name, draft.rows) for name in draft.lens}
-        held = {axis.name for axis in self._stages.held}
+        carried = {axis.name for axis in self._stages.carried}
         for name, decoder in self._decoders.items():
-            if name in held or not (outputs[name].dtype or decoder.spans.axis.hidden):
+            if name in carried or not (outputs[name].dtype or decoder.spans.axis.hidden):
                 draft.arrays[name] = decoder.arrays(draft.rows, outputs[name], self._parties[name].blaming(failures))
         stored = draft.without(failures.errors)
         draft = stored
@@ -266,8 +265,8 @@ class Window:
             draft = draft.without(failures.errors)
         return None
 
-    def _clips(self, row: int) -> Clips:
-        return {clips.donor: own for clips in self._granted if (own := clips.of_row(row))}
+    def _clips(self, row: int) -> RowClips:
+        return {donor: clips for donor, of_row in self._clip_readers.items() if (clips := of_row(row))}
 
     def _layouts(self, draft: Draft) -> dict[str, Layout]:
         """A transform may have filled the padding or the gaps too, and what does not fit those is cut off."""

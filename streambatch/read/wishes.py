@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 
 from streambatch.arrays import Floats, Ints
-from streambatch.augment.clips import CLIP, Donor, Wish
+from streambatch.augment.clips import CLIP, ClipReader, Donor, Wish
 from streambatch.errors import Error, ExampleError
 from streambatch.plan.integers import stable_order
 from streambatch.read.decoding import Decoder
 from streambatch.read.failures import Failures, RowError
 from streambatch.read.party import Party
-from streambatch.read.spans import spans_of
-from streambatch.storage.buffer import Buffer, Need
+from streambatch.read.spans import Spans, spans_of
+from streambatch.storage.buffer import Buffer
 
 
 class Granted:
@@ -22,44 +22,47 @@ class Granted:
 
     def __init__(self, wishes: Sequence[Wish], turn: Ints) -> None:
         self.donor = wishes[0].donor
-        rows, clip, start, size = (np.concatenate(column) for column in list(zip(*wishes, strict=True))[1:])
+        rows = np.concatenate([wish.rows for wish in wishes])
         order = stable_order(rows)
         self._edges = np.searchsorted(rows[order], np.arange(len(turn) + 1)).tolist()
-        self._clip = clip[order]
-        self._start = start[order]
-        self._size = size[order]
-        self.needs: list[Need] = []
-        self._decoder: Decoder | None = None
-        if not self.donor.keeps_clips:
-            party = Party(self.donor.corpus, self._clip, [CLIP])
-            where = (party.place, turn[rows[order]], self._start, self._size)
-            self._spans = spans_of(party.values[CLIP], self.donor.axis, *where, reach=0, waveform=False)
-            self.needs = Decoder.needs(self._spans)
+        self._clip = np.concatenate([wish.clip for wish in wishes])[order]
+        self._start = np.concatenate([wish.start for wish in wishes])[order]
+        self._size = np.concatenate([wish.size for wish in wishes])[order]
+        self._spans = None if self.donor.keeps_clips else self._fetched(turn[rows[order]])
+        self.needs = [] if self._spans is None else Decoder.needs(self._spans)
 
-    def read_from(self, buffer: Buffer) -> None:
-        """The buffer serves its `needs`."""
-        if not self.donor.keeps_clips:
-            self._decoder = Decoder(self._spans, buffer, buffer.ranges(self.needs))
+    def _fetched(self, turn: Ints) -> Spans:
+        party = Party(self.donor.corpus, self._clip, [CLIP])
+        values = party.values[CLIP]
+        return spans_of(values, self.donor.axis, party.place, turn, self._start, self._size, reach=0, waveform=False)
 
-    def _frames(self, at: int) -> Floats:
-        if self._decoder is None:
-            start = self._start.item(at)
-            return self.donor.kept(self._clip.item(at))[start : start + self._size.item(at)]
+    def _kept(self, at: int) -> Floats:
+        start = self._start.item(at)
+        return self.donor.kept(self._clip.item(at))[start : start + self._size.item(at)]
+
+    def _decoded(self, decoder: Decoder, at: int) -> Floats:
         try:
-            (frames,) = self._decoder.arrays(np.array([at]), self.donor.form, Failures(skip=False))
+            (frames,) = decoder.arrays(np.array([at]), self.donor.form, Failures(skip=False))
         except RowError as failure:
             raise failure.error from None
         assert frames is not None
         return frames
 
-    def _read(self, at: int) -> Floats:
+    def _read(self, frames: Callable[[int], Floats], at: int) -> Floats:
         try:
-            return self._frames(at)
+            return frames(at)
         except ExampleError as error:  # The example that was to get this clip is sound, so it must not be skipped.
             raise Error(f"its clip, {self.donor.corpus.describe(self._clip.item(at))}: {error}") from error
 
-    def of_row(self, row: int) -> list[Callable[[], Floats]]:
-        return [partial(self._read, at) for at in range(self._edges[row], self._edges[row + 1])]
+    def _of_row(self, frames: Callable[[int], Floats], row: int) -> list[ClipReader]:
+        return [partial(self._read, frames, at) for at in range(self._edges[row], self._edges[row + 1])]
+
+    def readers(self, buffer: Buffer) -> Callable[[int], list[ClipReader]]:
+        """From a row to its clips. The buffer serves the `needs`."""
+        if self._spans is None:
+            return partial(self._of_row, self._kept)
+        decoder = Decoder(self._spans, buffer, buffer.ranges(self.needs))
+        return partial(self._of_row, partial(self._decoded, decoder))
 
 
 def granted(wishes: Iterable[Wish], turn: Ints) -> list[Granted]:

@@ -78,6 +78,11 @@ def test_clips_are_fetched_with_the_window(folders, monkeypatch):
     assert len(served) == 2
 
 
+def test_a_transform_that_is_given_twice_draws_twice(folders):
+    hum = sb.Noise(sb.Partner(folders / "noise", where=lambda table: table["kind"] == "hum"), snr=0)
+    assert {round(float(row[0]) * 8) for row in rows(folders, hum, hum).values()} == {1, 2, 4}
+
+
 def test_one_of_applies_one_transform_to_a_row_or_none(folders):
     def double(example, _):
         example["audio"] = np.tile(example["audio"], 2)

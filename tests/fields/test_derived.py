@@ -171,6 +171,28 @@ def test_sources_bring_their_own_tags_names_and_functions(shards, tmp_path):
     assert found["1"] == [1, 1, *b"abab"]
 
 
+def test_a_field_object_never_takes_the_place_of_a_named_column(shards):
+    letters = sb.Tokens("text", lambda words: list(words.encode()))
+    fields = {"x": sb.Derived(lambda ids, words: [ids[0], words.count("b")], [letters, "text"])}
+    assert dict(rows(sb.BatchDataset(shards, fields, max_cuts=8), "x"))["2"].tolist() == [97, 3]
+    short = sb.BatchDataset(shards, {"x": sb.Derived(list, [letters])}, max_cuts=8, where=lambda t: t["text"] == "ab")
+    assert set(short.table["text_lens"]) == {2}
+
+
+def test_a_function_may_fail_on_examples_that_where_leaves_out(shards):
+    fields = {"x": sb.Derived(lambda lang: [6 // lang], ["lang"])}
+    dataset = sb.BatchDataset(shards, fields, max_cuts=8, where=lambda table: table["lang"] > 0)
+    assert {int(row) for _, row in rows(dataset, "x")} == {3, 6}
+    with pytest.raises(sb.Error, match=r"'0'.*ZeroDivisionError"):
+        sb.BatchDataset(shards, fields, max_cuts=8, on_error="skip")
+
+
+def test_a_field_is_derived_in_all_sources_or_in_none(shards):
+    sources = [sb.Source(shards), sb.Source(shards, fields={"ids": sb.Derived(list, ["lang"])})]
+    with pytest.raises(sb.OptionError, match="derived in only one"):
+        sb.BatchDataset(sources, {"ids": sb.Tokens("text", lambda words: [1])}, max_cuts=8)
+
+
 def test_a_measured_field_can_be_split_between_rows(shards):
     fields = {"ids": sb.Derived(lambda words: list(words.encode()), "text")}
     dataset = sb.BatchDataset(shards, fields, max_cuts=2, packing=sb.Packing(9, split=True), ordering="stored")

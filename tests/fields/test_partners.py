@@ -114,6 +114,19 @@ def test_the_rule_for_short_examples_holds_for_partners_and_for_what_is_like_the
             assert row == filled[row[0] % 1000 :][:20]
 
 
+def test_the_supervisions_of_a_partner_lie_under_its_own_frames(tmp_path):
+    turn = [{"start": 0.2, "duration": 0.1}]
+    sb.write(({"x": frames(n), "supervisions": turn} for n in range(9)), tmp_path / "s", rates={"x": 10})
+    partner = sb.Partner()
+    fields = {
+        "x": sb.Array(pad_side="left"),
+        "other": partner.field(sb.Array("x", pad_side="left")),
+        "turns": partner.field(sb.Supervisions("supervisions")),
+    }
+    (batch,) = sb.BatchDataset(tmp_path / "s", fields, max_cuts=9)
+    assert [row[round(own["start"] * 10)] % 1000 for row, (own,) in zip(batch["other"], batch["turns"])] == [2] * 9
+
+
 def test_a_damaged_partner_is_named(shards, tmp_path):
     folder = write(tmp_path / "one", [100])
     (shard,) = (tmp_path / "one").glob("*.tar")
