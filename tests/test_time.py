@@ -10,7 +10,7 @@ from streambatch.plan.partners import Choice, Pairing
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Axis
 from streambatch.plan.version1.recipe import Recipe1
-from tests.plan.strategies import planned, serve, table
+from tests.plan.strategies import planned, table
 
 RATE = 16_000
 HOP = 320
@@ -174,7 +174,7 @@ def test_what_cannot_keep_time_is_refused(shards, fields, options, cause):
 
 def first_jobs(tables, recipe, limit):
     schedule = planned(tables, recipe, Budget((limit,)))
-    return serve(schedule, schedule.start(0, None, 0), 0, 0)
+    return schedule.jobs(schedule.start(0, None, 0), 0, 0)
 
 
 @pytest.mark.parametrize("aligned", [False, True])

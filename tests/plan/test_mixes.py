@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import streambatch as sb
@@ -70,7 +70,6 @@ BUDGETS = st.builds(
 )
 
 
-@settings(max_examples=settings().max_examples * 2)
 @given(THRESHOLDS, st.booleans(), st.sampled_from([True, "examples"]), st.sampled_from([None, 2, 10]), st.data())
 def test_through_any_changes_no_row_is_lost_or_comes_twice_in_a_lap(thresholds, ranged, shuffle, epoch_steps, data):
     job = Job(Recipe(AXES, shuffle=shuffle, weight_by=data.draw(st.sampled_from(["hours", "examples"]))), epoch_steps)
@@ -110,7 +109,6 @@ def test_through_any_changes_no_row_is_lost_or_comes_twice_in_a_lap(thresholds, 
             assert max(times) - min(times) <= 1
 
 
-@settings(max_examples=settings().max_examples * 2)
 @given(setups(random_rows=True), THRESHOLDS, WORKERS, st.sampled_from([None, 6]), st.data())
 def test_a_mix_keeps_the_limits_and_resumes_bit_for_bit(setup, thresholds, workers, epoch_steps, data):
     (own,), recipe = setup

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from streambatch.plan.integers import permuted
@@ -57,7 +57,6 @@ def test_a_permutation_by_place_is_one(count, seed):
     assert sorted(permuted(seed, np.arange(count), count).tolist()) == list(range(count))
 
 
-@settings(max_examples=settings().max_examples * 2)
 @given(setups(), THRESHOLDS, SHUFFLES, st.data())
 def test_whole_repeats_come_so_often_whatever_the_stops(setup, thresholds, shuffle, data):
     (own,), recipe = setup

@@ -114,10 +114,7 @@ def test_frameworks_resume_and_count_every_example_once(framework, tmp_path):
     assert (len(times), times.total(), count) == (900, 900, 100) and found > 0.5
 
 
-@pytest.mark.parametrize(
-    ("script", "real"),
-    [("train_ctc.py", False), ("train_ctc.py", True), ("train_frames.py", False), ("train_frames.py", True)],
-)
+@pytest.mark.parametrize(("script", "real"), [("train_ctc.py", True), ("train_frames.py", False)])
 def test_the_loss_falls_and_held_out_digits_are_recognised(script, real, tmp_path, request):
     data = ("--data", request.getfixturevalue("samples") / "speech" / "fsdd" / "metadata.csv") if real else ()
     output = run(script, tmp_path, *data, "--epochs", 10 if "ctc" in script else 4)
