@@ -32,6 +32,7 @@ def loader_of(shards, weights=None, **options):
         ({"chunking": sb.RandomCrop(8)}, {"chunking": sb.RandomCrop({"x": 8, "y": 8}, count=1.0)}),
         ({"packing": True}, {"packing": sb.Packing(gap=0.0)}),
         ({"packing": sb.Packing(90, aligned=1)}, {"packing": sb.Packing({"x": 9e1}, aligned=True)}),
+        ({"packing": sb.Packing(90, fields=["y", "x"])}, {"packing": sb.Packing({"y": 90})}),
         ({"seed": 3, "drop": 0}, {"seed": np.int32(3), "drop": 0.0, "weight_by": "examples"}),
         ({"weights": [3, 1]}, {"weights": [3.0, np.float64(1)]}),
     ],

@@ -10,7 +10,7 @@ from streambatch.plan.partners import Choice, Pairing
 from streambatch.plan.recipe import Budget, Recipe
 from streambatch.plan.rows import Axis
 from streambatch.plan.version1.recipe import Recipe1
-from tests.plan.strategies import planned, serve, table
+from tests.plan.strategies import planned, table
 
 RATE = 16_000
 HOP = 320
@@ -137,6 +137,15 @@ def test_whispers_gaps_hold_its_silence(shards):
         assert packed["x"][0, :, frame].allclose(alone["x"][0, :, -1], atol=1e-5)
 
 
+def test_the_first_of_the_named_fields_gives_the_units(shards):
+    packing = sb.Packing(2000, gap=3, fields=["units", "audio"])
+    (batch,) = sb.BatchDataset(shards, UNITS, max_cuts=8, ordering="stored", packing=packing)
+    assert batch["rows"].tolist() == [0] * len(SAMPLES)
+    assert batch["units_offsets"][1] == SAMPLES[0] // HOP + 3
+    assert batch["audio_offsets"][1] == SAMPLES[0] + 3 * HOP
+    assert batch["cu_seqlens"].equal(batch["units_cu_seqlens"])
+
+
 def test_position_ids_are_those_of_transformers(shards):
     transformers = pytest.importorskip("transformers.data.data_collator")
     (batch,) = sb.BatchDataset(shards, UNITS, max_cuts=8, packing=sb.Packing(fields="units", position_ids=True))
@@ -174,7 +183,7 @@ def test_what_cannot_keep_time_is_refused(shards, fields, options, cause):
 
 def first_jobs(tables, recipe, limit):
     schedule = planned(tables, recipe, Budget((limit,)))
-    return serve(schedule, schedule.start(0, None, 0), 0, 0)
+    return schedule.jobs(schedule.start(0, None, 0), 0, 0)
 
 
 @pytest.mark.parametrize("aligned", [False, True])

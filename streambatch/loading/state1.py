@@ -87,11 +87,12 @@ def _refuse_other() -> None:
 
 
 def _recipe(corpus: Corpus, recipe: Recipe) -> Recipe1:
-    """That release ignored the rate of tokens, and had one gap for all fields."""
+    """That release ignored the rate of tokens, and had one gap for all fields. Its packing counted in the lead."""
     crop = recipe.chunking
     if isinstance(crop, RandomCrop) and (crop.short != "keep" or crop.within is not None):
         _refuse_other()
-    if recipe.packer and recipe.packer.padded:
+    packer = recipe.packer
+    if packer and (packer.padded or packer.first != packer.packed[0]):
         _refuse_other()
     options = {option.name: getattr(recipe, option.name) for option in fields(recipe)}
     tokens = {name for name, field in corpus.sequences.items() if isinstance(field, Tokens)}

@@ -28,7 +28,8 @@ class Packing:
             same time in all fields with a rate, and none in tokens without one.
         split: Divides an example that does not fit between two rows, which is RETURNN's frame concatenation.
         aligned: Starts an example at the same offset in every field, whatever their rates.
-        fields: The names of those to pack. The others are padded, with one row for each piece. By default all.
+        fields: The names of those to pack, by default all. The first of them is the first packed field. The others of
+            the dataset are padded, with one row for each piece.
         position_ids: Adds `position_ids`, `seq_idx` and `max_seqlen`, for variable-length attention.
     """
 
@@ -66,7 +67,7 @@ class Packer:
         shown = list(by_axis("packing", 0, axes))
         self.packed = self._chosen(shown)
         self.padded = [at for at in shown if at not in self.packed]
-        self.first = self.packed[0]
+        self.first = self._first()
         self._is_packed = np.isin(np.arange(len(axes)), self.packed)[:, None]
         # With split, all fields are equally long.
         clocks = [] if spec.aligned or spec.split else self._clocks()
@@ -87,6 +88,12 @@ class Packer:
                 raise OptionError(f"Packing names {name!r}, which is not a sequence field. {choices(name, names)}")
         named = {at for at in shown if self.axes[at].name in self.spec.fields}
         return [at for at in shown if at in named or model_of(self.axes, at) in named]
+
+    def _first(self) -> int:
+        """The one that gives the units. `packed` keeps the dataset's order, which fingerprints list fields in."""
+        if self.spec.fields is None:
+            return self.packed[0]
+        return [axis.name for axis in self.axes].index(self.spec.fields[0])
 
     def by_axis(self, option: str, value: PerField, least: int) -> dict[int, int]:
         """A number for the first packed field, or a dict by field."""
@@ -127,9 +134,9 @@ class Packer:
         if isinstance(self.spec.gap, Mapping) or not self.spec.gap or self.spec.aligned:
             return gaps
         first = self.axes[self.first]
-        for at in self.packed[1:]:
+        for at in self.packed:
             axis = self.axes[at]
-            if not axis.timed or not first.timed or axis.follows or (axis.rate and first.rate):
+            if at == self.first or not axis.timed or not first.timed or axis.follows or (axis.rate and first.rate):
                 continue
             if axis.rate or first.rate:
                 raise OptionError(

@@ -47,15 +47,16 @@ def _for_attention(layout: Layout, *, is_flat: bool) -> dict[str, AnyArray | int
 
 def packing_entries(recipe: Recipe, placed: Mapping[str, Layout]) -> dict[str, AnyArray | int]:
     """Those of the first packed field also go without its name."""
-    assert recipe.packing is not None
-    first = next(filter(recipe.packs, placed))
+    packer = recipe.packer
+    assert packer is not None
+    first = recipe.axes[packer.first].name
     entries: dict[str, AnyArray | int] = {}
     for name, layout in placed.items():
         entries[f"{name}_offsets"] = layout.offset.copy()
         if not recipe.packs(name):
             continue
         own: dict[str, AnyArray | int] = {"cu_seqlens": edges_of(layout.lens).astype(np.int32)}
-        if recipe.packing.position_ids:
+        if packer.spec.position_ids:
             own |= _for_attention(layout, is_flat=recipe.is_flat)
         entries |= {f"{name}_{what}": value for what, value in own.items()}
         if name == first:

@@ -80,6 +80,12 @@ def test_a_released_state_is_refused_under_other_options(folder, options):
         resumed(folder, "tar", PINNED["tar"]["state"], stint=Stint(0, options=options))
 
 
+def test_a_released_state_is_refused_if_row_frames_counts_another_field(folder):
+    stint = Stint(0, options={"packing": sb.Packing(50, gap=2, aligned=True, fields=["y", "x"])})
+    with pytest.raises(sb.OptionError, match="belongs to other data or options"):
+        resumed(folder, "packed rows", PINNED["packed rows"]["state"], stint=stint)
+
+
 def test_indexing_again_upgrades_the_indexes_and_changes_no_batch(tmp_path):
     folder = shutil.copytree(STORED, tmp_path / "data")
     for corpus in filter(Path.is_dir, folder.iterdir()):
