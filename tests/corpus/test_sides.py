@@ -439,6 +439,37 @@ def test_turns_that_could_lie_in_two_places_are_refused(call, text, key, why):
         examples(put(call / "t.csv", text), join=side, key=key)
 
 
+def texts_of_channel(call, channel, labels, elsewhere):
+    """Each line's text is its channel's label. `elsewhere` has those of another recording."""
+    clip(call / "call.wav", 24_000, channels=3)
+    main = put(call / "t.csv", f"id,path,start,end,channel_from_0\nu,call.wav,1,2,{channel}\n")
+    lines = [f"call {own} x 1 2 {own}\n" for own in labels] + [f"other {own} x 1 2 {own}\n" for own in elsewhere]
+    (found,) = joined(main, put(call / "s.stm", "".join(lines)), "supervisions")
+    return "".join(own["text"] for own in found)
+
+
+@pytest.mark.parametrize(
+    ("channel", "labels", "elsewhere", "wanted"),
+    [(2, "1", "", "1"), (2, "A", "", "A"), (1, "0", "", "0"), (0, "1", "2", "1"), (0, "B", "", ""), (1, "B", "", "B")],
+)
+def test_lines_on_one_channel_go_to_the_cuts_that_they_can_mean(call, channel, labels, elsewhere, wanted):
+    assert texts_of_channel(call, channel, labels, elsewhere) == wanted
+
+
+@pytest.mark.parametrize(
+    ("channel", "labels", "elsewhere"), [(2, "AB", ""), (0, "2", ""), (0, "2", "1"), (1, "1", "2")]
+)
+def test_lines_that_may_be_of_another_channel_are_refused(call, channel, labels, elsewhere):
+    with pytest.raises(sb.OptionError, match=f"has only channel {channel}"):
+        texts_of_channel(call, channel, labels, elsewhere)
+
+
+def test_a_recording_that_is_one_side_gets_that_sides_lines(call):
+    clip(call / "call-B.wav", 24_000)
+    main = put(call / "t.csv", "id,path,start,end,channel_from_0\nu,call-B.wav,1,2,0\n")
+    assert spans(joined(main, put(call / "s.stm", "call-B B x 1 2 one\n"), "supervisions")) == [[(0, 1, False)]]
+
+
 def test_a_point_that_may_group_thousands_makes_no_number_in_silence(shards, tmp_path, caplog):
     side = put(tmp_path / "s.csv", "id;size\na;0,5\nb;1.200\nc;3\n")
     assert joined(shards, side, "size") == ["0,5", "1.200", "3"]

@@ -9,6 +9,7 @@ import numpy as np
 
 from streambatch.corpus.matching import no_key_matches
 from streambatch.corpus.sidefiles.request import Request
+from streambatch.corpus.sidefiles.timed import is_later_channel
 from streambatch.errors import ExampleError, OptionError
 from streambatch.fields.supervisions import Segment, cropped
 from streambatch.manifests.entry import Entry
@@ -28,6 +29,19 @@ class _Recording:
         self.starts = np.array([segment["start"] for segment in segments])
         self._ends = self.starts + [segment["duration"] for segment in segments]
         self.channels = {segment["channel"].upper() for segment in segments if "channel" in segment}
+
+    def is_side(self, name: str) -> bool:
+        """Whether it is one side of a call, such as sw02001-B, so that its channel has been picked already."""
+        return any(self.channels == {side} and name.upper().endswith((f"-{side}", f"_{side}")) for side in _SIDES)
+
+    def tells_lines_of(self, channel: int) -> bool:
+        """Only A and B say which channel they mean, since numbers may count from 0 or from 1."""
+        if not self.channels:
+            return True
+        if self.channels.issubset(_SIDES):
+            return channel < len(_SIDES)
+        is_mono = len(self.channels) == 1 and not any(map(is_later_channel, self.channels))
+        return is_mono and channel == 0
 
     def at(self, place: Place) -> list[Segment]:
         """With times that count from its start."""
@@ -75,9 +89,13 @@ class _Matcher:
             raise self._refusal(name, key, f"is mixed or transformed, which moves them. {_OWN_LINES}")
         if self._counts[key] > 1:
             raise self._refusal(name, key, "shares that key with others, so they cannot differ. Join with no key=.")
-        if place.channel is not None and len(recording.channels) > 1 and not recording.channels.issubset(_SIDES):
-            channels = sorted(recording.channels)
-            why = f"has one channel, which could be any of {channels}. Call them A and B. Or: {_OWN_LINES}"
+        if recording.is_side(name):
+            return recording.at(place._replace(channel=None))
+        if place.channel is not None and not recording.tells_lines_of(place.channel):
+            why = (
+                f"has only channel {place.channel}, counted from 0, which could be any of "
+                f"{sorted(recording.channels)} or none. Call the first two channels A and B. Or: {_OWN_LINES}"
+            )
             raise self._refusal(name, key, why)
         return recording.at(place)
 

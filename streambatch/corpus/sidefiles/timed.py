@@ -29,6 +29,7 @@ _UNNAMED = ("<NA>", "waveform")  # What pyannote calls a recording that was give
 _IGNORED = "ignore_time_segment_in_scoring"
 _GAP = "inter_segment_gap"
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
+_LATER_CHANNEL = re.compile(r"[B-Z]|0*([2-9]|[1-9]\d+)", re.IGNORECASE)  # Not the first, however one counts.
 _DECLARED_LABEL = re.compile(r';;\s*LABEL\s+"([^"]*)"')
 _DIGITS = 9  # Of a duration that is a difference, which would else end in rounding noise.
 _RTTM_TAIL = 2  # After the speaker come a confidence and a lookahead time.
@@ -197,8 +198,12 @@ def _key_of(timed: _Timed, request: Request) -> str:
     return next(filter(main.knows, sides), timed.recording)
 
 
+def is_later_channel(label: str) -> bool:
+    return _LATER_CHANNEL.fullmatch(label) is not None
+
+
 def timed_entries(format: str, request: Request) -> Iterator[Entry]:
-    """One for each recording of each file. Segments say their channel where the files have several."""
+    """One for each recording of each file. Segments say their channel, unless all have the first."""
     field, read = TIMED[format]
     channels = set()
     schema = "CREATE TABLE t (file INT, key TEXT, place TEXT, channel TEXT, segment TEXT)"
@@ -208,6 +213,7 @@ def timed_entries(format: str, request: Request) -> Iterator[Entry]:
                 channels.add(timed.channel)
                 row = (number, _key_of(timed, request), timed.where, timed.channel, json.dumps(timed.segment))
                 database.execute("INSERT INTO t VALUES (?, ?, ?, ?, ?)", row)
+        tells_channels = len(channels) > 1 or any(map(is_later_channel, channels))
         ordered = database.execute("SELECT * FROM t ORDER BY file, key, rowid")
         for (_, key), rows in itertools.groupby(ordered, lambda row: row[:2]):
             segments = []
@@ -215,5 +221,5 @@ def timed_entries(format: str, request: Request) -> Iterator[Entry]:
             for _, _, where, channel, text in rows:
                 first = first or where
                 if segment := json.loads(text):
-                    segments.append({**segment, "channel": channel} if len(channels) > 1 else segment)
+                    segments.append({**segment, "channel": channel} if tells_channels else segment)
             yield Entry(key, str(first), {request.name or field: segments})
