@@ -178,6 +178,26 @@ def test_segments_are_examples_if_the_user_names_one_of_their_columns(rows):
         rows(jsonl({"audio": "a.wav", "offset": 0.2, "parts": SEGMENTS}), renames={"start": "parts.start"})
 
 
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [({"parent_id": "p", "id": "r"}, {}), ({"id": "r", "parent_id": "p"}, {}), ({"id": "r"}, {"parent_id": "p"})],
+)
+def test_a_rows_id_takes_a_free_name(rows, outer, inner):
+    text = jsonl(
+        {"audio": "a.wav", **outer, "parts": [SEGMENTS[0] | inner]},
+        {"audio": "b.wav", "id": "s", "parts": SEGMENTS[:1]},
+    )
+    first, second = rows(text, renames={"start": "parts.start"})
+    assert (first["parent_id"], first["parent_id_"], second["parent_id_"]) == ("p", "r", "s")
+
+
+@pytest.mark.parametrize(("outer", "inner"), [("start_ms", "start"), ("offset", "seg_begin"), ("Beg (s)", "start_sec")])
+def test_two_starts_are_refused_under_any_name(rows, outer, inner):
+    text = jsonl({"audio": "a.wav", outer: 0.2, "parts": [{inner: 0.1, "end": 0.5}]})
+    with pytest.raises(sb.OptionError, match="could count from the row's"):
+        rows(text, renames={"start": f"parts.{inner}"})
+
+
 def test_a_speakers_utterances_are_examples(rows):
     own = [{"path": "a.wav", "text": "one"}, {"wav": {"file": "b.wav"}, "text": "two"}]
     assert rows(jsonl({"speaker": "s", "utterances": own})) == [

@@ -1,7 +1,7 @@
 """Rows of JSON that list their examples: the segments of a recording, or the clips of a speaker."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,12 +13,12 @@ from streambatch.manifests.report import Report
 from streambatch.manifests.tables.cells import holds_clips
 from streambatch.manifests.tables.headers import JUDGED_LINES
 from streambatch.manifests.tables.table import Table
+from streambatch.manifests.tables.times import names_start
 
 Renames = Mapping[str, str | None]
 _Row = dict[str, Any]
 
 _OF_ONE_EXAMPLE = (*TABLE_KEYS, *TEXT_NAMES, "duration")  # Those of a whole row are not those of its items.
-_STARTS = ("start", "offset", "begin", "onset", "start_time", "begin_time")
 
 
 def _items(rows: Sequence[_Row], name: str) -> list[_Row]:
@@ -33,6 +33,10 @@ def _lists(rows: Sequence[_Row]) -> list[str]:
 
 def _called(names: Sequence[str], rows: Iterable[_Row]) -> str | None:
     return next((name for row in rows for name in row if plain_name(name) in names), None)
+
+
+def _start_in(rows: Iterable[_Row]) -> str | None:
+    return next((name for row in rows for name in row if names_start(name)), None)
 
 
 def _plainly_examples(rows: Sequence[_Row], lists: Sequence[str]) -> str | None:
@@ -57,7 +61,7 @@ def _chosen(lists: Sequence[str], renames: Renames) -> str | None:
 def _tell_choice(table: Table, rows: Sequence[_Row], name: str, report: Report) -> None:
     items = _items(rows, name)
     clip = next((inner for inner, value in items[0].items() if holds_clips(value)), None)
-    start = _called(_STARTS, items)
+    start = _start_in(items)
     if clip or start:
         role = "audio" if clip else "start"
         column = f"{name}.{clip or start}"
@@ -67,30 +71,40 @@ def _tell_choice(table: Table, rows: Sequence[_Row], name: str, report: Report) 
         )
 
 
-def _merged(where: str, row: _Row, name: str, item: Any) -> _Row:
+def _merged(where: str, row: _Row, name: str, item: Any, columns: Set[str]) -> _Row:
+    """No new name is one of the table's `columns`, so that it means the same in rows that lack some."""
     if not isinstance(item, dict):
         raise ShardError(f"{where}: its {name!r} has {item!r:.60}, which is no object. Correct it.")
     taken = {*map(plain_name, item), *_OF_ONE_EXAMPLE}
-    outer = ((own, value) for own, value in row.items() if own != name)
-    return {f"parent_{own}" if plain_name(own) in taken else own: value for own, value in outer} | item
+    outer: _Row = {}
+    for own, value in row.items():
+        if own == name:
+            continue
+        column = own
+        if plain_name(own) in taken:
+            column = f"parent_{own}"
+            while any(column in names for names in (columns, row, item, outer)):
+                column += "_"
+        outer[column] = value
+    return outer | item
 
 
 def _refuse_two_starts(where: str, row: _Row, name: str, items: Sequence[_Row]) -> None:
-    start = _called(_STARTS, [row])
-    if start and row[start] and _called(_STARTS, items):
+    start = next((own for own, value in row.items() if value and own != name and names_start(own)), None)
+    if start and _start_in(items):
         raise OptionError(
             f"{where}: the times in {name!r} could count from the row's {start}={row[start]}, or from the start of "
             f"the file. Write them as times in the file, and rename {start!r}."
         )
 
 
-def _item_rows(rows: Callable[[], Rows], name: str, report: Report) -> Rows:
+def _item_rows(rows: Callable[[], Rows], name: str, columns: Set[str], report: Report) -> Rows:
     empty = 0
     first = ""
     for where, row in rows():
         items = row.get(name) or []
         items = items if isinstance(items, list) else [items]
-        merged = [_merged(where, row, name, item) for item in items]
+        merged = [_merged(where, row, name, item, columns) for item in items]
         _refuse_two_starts(where, row, name, items)
         yield from ((f"{where}, {name}[{number}]", own) for number, own in enumerate(merged))
         if not items:
@@ -111,4 +125,5 @@ def with_inner_rows(table: Table, renames: Renames, report: Report) -> tuple[Tab
         return table, renames
     report.fates[f"column {name!r}"] = "an example for each item, which has the other columns of its row too"
     inner = {new: old and old.removeprefix(f"{name}.") for new, old in renames.items()}
-    return replace(table, rows=partial(_item_rows, table.rows, name, report)), inner
+    columns = {column for row in (*rows, *_items(rows, name)) for column in row}
+    return replace(table, rows=partial(_item_rows, table.rows, name, columns, report)), inner

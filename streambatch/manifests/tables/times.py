@@ -18,6 +18,7 @@ _NAME = re.compile(
     r"(?:_?(?:time|timestamp)|_ts)?"
     r"(?:_?(?:in_)?(?P<unit>(?<=_)s|secs?|seconds?|ms|msecs?|millis|milliseconds?|samples?|frames?))?"
 )
+_START_WORDS = ("start", "begin", "beg", "onset", "offset")
 _CLOCK = re.compile(r"(?:(?P<hours>\d+):)?(?P<minutes>\d+):(?P<seconds>\d\d(?:[.,]\d+)?)")
 _OPEN = -1  # As a start, the whole recording. As an end or a duration, all the rest of it.
 
@@ -108,6 +109,11 @@ class Times:
 
 def names_time(column: str) -> bool:
     return _NAME.fullmatch(plain_name(column)) is not None
+
+
+def names_start(column: str) -> bool:
+    match = _NAME.fullmatch(plain_name(column))
+    return match is not None and match["word"] in _START_WORDS
 
 
 def may_hold_times(profile: Profile, name: str) -> bool:
