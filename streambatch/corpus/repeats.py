@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from streambatch.arrays import Floats
-from streambatch.corpus.asking import column_from
 from streambatch.corpus.table import combinations
 from streambatch.errors import OptionError
+from streambatch.plan.asking import column_from
 
 Repeat = Callable[[Mapping[str, np.ndarray]], np.ndarray | float] | np.ndarray | Sequence[float] | float
 
@@ -50,7 +50,7 @@ def balanced(column: str | Sequence[str], power: float = 0) -> Callable[[Mapping
 
 def repeats_of(repeat: Repeat, table: Mapping[str, np.ndarray], count: int) -> Floats:
     """For each of the `count` examples that are kept."""
-    given = column_from("repeat", repeat, table, "and gives one")
+    given = column_from("repeat=", repeat, table, "and gives one")
     if given.dtype.kind not in "biuf" or given.shape not in ((), (count,)):
         raise OptionError(
             f"repeat= must give one number for each of the {count} kept examples, not {given.dtype} of shape "

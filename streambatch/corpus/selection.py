@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streambatch.arrays import Ints, Mask
-from streambatch.corpus.asking import column_from
 from streambatch.corpus.joined import Joined
 from streambatch.corpus.repeats import Repeat
 from streambatch.corpus.source import Where
 from streambatch.corpus.table import IndexTable, combinations
 from streambatch.errors import ExampleError, OptionError
+from streambatch.plan.asking import column_from
 from streambatch.plan.integers import seed_of
 from streambatch.plan.rows import NORMAL_SPEED
 
@@ -55,7 +55,7 @@ def refuse_many_failures(failed: int, seen: int, rate: float, one: str) -> None:
 def mask_of(where: Where, table: Mapping[str, np.ndarray]) -> Mask:
     assert isinstance(table, IndexTable)
     count = table.examples
-    mask = column_from("where", where, table, "so combine tests with & and |")
+    mask = column_from("where=", where, table, "so combine tests with & and |")
     if mask.dtype != bool or mask.shape != (count,):
         raise OptionError(
             f"where= must give one bool for each of the {count} examples, not {mask.dtype} of shape {mask.shape}. "

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from streambatch.arrays import Ints
-from streambatch.errors import Error, NoColumnError, OptionError, choices
+from streambatch.errors import NoColumnError, OptionError, choices
+from streambatch.plan.asking import column_from
 from streambatch.plan.rows import ROUNDING, Axis
 
 
@@ -27,18 +28,13 @@ def most_like(frames: Ints, old: Axis, new: Axis) -> Ints:
 def bounded(axis: Axis, table: Mapping[str, Any], rows: int) -> Ints:
     """What the axis's `bound` gives for a table with so many rows."""
     assert axis.bound is not None
-    try:
-        most = np.broadcast_to(axis.bound(table), rows)
-        is_sound = most.dtype.kind in "iuf" and bool(((most >= 0) & (most < 2**62)).all())
-    except Error:
-        raise
-    except Exception as error:
-        raise OptionError(
-            f"The length= of {axis.name!r} failed with {error!r}. It gets whole NumPy columns, such as "
-            "table['audio_lens'], so use np.maximum and np.where in place of max and if."
-        ) from error
-    if not is_sound:
-        raise OptionError(f"The length= of {axis.name!r} must give a number of frames for each row, not {most!r:.80}.")
+    subject = f"The length= of {axis.name!r}"
+    advice = "such as table['audio_lens'], so use np.maximum and np.where in place of max and if"
+    most = column_from(subject, axis.bound, table, advice)
+    has_numbers = most.dtype.kind in "iuf" and most.shape in ((), (1,), (rows,))
+    if not has_numbers or not ((most >= 0) & (most < 2**62)).all():
+        raise OptionError(f"{subject} must give a number of frames for each row, not {most!r:.80}.")
+    most = np.broadcast_to(most, rows)
     return np.ceil(most).astype(np.int64) if most.dtype.kind == "f" else most.astype(np.int64)
 
 

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from streambatch.arrays import Floats, Ints, Mask
 from streambatch.errors import OptionError, positive, whole
+from streambatch.plan.asking import column_from
 from streambatch.plan.rows import Axis, by_axis
 
 UNLIMITED = 2**31 - 1
@@ -220,16 +222,17 @@ class Function(Limit):
     function: LimitFunction
     joint = True
 
+    @cached_property
+    def _subject(self) -> str:
+        """Made once, since `fits` is asked often and a callable object's repr may be slow."""
+        return f"The limit {self.function!r}"
+
     def fits(self, axes: Sequence[Axis], count: Ints, longest: Sequence[Ints], total: Sequence[Ints]) -> Mask:
-        try:
-            rows = self.function({axis.name: np.maximum(n, 1) for axis, n in zip(axes, longest, strict=True)})
-        except Exception as error:
-            raise OptionError(
-                f"The limit {self.function!r} failed: {error!r}. It gets a dict of NumPy arrays, keyed by "
-                f"{[axis.name for axis in axes]}, so use np.where and np.minimum in place of if and min."
-            ) from error
-        if np.asarray(rows).dtype.kind not in "iuf":
-            raise OptionError(f"The limit {self.function!r} must return the most rows that a batch may have.")
+        table = {axis.name: np.maximum(n, 1) for axis, n in zip(axes, longest, strict=True)}
+        advice = f"in a dict keyed by {list(table)}, so use np.where and np.minimum in place of if and min"
+        rows = column_from(self._subject, self.function, table, advice)
+        if rows.dtype.kind not in "iuf":
+            raise OptionError(f"{self._subject} must return the most rows that a batch may have.")
         return np.asarray(count <= rows)
 
 
