@@ -7,6 +7,7 @@ import torch
 
 from streambatch.collate.subsampling import Subsampling
 from streambatch.errors import OptionError
+from streambatch.plan.integers import ceil_div
 from streambatch.read.chunks import ChunkLayout
 
 
@@ -38,9 +39,9 @@ def _place(chunk: Chunk, way: Subsampling, length: int) -> Place:
     first, size = (low, high - low) if way.context == "removed" else (chunk.start, layout.size)
     origin = first - layout.offset
     shift = (origin + ratio // 2) // ratio
-    own = range(-(-layout.offset // ratio), way.frames(layout.offset + size))
+    own = range(ceil_div(layout.offset, ratio), way.frames(layout.offset + size))
     is_on_grid = origin % ratio == low % ratio == 0
-    stop = min(max(-(-high // ratio), way.frames(high)), length)
+    stop = min(max(ceil_div(high, ratio), way.frames(high)), length)
     if is_on_grid:  # Any other gives every frame that it touches, so that moving it opens no gap.
         stop = min(stop, shift + own.stop)
     frames = range(low // ratio, stop)

@@ -9,6 +9,7 @@ import numpy as np
 
 from streambatch.arrays import Floats, Ints, Mask
 from streambatch.errors import OptionError, fraction, one_of, positive, whole
+from streambatch.plan.integers import ceil_div
 from streambatch.plan.limits import PerField
 from streambatch.plan.rows import ROUNDING, Axis, by_axis
 
@@ -104,10 +105,6 @@ def parse_chunking(value: Any) -> Chunking | RandomCrop | None:
     if len(parts) not in (1, 2):
         raise OptionError(f"chunking={value!r} is not understood. Give a size, 'size:step' or (size, step).")
     return Chunking(*parts)
-
-
-def ceil_div(frames: Ints, step: Ints | int) -> Ints:
-    return np.asarray(-(-frames // step))
 
 
 def covered_axes(spec: Chunking | RandomCrop, axes: Sequence[Axis]) -> list[int]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from streambatch.arrays import Floats, Ints
 from streambatch.errors import OptionError
-from streambatch.plan.chunking import Chunking, Grid, RandomCrop, ceil_div, covered_axes
-from streambatch.plan.integers import edges_of
+from streambatch.plan.chunking import Chunking, Grid, RandomCrop, covered_axes
+from streambatch.plan.integers import ceil_div, edges_of
 from streambatch.plan.limits import PerField
 from streambatch.plan.regions import Regions
 from streambatch.plan.rows import NORMAL_SPEED, ROUNDING, Axis, before_speed
@@ -26,6 +26,10 @@ class Rooms(NamedTuple):
 
 def _floor(values: Floats) -> Ints:
     return np.asarray(np.floor(values + ROUNDING), np.int64)
+
+
+def _ceil(values: Floats) -> Ints:
+    return -_floor(-values)
 
 
 def _nearest(frames: float, axis: Axis) -> int:
@@ -117,7 +121,7 @@ class CropGrid(Grid):
         """`frames` are those of each region's example."""
         moves = seconds.clip(0, 2**32) * (self._cut[0].rate / self._move[0])
         end = np.minimum(_floor(moves[1] * self._move), frames[self.chunked])
-        return Rooms(-_floor(-moves[0]), end)
+        return Rooms(_ceil(moves[0]), end)
 
     def usable(self, rooms: Rooms, fastest: Ints | int) -> Ints:
         """The reference frames of each room, or 0 if it gives no crop."""
@@ -126,7 +130,7 @@ class CropGrid(Grid):
         if self.short == "drop":
             least = self._needed(fastest)
         elif self.short == "wrap":
-            least = -_floor(-self._move)
+            least = _ceil(self._move)
         return np.where((frames >= least).all(axis=0), frames[0], 0)
 
     def number(self, usable: Ints) -> Ints:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from typing import overload
 
 import numpy as np
 
@@ -26,6 +27,11 @@ def draw(seed: int, ids: Ints) -> Ints:
     x *= np.uint64(0x94D049BB133111EB)
     x >>= np.uint64(32)
     return x.view(np.int64)
+
+
+def chances(seed: int, ids: Ints) -> Floats:
+    """A uniform number in [0, 1) for each id."""
+    return np.asarray(draw(seed, ids) / 2**32)
 
 
 def below(seed: int, ids: Ints, bound: Ints | int) -> Ints:
@@ -83,6 +89,15 @@ def ranks(values: Ints | Floats) -> Ints:
     places = np.empty(len(values), np.int64)
     places[np.argsort(values, kind="stable")] = np.arange(len(values))
     return places
+
+
+@overload
+def ceil_div(amount: int, step: int) -> int: ...
+@overload
+def ceil_div(amount: Ints, step: Ints | int) -> Ints: ...
+def ceil_div(amount: Ints | int, step: Ints | int) -> Ints | int:
+    """Division that rounds up, and stays exact where floats would not."""
+    return -(-amount // step)
 
 
 def edges_of(sizes: Ints) -> Ints:

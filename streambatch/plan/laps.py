@@ -11,6 +11,7 @@ import numpy as np
 from streambatch.arrays import Ints
 from streambatch.plan.integers import (
     below,
+    ceil_div,
     draw,
     edges_of,
     permutation,
@@ -147,7 +148,7 @@ class BlockLap(_OfUnits):
 def tracts_of(shards: Ints, grain: int) -> Ints:
     """The edges of runs of rows, none of which spans two shards."""
     rows = max(_LEAST_TRACT_ROWS, 2 * grain, int(shards[-1]) // _MOST_TRACTS)
-    counts = -(-np.diff(shards) // rows)
+    counts = ceil_div(np.diff(shards), rows)
     return np.append(np.repeat(shards[:-1], counts) + rows * places_in_runs(counts), shards[-1])
 
 
@@ -155,7 +156,7 @@ def _shard_turns(shards: Ints, seed: int) -> Ints:
     """Divides the shards at random into as few sets as can each be open at once."""
     count = len(shards) - 1
     rows = int(shards[-1])
-    turns = max(-(-count // OPEN_SHARDS), -(-rows // OPEN_ROWS))
+    turns = max(ceil_div(count, OPEN_SHARDS), ceil_div(rows, OPEN_ROWS))
     turns = max(min(turns, count // _LEAST_OPEN_SHARDS, sections_of(rows)), 1)
     return ranks(draw(seed, np.arange(count))) * turns // count
 
@@ -180,7 +181,7 @@ class GrainLap(_OfUnits):
         starts = self._runs.starts[low:high]
         sizes = np.diff(self._runs.edges[low : high + 1])
         lacking = below(seed_of(self._seed, "edges"), starts, self._grain)  # From each tract's first run.
-        counts = -(-(sizes + lacking) // self._grain)
+        counts = ceil_div(sizes + lacking, self._grain)
         tract = np.repeat(np.arange(len(starts)), counts)
         offsets = self._grain * places_in_runs(counts) - lacking[tract]
         ends = np.minimum(offsets + self._grain, sizes[tract])

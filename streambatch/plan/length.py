@@ -17,7 +17,7 @@ import numpy as np
 from streambatch.arrays import Ints
 from streambatch.errors import OptionError
 from streambatch.plan.batches import Batcher, Mixing
-from streambatch.plan.integers import seed_of
+from streambatch.plan.integers import ceil_div, seed_of
 from streambatch.plan.passes import Pass, steps_for
 from streambatch.plan.recipe import Budget
 from streambatch.plan.rows import Rows
@@ -48,7 +48,7 @@ def tries_for(rows: float) -> range:
 def joined_for(edges: Ints, attempt: int, *, is_ranged: bool) -> Ints:
     """The edges of as many windows, of which later attempts leave more and more empty."""
     together = 1 << min(attempt // _TRIES_OF_A_SIZE, len(edges).bit_length()) if is_ranged else 1
-    return edges[np.minimum(-(-np.arange(len(edges)) // together) * together, len(edges) - 1)]
+    return edges[np.minimum(ceil_div(np.arange(len(edges)), together) * together, len(edges) - 1)]
 
 
 def all_left_out() -> NoStepsError:

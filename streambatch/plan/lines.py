@@ -5,7 +5,7 @@ import numpy as np
 from streambatch.arrays import Floats, Ints, Mask
 from streambatch.errors import OptionError
 from streambatch.plan.cut import Limits, greedy
-from streambatch.plan.integers import edges_of, run_edges, spread, stable_order
+from streambatch.plan.integers import ceil_div, edges_of, run_edges, spread, stable_order
 from streambatch.plan.limits import UNLIMITED, Cuts, Duration, Frames, Limit, most_cuts
 from streambatch.plan.linelimits import LineLimits
 from streambatch.plan.packing import Packer, Packing
@@ -99,7 +99,7 @@ def _densely(packer: Packer, limits: Limits, rows: Rows, room: Ints, most: int) 
     scale = int(room[is_limited].max(initial=1))
     sizes = np.zeros(len(rows), np.int64)
     if scale > 1:
-        sizes = (-(-taken * scale // room[:, None])).max(axis=0)
+        sizes = ceil_div(taken * scale, room[:, None]).max(axis=0)
     line = _fill_lines(sizes, scale, most)
     order = stable_order(line)
     return rows[order], run_edges(line[order])

@@ -11,7 +11,7 @@ from streambatch.arrays import Floats, Ints, Mask
 from streambatch.errors import OptionError
 from streambatch.plan.crops import CropGrid, Within
 from streambatch.plan.following import followers_starts, with_followers
-from streambatch.plan.integers import below, draw, edges_of, places_in_runs, seed_of
+from streambatch.plan.integers import below, chances, edges_of, places_in_runs, seed_of
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.rows import NORMAL_SPEED, Axis, Rows, slices, stretched
 from streambatch.plan.table import Effects, Table
@@ -118,7 +118,7 @@ class Numbering:
     def _size_draws(self, examples: Ints) -> Floats | None:
         if self._seed is None or not self.recipe.chunks_vary:
             return None
-        return np.asarray(draw(self._seed, self._draw_numbers(examples)) / 2**32)
+        return chances(self._seed, self._draw_numbers(examples))
 
     def _fastest(self, examples: Ints) -> Ints:
         return np.array([max(effects.speeds) for effects in self._effects])[self._origins(examples)]
@@ -195,9 +195,9 @@ class Numbering:
         for owner, crop in self.recipe.crops.items():
             rooms = crop.anywhere(size)
             if owner is None and self._within and not longest:
-                rooms = self._within.rooms(example, draw(seed_of(seed, "region"), tag) / 2**32)
+                rooms = self._within.rooms(example, chances(seed_of(seed, "region"), tag))
             own_seed = seed if owner is None else seed_of(seed, "partner", owner)
-            moved, size = crop.crop(size, rooms, speed, draw(own_seed, tag) / 2**32)
+            moved, size = crop.crop(size, rooms, speed, chances(own_seed, tag))
             start = start + moved
         return start, size
 

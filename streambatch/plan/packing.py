@@ -10,7 +10,7 @@ import numpy as np
 from streambatch.arrays import Ints
 from streambatch.errors import OptionError, choices, whole
 from streambatch.plan.following import model_of
-from streambatch.plan.integers import run_edges
+from streambatch.plan.integers import ceil_div, run_edges
 from streambatch.plan.limits import PerField
 from streambatch.plan.rows import Axis, by_axis
 
@@ -151,7 +151,7 @@ class Packer:
         if self._ticks:
             frames = frames.copy()
         for members, tick in self._ticks:
-            frames[members] = (-(-frames[members] // tick)).max(axis=0) * tick
+            frames[members] = ceil_div(frames[members], tick).max(axis=0) * tick
         return frames
 
     def extent(self, length: Ints) -> Ints:

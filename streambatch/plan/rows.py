@@ -8,7 +8,7 @@ import numpy as np
 
 from streambatch.arrays import AnyArray, Floats, Ints, Mask
 from streambatch.errors import OptionError, choices
-from streambatch.plan.integers import draw, seed_of
+from streambatch.plan.integers import ceil_div, chances, seed_of
 
 NORMAL_SPEED = 1000  # Speed factors are held in thousandths, so lengths stay exact integers.
 ROUNDING = 1e-6  # Frames by which a product of floats may miss a whole number.
@@ -35,7 +35,7 @@ def stretched(samples: Any, speed: Any) -> Any:
 
 def before_speed(samples: Any, speed: Any) -> Any:
     """The fewest samples that last as long as `samples` do, when played at `speed`."""
-    return -(-samples * speed // NORMAL_SPEED)
+    return ceil_div(samples * speed, NORMAL_SPEED)
 
 
 def frame_count(samples: Any, hop: int, bias: int) -> Any:
@@ -88,7 +88,7 @@ class Axis:
     def padded(self, frames: Any) -> Any:
         if self.pad_to:
             frames = np.maximum(frames, self.pad_to)
-        return frames if self.pad_multiple == 1 else -(-frames // self.pad_multiple) * self.pad_multiple
+        return frames if self.pad_multiple == 1 else ceil_div(frames, self.pad_multiple) * self.pad_multiple
 
 
 def by_axis(option: str, value: Any, axes: Sequence[Axis]) -> dict[int, Any]:
@@ -138,7 +138,7 @@ class Rows:
 
     def dropped(self, seed: int, rate: float) -> Mask:
         """Which rows a random drop at this rate takes."""
-        return np.asarray(draw(seed_of(seed, "drop"), self.tag) < rate * 2**32)
+        return np.asarray(chances(seed_of(seed, "drop"), self.tag) < rate)
 
     @property
     def frames(self) -> Ints:

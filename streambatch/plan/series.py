@@ -10,6 +10,7 @@ from streambatch.arrays import Ints
 from streambatch.errors import OptionError
 from streambatch.plan.integers import (
     below,
+    ceil_div,
     draw,
     edges_of,
     even_draw,
@@ -66,7 +67,7 @@ class Series:
 
     @cached_property
     def most_copies(self) -> int:
-        return 1 if self.repeats is None else -(-int(self.repeats.max(initial=0)) // _ONE)
+        return 1 if self.repeats is None else ceil_div(int(self.repeats.max(initial=0)), _ONE)
 
     @cached_property
     def laps_differ(self) -> bool:
@@ -94,7 +95,7 @@ class Series:
         """How often a lap reads each block that must be read whole."""
         if self.repeats is None or not len(self.repeats):
             return np.ones(len(self.numbering.block_bytes), np.int64)
-        return -(-np.maximum.reduceat(self.repeats, self.numbering.blocks[:-1]) // _ONE)
+        return ceil_div(np.maximum.reduceat(self.repeats, self.numbering.blocks[:-1]), _ONE)
 
     @cached_property
     def _phases(self) -> Ints:

@@ -11,7 +11,7 @@ import numpy as np
 
 from streambatch.arrays import Ints
 from streambatch.plan.epochs import Epochs
-from streambatch.plan.integers import seed_of
+from streambatch.plan.integers import ceil_div, seed_of
 from streambatch.plan.length import all_left_out
 from streambatch.plan.mix import state as stored
 from streambatch.plan.mix.feed import Laps
@@ -104,7 +104,7 @@ class MixSchedule(Epochs[MixPosition]):
             if probed >= mixer.telling_rows:
                 raise all_left_out()
             probed *= 2
-        steps = steps_for(-(-batches * rows // probed), replace(self.budget, tail="split"))
+        steps = steps_for(ceil_div(batches * rows, probed), replace(self.budget, tail="split"))
         return steps // self.budget.world_size
 
     def _is_unchanged(self, position: MixPosition, members: tuple[Member, ...], workers: int) -> bool:
@@ -131,7 +131,8 @@ class MixSchedule(Epochs[MixPosition]):
         if self.epoch_steps:
             return max(self.epoch_steps - position.step, 0)
         left = max(position.end_step - position.step, 0)
-        left = -(-left * self.length // position.whole_steps)  # Under other settings, the same part is still to come.
+        # Under other settings, the same part is still to come.
+        left = ceil_div(left * self.length, position.whole_steps)
         return left + -(position.step + left) % self.budget.step_multiple
 
     def _stage(self, position: MixPosition) -> Stage:
