@@ -26,17 +26,21 @@ from streambatch.plan.table import Table
 _RANK_RUNS = 64  # Enough to even out the work, and few enough that a rank reads neighbours.
 
 
+def inexact_options(sampling: Sampling, epoch_steps: int | None, *, is_mix: bool, repeats: bool) -> list[str]:
+    """Those in use under which an epoch does not serve each example whole and once."""
+    used = {"epoch_steps": epoch_steps, "drop": sampling.drop, "repeat": repeats, "the weights of Sources": is_mix}
+    return [option for option, value in used.items() if value]
+
+
 def check_whole_examples(
     sampling: Sampling, epoch_steps: int | None, *, is_mix: bool = False, repeats: bool = False
 ) -> None:
-    """Refuses what would not serve each example whole and once."""
-    used = {"epoch_steps": epoch_steps, "drop": sampling.drop, "repeat": repeats, "the weights of Sources": is_mix}
-    for option, value in used.items():
-        if value:
-            raise OptionError(
-                f"tail='examples' serves each example whole and once in an epoch, which {option} would undo. "
-                f"Leave out {option}, or use another tail."
-            )
+    if options := inexact_options(sampling, epoch_steps, is_mix=is_mix, repeats=repeats):
+        named = " and ".join(options)
+        raise OptionError(
+            f"tail='examples' serves each example whole and once in an epoch, which {named} would undo. "
+            f"Leave out {named}, or use another tail."
+        )
 
 
 def _work(numbering: Numbering) -> Ints:

@@ -5,6 +5,8 @@ from typing import Any
 from streambatch.errors import OptionError
 from streambatch.loading.dataset import BatchDataset
 from streambatch.loading.indexed import IndexedSupply
+from streambatch.plan.mix.schedule import MixSchedule
+from streambatch.plan.shares import inexact_options
 
 _EQUAL_STEPS = ("split", "drop")
 
@@ -53,24 +55,24 @@ def check_training(trainer: Any, dataset: BatchDataset) -> None:
     _check_equal_steps(trainer, dataset, "they train in step")
 
 
-def _inexact_options(dataset: BatchDataset) -> list[str]:
+def _inexact_in(dataset: BatchDataset) -> list[str]:
     supply = dataset._supply
     config = supply.config
-    found = {
-        "tail='drop'": config.budget.tail == "drop",
-        "drop": bool(config.sampling.drop),
-        "epoch_steps": bool(config.epoch_steps),
-    }
+    is_mix = False
+    repeats = False
     if isinstance(supply, IndexedSupply):
-        found["repeat"] = any(repeats is not None for repeats in supply.corpus.repeats)
-        found["weights"] = "mix" in supply.save(supply.start(0, 0))
-    return [name for name, is_used in found.items() if is_used]
+        is_mix = isinstance(supply.schedule, MixSchedule)
+        repeats = any(own is not None for own in supply.corpus.repeats)
+    options = inexact_options(config.sampling, config.epoch_steps, is_mix=is_mix, repeats=repeats)
+    if config.budget.tail == "drop":
+        options.append("tail='drop'")
+    return options
 
 
 def check_evaluation(trainer: Any, dataset: BatchDataset) -> None:
     """A pass must have each example once."""
     _check_ranks(trainer, dataset)
-    if options := _inexact_options(dataset):
+    if options := _inexact_in(dataset):
         raise OptionError(
             f"With {' and '.join(options)}, an evaluation would not count each example once. "
             "Leave that out of this dataset. To evaluate on a part, use `where`."
