@@ -52,10 +52,11 @@ class _Latest(NamedTuple):
 
 
 class Schedule(Epochs[LapPosition]):
-    share: list[int] | None = None  # The rank and the number of ranks, if it is the schedule of one alone.
-
-    def __init__(self, stock: Stock, budget: Budget, epoch_steps: int | None = None) -> None:
+    def __init__(
+        self, stock: Stock, budget: Budget, epoch_steps: int | None = None, *, share: list[int] | None = None
+    ) -> None:
         super().__init__(stock, budget, epoch_steps)
+        self.share = share  # The rank and the number of ranks, if it is the schedule of one alone.
         if self.epoch_steps:  # The ranks must reach the end of a pass together, to keep one position.
             self.budget = replace(budget, step_multiple=1, tail="split" if budget.tail == "uneven" else budget.tail)
         self._tables: dict[_Holdings, Table] = {}

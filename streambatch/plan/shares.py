@@ -71,8 +71,7 @@ class _Share(Schedule):
 
     def __init__(self, stock: Stock, budget: Budget, table: Table, share: list[int]) -> None:
         self._own_table = table
-        self.share = share
-        super().__init__(stock, budget)
+        super().__init__(stock, budget, share=share)
 
     def _table(self, holdings: tuple[Holding, ...]) -> Table:
         if holdings:
@@ -92,12 +91,11 @@ class ShareSchedule(Epochs[LapPosition]):
         self._alone = replace(budget, world_size=1)
         self._table = Table.join(stock.tables)
         # What is wrong with any example stops all ranks. It also keeps the epochs of a rank that has no step.
-        self._everything = Schedule(stock, self._alone)
+        self._everything = Schedule(stock, self._alone, share=[rank, budget.world_size])
         work = _work(self._numbering(self._table, seed=None))
         self._run_sizes, self._owners = _owners(work, budget.world_size)
         self._share = self._share_of(rank)
         self._own = self._share or self._everything
-        self._own.share = [rank, budget.world_size]
 
     def _numbering(self, table: Table, seed: int | None) -> Numbering:
         return series_of(table, self.stock.recipe, self.budget, self.stock.name, seed).numbering
