@@ -13,7 +13,7 @@ from streambatch.plan.crops import CropGrid, Within
 from streambatch.plan.following import followers_starts, with_followers
 from streambatch.plan.integers import below, chances, edges_of, places_in_runs, seed_of
 from streambatch.plan.recipe import Recipe
-from streambatch.plan.rows import NORMAL_SPEED, Axis, Rows, slices, stretched
+from streambatch.plan.rows import NORMAL_SPEED, Axis, ChunkColumns, Rows, slices, stretched
 from streambatch.plan.table import Effects, Table
 
 _SpeedOf = Callable[[tuple[int, ...], Ints], Ints | int]  # From the possible speeds and some tags, to those rows' own.
@@ -206,7 +206,12 @@ class Numbering:
         if grid is None or self._first_rows is None:
             return np.zeros((0, len(ids)), np.int64)
         first_row = self._first_rows[example]
-        return np.stack([frames[grid.chunked[0]], ids - first_row, self._first_rows[example + 1] - first_row])
+        columns = ChunkColumns(
+            whole_frames=frames[grid.chunked[0]],
+            number=ids - first_row,
+            chunks=self._first_rows[example + 1] - first_row,
+        )
+        return np.stack(columns)
 
     def _rows(self, ids: Ints, tag: Ints, speed_of: _SpeedOf, crop_seed: int, partner_seed: int | None) -> Rows:
         """With no `partner_seed`, each row has the longest partners that it could get."""

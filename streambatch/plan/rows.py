@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,8 @@ def frame_count(samples: Any, hop: int, bias: int) -> Any:
     count = (samples + bias) // hop
     if 0 <= bias < hop:
         return count
-    return count * ((count > 0) & (samples > 0))
+    has_frames = (count > 0) & (samples > 0)
+    return count * has_frames  # Unlike np.where, a product keeps an int an int and a tensor a tensor.
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class Axis:
     def samples(self, frames: Any) -> Any:
         """The stored units that are nearest to `frames` hops, and give that many frames."""
         extra = min(max(-self.bias, 0), self.hop - 1 - self.bias)
-        return (frames * self.hop + extra) * (frames > 0)
+        samples = frames * self.hop + extra
+        return samples * (frames > 0)  # No frames take no samples. Unlike np.where, a product keeps an int an int.
 
     def stored_span(self, start: Any, size: Any, stored: Any) -> Any:
         """The stored units behind `size` frames from `start`. The last frame owns the remainder."""
@@ -110,6 +112,14 @@ def _take(column: AnyArray, which: AnyArray) -> AnyArray:
     return np.asarray(column.take(which, axis=-1))
 
 
+class ChunkColumns(NamedTuple):
+    """Where each row lies among the chunks of its example."""
+
+    whole_frames: Ints  # Of the example.
+    number: Ints
+    chunks: Ints  # Of the example.
+
+
 @dataclass
 class Rows:
     """Examples or chunks on their way into batches. The last axis of every column is the row."""
@@ -124,7 +134,7 @@ class Rows:
     group: Ints
     rate: Floats  # Lead frames a second, 0 if unknown.
     partner: Ints  # (partners, rows): the example of each, by the numbers of the corpus that it comes from.
-    chunk: Ints  # (3, rows): its example's frames, its number there, and the example's chunks. Uncut: (0, rows).
+    chunk: Ints  # `ChunkColumns`, stacked so that they are reordered in one step. Uncut: (0, rows).
 
     def __len__(self) -> int:
         return len(self.tag)

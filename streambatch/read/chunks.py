@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from streambatch.plan.recipe import Recipe
+from streambatch.plan.rows import ChunkColumns
 from streambatch.read.draft import Draft
 from streambatch.read.pad import Layout
 
@@ -31,24 +32,24 @@ def chunk_entries(recipe: Recipe, draft: Draft, placed: Mapping[str, Layout]) ->
     if grid is None:
         return {}
     rows = draft.job.rows
-    whole, number, chunks = rows.chunk
-    entries = {"whole_lengths": torch.from_numpy(whole.copy())}
+    chunk = ChunkColumns._make(rows.chunk)
+    entries = {"whole_lengths": torch.from_numpy(chunk.whole_frames.copy())}
     name = recipe.axes[recipe.starts_axis].name
     if grid.crops or recipe.packing or name not in placed:
         return entries
-    columns = (
-        rows.tag - number,  # The tags of an example's chunks count up.
-        number,
-        chunks,
-        rows.size[recipe.starts_axis],
-        grid.left[0],
-        grid.right[0],
-        draft.lens[name],
-        placed[name].offset,
-        placed[name].width,
-    )
+    columns = {
+        "example": rows.tag - chunk.number,  # The tags of an example's chunks count up.
+        "number": chunk.number,
+        "chunks": chunk.chunks,
+        "size": rows.size[recipe.starts_axis],
+        "left": grid.left[0],
+        "right": grid.right[0],
+        "length": draft.lens[name],
+        "offset": placed[name].offset,
+        "width": placed[name].width,
+    }
     layout = np.empty((len(rows), len(ChunkLayout._fields)), np.int64)
-    for at, column in enumerate(columns):
-        layout[:, at] = column
+    for at, column in enumerate(ChunkLayout._fields):
+        layout[:, at] = columns[column]
     entries["chunk_layout"] = torch.from_numpy(layout)
     return entries
