@@ -40,7 +40,7 @@ class Fbank(LogMel):
     """
 
     default_pad = mel.LOG_EPSILON
-    recipe: Kaldi
+    front_end: Kaldi
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Fbank(LogMel):
         **options: Unpack[PadOptions],
     ) -> None:
         super().__init__(stored, bins=bins, rate=rate, channels=channels, **options)
-        self.recipe = Kaldi(
+        self.front_end = Kaldi(
             dither=dither,
             snip_edges=snip_edges,
             window=window,
@@ -74,17 +74,17 @@ class Fbank(LogMel):
 
     @property
     def needs_waveform(self) -> bool:
-        return self.recipe.dither > 0
+        return self.front_end.dither > 0
 
     def _framing(self, rate: int) -> Framing:
-        return kaldi.framing(self.recipe, rate) if rate else _NO_RATE
+        return kaldi.framing(self.front_end, rate) if rate else _NO_RATE
 
     def _compute(self, signal: Tensor, rate: int, out: Tensor, rng: np.random.Generator | None) -> None:
         generator = None
-        if self.recipe.dither:
+        if self.front_end.dither:
             seed = int(rng.random() * 2**32) if rng else 0  # Outside a batch there is no row to go by.
             generator = torch.Generator().manual_seed(seed)
-        self.recipe.compute(signal, rate, out, generator)
+        self.front_end.compute(signal, rate, out, generator)
 
 
 def fbank(
@@ -113,7 +113,7 @@ def fbank(
         dither, snip_edges, window, scale, low_hz, high_hz, frame_ms, hop_ms: As in `sb.Fbank`.
         generator: Draws the dither, on the audio's device. By default, torch's global one.
     """
-    recipe = Kaldi(
+    front_end = Kaldi(
         dither=dither,
         snip_edges=snip_edges,
         window=window,
@@ -126,7 +126,7 @@ def fbank(
     rate = whole("rate", rate)
     bins = whole("bins", bins)
     lens = mel.checked_lens(audio, lens)
-    framing = kaldi.framing(recipe, rate)
+    framing = kaldi.framing(front_end, rate)
     frames = framing.frames(audio.shape[1])
     # The rows are laid end to end, each mirrored at its own ends, and the spare frames between them are dropped.
     spare = max(math.ceil(framing.width / framing.hop) - 1, 1)
@@ -136,7 +136,7 @@ def fbank(
     if frames and len(audio):
         with torch.autocast(audio.device.type, enabled=False):
             signal = audio.float().gather(1, torch.minimum(at, period - 1 - at))
-            recipe.compute(signal.view(-1), rate, out.view(-1, bins)[:-spare], generator)
+            front_end.compute(signal.view(-1), rate, out.view(-1, bins)[:-spare], generator)
     frame_lens = framing.frames(lens)
     padding = torch.arange(frames, device=audio.device) >= frame_lens[:, None]
     return out[:, :frames].masked_fill(padding[..., None], mel.LOG_EPSILON), frame_lens

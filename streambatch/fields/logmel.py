@@ -22,8 +22,8 @@ class LogMel(Audio):
     """Features that are computed from audio as it is read. A subclass writes `_framing` and `_compute`."""
 
     channels_first = False
-    batch_options = (*Audio.batch_options, "recipe")  # A mix has one time axis, and one way from waveforms.
-    recipe: Any = None  # A subclass's own options, as a frozen dataclass.
+    batch_options = (*Audio.batch_options, "front_end")  # A mix has one time axis, and one way from waveforms.
+    front_end: Any = None  # A subclass's own options, as a frozen dataclass.
 
     def __init__(
         self, stored: str | None, *, bins: int, rate: int | None, channels: Channels, **options: Unpack[PadOptions]
@@ -42,9 +42,9 @@ class LogMel(Audio):
         raise NotImplementedError
 
     def inherit(self, shared: Self, names: Set[str]) -> None:
-        if self.recipe:
-            taken = {name: value for name, value in vars(shared.recipe).items() if name in names}
-            self.recipe = replace(self.recipe, **taken)
+        if self.front_end:
+            taken = {name: value for name, value in vars(shared.front_end).items() if name in names}
+            self.front_end = replace(self.front_end, **taken)
 
     @property
     def signature(self) -> str:

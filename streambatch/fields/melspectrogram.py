@@ -90,7 +90,7 @@ class Mel(LogMel):
         optional: Whether an example may lack it, and then has length 0.
     """
 
-    recipe: _Librosa
+    front_end: _Librosa
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class Mel(LogMel):
         epsilon: float = 0,
         **options: Unpack[PadOptions],
     ) -> None:
-        self.recipe = _Librosa(
+        self.front_end = _Librosa(
             n_fft=whole("n_fft", n_fft, 2),
             hop=whole("hop", hop, 2),
             width=None if width is None else whole("width", width, 2),
@@ -134,12 +134,12 @@ class Mel(LogMel):
             self.pad_value = shared.pad_value
 
     def _framing(self, rate: int) -> Framing:
-        recipe = self.recipe
+        front_end = self.front_end
         limit = rate or math.inf
-        mel.refuse_other_range(recipe.low_hz, recipe.highest(limit), limit)
-        return Framing.padded(recipe.hop, recipe.n_fft, recipe.padding, recipe.edges)
+        mel.refuse_other_range(front_end.low_hz, front_end.highest(limit), limit)
+        return Framing.padded(front_end.hop, front_end.n_fft, front_end.padding, front_end.edges)
 
     def _compute(self, signal: Tensor, rate: int, out: Tensor, rng: np.random.Generator | None) -> None:
-        recipe = self.recipe
-        _kernel(recipe, rate, self.bins).energies(signal, out, power=recipe.power, epsilon=recipe.epsilon)
-        out.clamp_(min=recipe.floor).log_()
+        front_end = self.front_end
+        _kernel(front_end, rate, self.bins).energies(signal, out, power=front_end.power, epsilon=front_end.epsilon)
+        out.clamp_(min=front_end.floor).log_()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from streambatch.errors import OptionError
 from streambatch.fields.supervisions import Segment, moved
-from streambatch.toolkits.frames import Frames, Piece, timing_of
+from streambatch.toolkits.frames import BatchField, Piece, timing_of
 
 _LABELS = ("text", "speaker", "language", "gender")
 _OF_SUPERVISIONS = ("id", "recording_id", "start", "duration", "channel", "alignment", "custom", *_LABELS)
@@ -113,7 +113,7 @@ def _custom(owner: Cut | Supervision, name: str) -> Any:
     return custom[name]
 
 
-def _by_example(by_row: list[list[Segment]], lead: Frames) -> list[list[Segment]]:
+def _by_example(by_row: list[list[Segment]], lead: BatchField) -> list[list[Segment]]:
     """A packed row holds the segments of all its examples."""
     found: list[list[Segment]] = [[] for _ in lead.pieces]
     for row, segments in enumerate(by_row):
@@ -139,7 +139,7 @@ def _check_agreement(key: str, text: str, segments: list[Segment], *, is_whole: 
         )
 
 
-def segments_of(batch: Mapping[str, Any], lead: Frames, *, checked: bool = True) -> list[list[Segment]]:
+def segments_of(batch: Mapping[str, Any], lead: BatchField, *, checked: bool = True) -> list[list[Segment]]:
     """Each example's segments, timed from the start of its row. One with no times stands for the whole example."""
     count = len(lead.pieces)
     labels = {name: batch[name] for name in _LABELS if isinstance(batch.get(name), list)}
@@ -178,7 +178,7 @@ def _supervision(key: str, number: int, segment: Segment, piece: Piece, rate: fl
     return Supervision({"id": f"{key}-{number}", "recording_id": key, "channel": 0, **segment})
 
 
-def _cut(entries: dict[str, Any], segments: list[Segment], piece: Piece, start: int, lead: Frames) -> Cut:
+def _cut(entries: dict[str, Any], segments: list[Segment], piece: Piece, start: int, lead: BatchField) -> Cut:
     rate = lead.rate
     cut = Cut(entries)
     cut.id = entries["key"]
@@ -191,7 +191,7 @@ def _cut(entries: dict[str, Any], segments: list[Segment], piece: Piece, start: 
     return cut
 
 
-def cuts_of(batch: Mapping[str, Any], lead: Frames) -> list[Cut]:
+def cuts_of(batch: Mapping[str, Any], lead: BatchField) -> list[Cut]:
     """One for each example. Each has both its text and its supervisions, so these need not agree."""
     is_chunked = "starts" in batch and timing_of(batch, lead.name).has_starts
     starts = batch["starts"].tolist() if is_chunked else [0] * len(lead.pieces)

@@ -23,7 +23,7 @@ class Piece(NamedTuple):
         return self.offset + self.length
 
 
-class Frames(NamedTuple):
+class BatchField(NamedTuple):
     """One sequence field of a batch."""
 
     name: str
@@ -47,7 +47,7 @@ class Frames(NamedTuple):
             )
         return self.rate
 
-    def time_before_channels(self) -> "Frames":
+    def time_before_channels(self) -> "BatchField":
         """With (B, C, T) as (B, T, C)."""
         wanted = int(not self.is_flat)
         return self._replace(values=self.values.transpose(wanted, self.time_axis), time_axis=wanted)
@@ -68,7 +68,7 @@ def timing_of(batch: Mapping[str, Any], name: str) -> Timing:
     return known.get(name, Timing())
 
 
-def frames_of(batch: Mapping[str, Any], name: str) -> Frames:
+def frames_of(batch: Mapping[str, Any], name: str) -> BatchField:
     """The layout of a sequence field."""
     values = batch[name]
     timing = timing_of(batch, name)
@@ -84,9 +84,9 @@ def frames_of(batch: Mapping[str, Any], name: str) -> Frames:
         offsets = offsets_in(values.shape[time_axis], lens, timing.pad_side)
     pieces = list(map(Piece, rows, offsets.tolist(), lens.tolist()))
     is_waveform = timing.is_waveform or values.ndim == time_axis + 1 == 2
-    return Frames(name, values, pieces, time_axis, timing.rate, is_waveform, is_flat)
+    return BatchField(name, values, pieces, time_axis, timing.rate, is_waveform, is_flat)
 
 
-def lead_of(batch: Mapping[str, Any]) -> Frames:
+def lead_of(batch: Mapping[str, Any]) -> BatchField:
     """The layout of the first sequence field."""
     return frames_of(batch, sequence_names(batch)[0])

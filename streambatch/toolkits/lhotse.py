@@ -15,7 +15,7 @@ from streambatch.errors import ExampleError, OptionError, choices
 from streambatch.fields.supervisions import Segment
 from streambatch.read.batch import Batch
 from streambatch.toolkits.cuts import Cut, Supervision, cuts_of, segments_of
-from streambatch.toolkits.frames import Frames, Piece, lead_of
+from streambatch.toolkits.frames import BatchField, Piece, lead_of
 
 __all__ = [
     "Cut",
@@ -94,7 +94,7 @@ def _longest_first(batch: Mapping[str, Any]) -> Batch:
     return ordered
 
 
-def _lead_in_rows(batch: Mapping[str, Any]) -> Frames:
+def _lead_in_rows(batch: Mapping[str, Any]) -> BatchField:
     """Lhotse has features as (B, T, F), and audio as (B, T) or (B, C, T)."""
     lead = lead_of(batch)
     if lead.is_flat:
@@ -156,19 +156,19 @@ class K2Collater:
             supervisions |= self._words(batch["keys"], spans, lead)
         return Batch(inputs=lead.values, supervisions=supervisions, keys=batch["keys"], repeated=batch.get("repeated"))
 
-    def _lead(self, batch: Batch) -> Frames:
+    def _lead(self, batch: Batch) -> BatchField:
         lead = _lead_in_rows(batch)
         is_waveform = lead.is_waveform if self.audio is None else self.audio
         frame_rate = 1 / self.frame_shift if self.frame_shift else None
         rate = self.sampling_rate if is_waveform else frame_rate
         return lead._replace(is_waveform=is_waveform, rate=rate or lead.rate)
 
-    def _sampling_rate(self, lead: Frames) -> float:
+    def _sampling_rate(self, lead: BatchField) -> float:
         if lead.is_waveform:
             return lead.known_rate()
         return self.sampling_rate or _rate_behind(1 / lead.known_rate())
 
-    def _spans(self, batch: Batch, lead: Frames) -> list[_Span]:
+    def _spans(self, batch: Batch, lead: BatchField) -> list[_Span]:
         spans = []
         for example, (piece, segments) in enumerate(zip(lead.pieces, segments_of(batch, lead), strict=True)):
             for segment in segments:
@@ -176,7 +176,7 @@ class K2Collater:
                 spans.append(_Span(example, piece.row, start, length, segment))
         return spans
 
-    def _frames(self, key: str, segment: Segment, piece: Piece, lead: Frames) -> tuple[int, int]:
+    def _frames(self, key: str, segment: Segment, piece: Piece, lead: BatchField) -> tuple[int, int]:
         if "start" not in segment:
             return piece.offset, piece.length
         shift = 1 / lead.known_rate()
@@ -189,7 +189,7 @@ class K2Collater:
             )
         return supervision_to_frames(segment, shift, self._sampling_rate(lead), piece.end)
 
-    def _words(self, keys: Sequence[str], spans: Sequence[_Span], lead: Frames) -> dict[str, list[list[Any]]]:
+    def _words(self, keys: Sequence[str], spans: Sequence[_Span], lead: BatchField) -> dict[str, list[list[Any]]]:
         if lead.is_waveform and not self.frame_shift:
             raise OptionError("Words are counted in frames, which audio does not have. Give K2Collater a frame_shift.")
         shift = self.frame_shift or 1 / lead.known_rate()

@@ -9,7 +9,7 @@ import torch
 from streambatch.arrays import AnyArray
 from streambatch.errors import OptionError
 from streambatch.read.batch import Batch
-from streambatch.toolkits.frames import Frames, frames_of, lead_of, timing_of
+from streambatch.toolkits.frames import BatchField, frames_of, lead_of, timing_of
 
 _UNKNOWN = -1  # RETURNN's own mark.
 
@@ -31,7 +31,7 @@ def _tags(batch: Mapping[str, Any]) -> list[str]:
     return [";".join(keys) for keys in by_row.values()]
 
 
-def _without_gaps(frames: Frames) -> torch.Tensor:
+def _without_gaps(frames: BatchField) -> torch.Tensor:
     values = frames.values
     if len(values) == sum(piece.length for piece in frames.pieces):
         return values

@@ -16,7 +16,7 @@ from streambatch.errors import OptionError
 from streambatch.loading.dataset import BatchDataset
 from streambatch.loading.indexed import IndexedSupply
 from streambatch.toolkits.transformers.inputs import ModelInputs
-from streambatch.toolkits.transformers.results import Joined, Result, concatenated, listed, mapped
+from streambatch.toolkits.transformers.results import Gathered, Result, concatenated, listed, mapped
 
 _ENDED = "ended"
 
@@ -26,10 +26,10 @@ def _array(tensor: torch.Tensor) -> AnyArray:
     return np.array(nested_numpify(tensor.detach()))
 
 
-def _prediction(joined: Joined, rows: Mapping[str, Any]) -> Any:
+def _prediction(gathered: Gathered, rows: Mapping[str, Any]) -> Any:
     prediction = EvalPrediction(**rows)
-    prediction.keys = joined.keys
-    prediction.starts = joined.starts
+    prediction.keys = gathered.keys
+    prediction.starts = gathered.starts
     return prediction
 
 
@@ -97,13 +97,13 @@ class Evaluation:
     def _score_waiting(self, *, is_last: bool) -> Any:
         if not self._waiting or not self._can_score(self._waiting[0].rows):
             return {}
-        joined = concatenated(self._waiting)
-        rows = mapped(lambda array: torch.from_numpy(array).to(self._trainer.args.device), joined.rows)
-        return self._trainer.compute_metrics(_prediction(joined, rows), compute_result=is_last)
+        gathered = concatenated(self._waiting)
+        rows = mapped(lambda array: torch.from_numpy(array).to(self._trainer.args.device), gathered.rows)
+        return self._trainer.compute_metrics(_prediction(gathered, rows), compute_result=is_last)
 
-    def _joined(self) -> Joined:
+    def _gathered(self) -> Gathered:
         if not self._results:
-            return Joined([], [], {"predictions": None, "label_ids": None})
+            return Gathered([], [], {"predictions": None, "label_ids": None})
         if not self._trainer.args.eval_do_concat_batches:
             return listed(self._results)
         has_order = (
@@ -111,19 +111,19 @@ class Evaluation:
         )
         return concatenated(self._results, self._dataset.table["key"].tolist() if has_order else ())
 
-    def finish(self) -> tuple[Joined, dict[str, Any]]:
+    def finish(self) -> tuple[Gathered, dict[str, Any]]:
         """All rows, and the metrics. Both are the same on every rank."""
         while self._exchange(_ENDED):  # Other ranks may have more steps.
             pass
         if not self.examples:
             raise OptionError("The dataset gave no example to evaluate. If it reads a generator, pass its function.")
-        joined = self._joined()
+        gathered = self._gathered()
         metrics = {}
         if self._by_batch:
             metrics = self._score_waiting(is_last=True)
-        elif self._can_score(joined.rows):
-            metrics = self._trainer.compute_metrics(_prediction(joined, joined.rows))
-        return joined, dict(denumpify_detensorize(metrics or {}))
+        elif self._can_score(gathered.rows):
+            metrics = self._trainer.compute_metrics(_prediction(gathered, gathered.rows))
+        return gathered, dict(denumpify_detensorize(metrics or {}))
 
     def loss(self) -> float | None:
         """The mean over all ranks. A batch with nothing to score has no weight, and no say."""

@@ -77,7 +77,7 @@ def _stacked(arrays: Sequence[AnyArray], places: Sequence[Ints]) -> AnyArray:
 
 
 @dataclass(frozen=True)
-class Joined:
+class Gathered:
     """The rows of several results."""
 
     keys: list[str]
@@ -89,15 +89,15 @@ def _names(results: Sequence[Result]) -> list[tuple[str, int]]:
     return [name for result in results for name in zip(result.keys, result.starts, strict=True)]
 
 
-def listed(results: Sequence[Result]) -> Joined:
+def listed(results: Sequence[Result]) -> Gathered:
     """With a list of batches in place of each array."""
     names = _names(results)
     first = results[0].rows
     rows = {name: None if first[name] is None else [result.rows[name] for result in results] for name in first}
-    return Joined([key for key, _ in names], [start for _, start in names], rows)
+    return Gathered([key for key, _ in names], [start for _, start in names], rows)
 
 
-def concatenated(results: Sequence[Result], stored: Sequence[str] = ()) -> Joined:
+def concatenated(results: Sequence[Result], stored: Sequence[str] = ()) -> Gathered:
     """In the order of the `stored` keys, or with none, as the rows came."""
     names = _names(results)
     order = list(range(len(names)))
@@ -107,4 +107,4 @@ def concatenated(results: Sequence[Result], stored: Sequence[str] = ()) -> Joine
     edges = np.cumsum([len(result.keys) for result in results])
     places = np.split(np.argsort(order), edges[:-1])
     rows = mapped(lambda *arrays: _stacked(arrays, places), *(result.rows for result in results))
-    return Joined([names[row][0] for row in order], [names[row][1] for row in order], rows)
+    return Gathered([names[row][0] for row in order], [names[row][1] for row in order], rows)

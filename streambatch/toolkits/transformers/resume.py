@@ -18,13 +18,13 @@ log = logging.getLogger("streambatch")
 class TrainLoader(InputsLoader):
     """The Trainer derives its epoch from its step, which is wrong once the length of an epoch has changed."""
 
-    lead = 0  # How far the true epoch is ahead of the Trainer's.
+    epochs_ahead = 0  # How far the true epoch is ahead of the Trainer's.
     _chosen = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Takes an epoch as the Trainer counts them."""
         self._chosen = epoch
-        super().set_epoch(epoch + self.lead)
+        super().set_epoch(epoch + self.epochs_ahead)
 
     def leave_epoch(self) -> None:
         """Skips what is left of the epoch that the Trainer chose last."""
@@ -118,7 +118,7 @@ class Checkpoint:
         accumulation = args.gradient_accumulation_steps
         usual = fresh.updates_per_epoch
         if not has_length(loader):
-            loader.lead = loader.epoch - done // usual
+            loader.epochs_ahead = loader.epoch - done // usual
             return fresh if done < fresh.max_steps else fresh._replace(epochs=0)
         first = math.ceil((len(loader) - loader.state_dict()["step"]) / accumulation)
         max_steps = fresh.max_steps
@@ -126,7 +126,7 @@ class Checkpoint:
             max_steps += done + first - (loader.epoch + 1) * usual
         most = max(usual, first)
         trainers_epoch = done // most
-        loader.lead = loader.epoch - trainers_epoch
+        loader.epochs_ahead = loader.epoch - trainers_epoch
         left = max_steps - done
         epochs_left = 1 + math.ceil(max(left - first, 0) / usual) if left > 0 else 0
         return fresh._replace(

@@ -23,7 +23,7 @@ from streambatch.toolkits.transformers.inputs import (
     ModelInputs,
     Selector,
 )
-from streambatch.toolkits.transformers.results import Joined, Predictions
+from streambatch.toolkits.transformers.results import Gathered, Predictions
 from streambatch.toolkits.transformers.resume import Checkpoint, Counters, StreambatchPosition, TrainLoader
 
 L = TypeVar("L", bound=InputsLoader)
@@ -70,7 +70,7 @@ class TrainerMixin(Trainer):  # type: ignore[misc]
         self._checkpoint: Checkpoint | None = None
         self._examples_trained: int | None = None  # On this rank, in the present call of `train`.
         self._eval_loaders: dict[str | None, InputsLoader] = {}
-        self._evaluated: Joined | None = None
+        self._evaluated: Gathered | None = None
         # In front, so that the others see the epoch that it corrects.
         self.callback_handler.callbacks.insert(0, StreambatchPosition())
         planned = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
@@ -249,13 +249,13 @@ class TrainerMixin(Trainer):  # type: ignore[misc]
             _overridden(self.args, average_tokens_across_devices=False, include_for_metrics=[]),
         ):
             own = super().evaluation_loop(*arguments)
-        joined, found = evaluation.finish()
+        gathered, found = evaluation.finish()
         prefix = f"{metric_key_prefix}_"
         metrics = {prefix + name.removeprefix(prefix): value for name, value in found.items()}
         if (loss := evaluation.loss()) is not None:
             metrics[f"{prefix}loss"] = loss
-        self._evaluated = Joined(joined.keys, joined.starts, {})
-        rows = joined.rows
+        self._evaluated = Gathered(gathered.keys, gathered.starts, {})
+        rows = gathered.rows
         return EvalLoopOutput(rows["predictions"], rows["label_ids"], metrics | own.metrics, evaluation.examples)
 
     def predict(self, test_dataset: Any, *arguments: Any, **options: Any) -> Any:
