@@ -12,6 +12,7 @@ import torch
 from streambatch.arrays import Floats
 from streambatch.collate.arrays import IGNORE_INDEX
 from streambatch.errors import ExampleError, OptionError, choices
+from streambatch.fields.framing import Framing
 from streambatch.fields.supervisions import Segment
 from streambatch.read.batch import Batch
 from streambatch.toolkits.cuts import Cut, Supervision, cuts_of, segments_of
@@ -36,9 +37,10 @@ def supervision_to_frames(
 ) -> tuple[int, int]:
     """First frame and number of frames. Half a frame rounds up, and the span is clipped to `max_frames`."""
     hop = round(frame_shift * sampling_rate)
+    framing = Framing.kaldi(hop, width=hop)  # The width has no say in the count.
 
     def frames(seconds: float) -> int:
-        return (round(seconds * sampling_rate) + hop // 2) // hop
+        return framing.frames(round(seconds * sampling_rate))
 
     start = frames(supervision["start"])
     stop = start + frames(supervision["duration"])
