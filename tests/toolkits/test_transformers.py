@@ -259,7 +259,7 @@ def test_other_refusals(work):
     def of(**fields):
         return sb.BatchDataset(work / "shards", fields, max_cuts=2)
 
-    with pytest.raises(sb.OptionError, match="With weights"):
+    with pytest.raises(sb.OptionError, match="With the weights of Sources"):
         predict(sb.BatchDataset([sb.Source(work / "shards", 1), sb.Source(work / "shards", 2)], max_cuts=2))
     with pytest.raises(sb.OptionError, match="pad_value=-100"):
         predict(of(input_ids=sb.Array("ids"), labels=sb.Array("ids")))
