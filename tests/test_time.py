@@ -137,6 +137,15 @@ def test_whispers_gaps_hold_its_silence(shards):
         assert packed["x"][0, :, frame].allclose(alone["x"][0, :, -1], atol=1e-5)
 
 
+def test_the_first_of_the_named_fields_gives_the_units(shards):
+    packing = sb.Packing(2000, gap=3, fields=["units", "audio"])
+    (batch,) = sb.BatchDataset(shards, UNITS, max_cuts=8, ordering="stored", packing=packing)
+    assert batch["rows"].tolist() == [0] * len(SAMPLES)
+    assert batch["units_offsets"][1] == SAMPLES[0] // HOP + 3
+    assert batch["audio_offsets"][1] == SAMPLES[0] + 3 * HOP
+    assert batch["cu_seqlens"].equal(batch["units_cu_seqlens"])
+
+
 def test_position_ids_are_those_of_transformers(shards):
     transformers = pytest.importorskip("transformers.data.data_collator")
     (batch,) = sb.BatchDataset(shards, UNITS, max_cuts=8, packing=sb.Packing(fields="units", position_ids=True))
@@ -190,7 +199,8 @@ def test_a_hidden_field_takes_no_room_and_one_that_follows_is_packed_with_its_mo
 def test_a_partners_crop_has_the_size_at_every_speed(short):
     lengths = np.arange(5, 45)
     zeros = np.zeros(40, np.int64)
-    choice = Choice(candidates=np.arange(40), low=zeros, count=zeros + 40, gap_low=zeros, gap_count=zeros)
+    least = 22 if short == "drop" else 0  # The corpus leaves out partners that give no crop at the fastest speed.
+    choice = Choice(candidates=np.flatnonzero(lengths >= least))
     axes = (Axis("x", 10, audio=True), Axis("other", 20, audio=True, partner=0))
     recipe = Recipe(axes, (900, 1100), chunking=sb.RandomCrop(10, short=short))
     (job,) = first_jobs([table(lengths, zeros + 44, pairings=[Pairing(choice, {1: lengths})])], recipe, Cuts(40))

@@ -26,17 +26,21 @@ from streambatch.plan.table import Table
 _RANK_RUNS = 64  # Enough to even out the work, and few enough that a rank reads neighbours.
 
 
+def inexact_options(sampling: Sampling, epoch_steps: int | None, *, is_mix: bool, repeats: bool) -> list[str]:
+    """Those in use under which an epoch does not serve each example whole and once."""
+    used = {"epoch_steps": epoch_steps, "drop": sampling.drop, "repeat": repeats, "the weights of Sources": is_mix}
+    return [option for option, value in used.items() if value]
+
+
 def check_whole_examples(
     sampling: Sampling, epoch_steps: int | None, *, is_mix: bool = False, repeats: bool = False
 ) -> None:
-    """Refuses what would not serve each example whole and once."""
-    used = {"epoch_steps": epoch_steps, "drop": sampling.drop, "repeat": repeats, "the weights of Sources": is_mix}
-    for option, value in used.items():
-        if value:
-            raise OptionError(
-                f"tail='examples' serves each example whole and once in an epoch, which {option} would undo. "
-                f"Leave out {option}, or use another tail."
-            )
+    if options := inexact_options(sampling, epoch_steps, is_mix=is_mix, repeats=repeats):
+        named = " and ".join(options)
+        raise OptionError(
+            f"tail='examples' serves each example whole and once in an epoch, which {named} would undo. "
+            f"Leave out {named}, or use another tail."
+        )
 
 
 def _work(numbering: Numbering) -> Ints:
@@ -67,8 +71,7 @@ class _Share(Schedule):
 
     def __init__(self, stock: Stock, budget: Budget, table: Table, share: list[int]) -> None:
         self._own_table = table
-        self.share = share
-        super().__init__(stock, budget)
+        super().__init__(stock, budget, share=share)
 
     def _table(self, holdings: tuple[Holding, ...]) -> Table:
         if holdings:
@@ -88,12 +91,11 @@ class ShareSchedule(Epochs[LapPosition]):
         self._alone = replace(budget, world_size=1)
         self._table = Table.join(stock.tables)
         # What is wrong with any example stops all ranks. It also keeps the epochs of a rank that has no step.
-        self._everything = Schedule(stock, self._alone)
+        self._everything = Schedule(stock, self._alone, share=[rank, budget.world_size])
         work = _work(self._numbering(self._table, seed=None))
         self._run_sizes, self._owners = _owners(work, budget.world_size)
         self._share = self._share_of(rank)
         self._own = self._share or self._everything
-        self._own.share = [rank, budget.world_size]
 
     def _numbering(self, table: Table, seed: int | None) -> Numbering:
         return series_of(table, self.stock.recipe, self.budget, self.stock.name, seed).numbering

@@ -12,10 +12,11 @@ import torch
 from streambatch.arrays import Floats
 from streambatch.collate.arrays import IGNORE_INDEX
 from streambatch.errors import ExampleError, OptionError, choices
+from streambatch.fields.framing import Framing
 from streambatch.fields.supervisions import Segment
 from streambatch.read.batch import Batch
 from streambatch.toolkits.cuts import Cut, Supervision, cuts_of, segments_of
-from streambatch.toolkits.frames import Frames, Piece, lead_of
+from streambatch.toolkits.frames import BatchField, Piece, lead_of
 
 __all__ = [
     "Cut",
@@ -36,9 +37,10 @@ def supervision_to_frames(
 ) -> tuple[int, int]:
     """First frame and number of frames. Half a frame rounds up, and the span is clipped to `max_frames`."""
     hop = round(frame_shift * sampling_rate)
+    framing = Framing.kaldi(hop, width=hop)  # The width has no say in the count.
 
     def frames(seconds: float) -> int:
-        return (round(seconds * sampling_rate) + hop // 2) // hop
+        return framing.frames(round(seconds * sampling_rate))
 
     start = frames(supervision["start"])
     stop = start + frames(supervision["duration"])
@@ -94,7 +96,7 @@ def _longest_first(batch: Mapping[str, Any]) -> Batch:
     return ordered
 
 
-def _lead_in_rows(batch: Mapping[str, Any]) -> Frames:
+def _lead_in_rows(batch: Mapping[str, Any]) -> BatchField:
     """Lhotse has features as (B, T, F), and audio as (B, T) or (B, C, T)."""
     lead = lead_of(batch)
     if lead.is_flat:
@@ -156,19 +158,19 @@ class K2Collater:
             supervisions |= self._words(batch["keys"], spans, lead)
         return Batch(inputs=lead.values, supervisions=supervisions, keys=batch["keys"], repeated=batch.get("repeated"))
 
-    def _lead(self, batch: Batch) -> Frames:
+    def _lead(self, batch: Batch) -> BatchField:
         lead = _lead_in_rows(batch)
         is_waveform = lead.is_waveform if self.audio is None else self.audio
         frame_rate = 1 / self.frame_shift if self.frame_shift else None
         rate = self.sampling_rate if is_waveform else frame_rate
         return lead._replace(is_waveform=is_waveform, rate=rate or lead.rate)
 
-    def _sampling_rate(self, lead: Frames) -> float:
+    def _sampling_rate(self, lead: BatchField) -> float:
         if lead.is_waveform:
             return lead.known_rate()
         return self.sampling_rate or _rate_behind(1 / lead.known_rate())
 
-    def _spans(self, batch: Batch, lead: Frames) -> list[_Span]:
+    def _spans(self, batch: Batch, lead: BatchField) -> list[_Span]:
         spans = []
         for example, (piece, segments) in enumerate(zip(lead.pieces, segments_of(batch, lead), strict=True)):
             for segment in segments:
@@ -176,7 +178,7 @@ class K2Collater:
                 spans.append(_Span(example, piece.row, start, length, segment))
         return spans
 
-    def _frames(self, key: str, segment: Segment, piece: Piece, lead: Frames) -> tuple[int, int]:
+    def _frames(self, key: str, segment: Segment, piece: Piece, lead: BatchField) -> tuple[int, int]:
         if "start" not in segment:
             return piece.offset, piece.length
         shift = 1 / lead.known_rate()
@@ -189,7 +191,7 @@ class K2Collater:
             )
         return supervision_to_frames(segment, shift, self._sampling_rate(lead), piece.end)
 
-    def _words(self, keys: Sequence[str], spans: Sequence[_Span], lead: Frames) -> dict[str, list[list[Any]]]:
+    def _words(self, keys: Sequence[str], spans: Sequence[_Span], lead: BatchField) -> dict[str, list[list[Any]]]:
         if lead.is_waveform and not self.frame_shift:
             raise OptionError("Words are counted in frames, which audio does not have. Give K2Collater a frame_shift.")
         shift = self.frame_shift or 1 / lead.known_rate()
