@@ -199,8 +199,7 @@ def test_a_hidden_field_takes_no_room_and_one_that_follows_is_packed_with_its_mo
 def test_a_partners_crop_has_the_size_at_every_speed(short):
     lengths = np.arange(5, 45)
     zeros = np.zeros(40, np.int64)
-    least = 22 if short == "drop" else 0  # The corpus leaves out partners that give no crop at the fastest speed.
-    choice = Choice(candidates=np.flatnonzero(lengths >= least))
+    choice = Choice(np.flatnonzero(lengths > 22) if short == "drop" else np.arange(40))
     axes = (Axis("x", 10, audio=True), Axis("other", 20, audio=True, partner=0))
     recipe = Recipe(axes, (900, 1100), chunking=sb.RandomCrop(10, short=short))
     (job,) = first_jobs([table(lengths, zeros + 44, pairings=[Pairing(choice, {1: lengths})])], recipe, Cuts(40))

@@ -13,12 +13,13 @@ from streambatch.corpus.partner import Partner
 from streambatch.corpus.selection import Selection
 from streambatch.corpus.source import Source
 from streambatch.corpus.whole import read_span
-from streambatch.errors import OptionError
+from streambatch.errors import ExampleError, OptionError
 from streambatch.fields.base import SequenceField
-from streambatch.plan.integers import draw, seed_of
+from streambatch.plan.integers import seed_of
 from streambatch.storage.files import Locations
 
 CLIP = "clip"  # The one field of a donor's corpus.
+NEVER_SKIPPED = "The clips of a transform are never skipped, so leave it out with sb.Partner(shards, where=)."
 
 _KEPT_BYTES = 128 << 20  # A corpus that decodes to no more than this is decoded once in each worker.
 
@@ -36,11 +37,6 @@ def unprepared(transform: object) -> OptionError:
     return OptionError(
         f"{transform} fetches its clips with the rows, so it must be an item of `transforms`, or of an sb.OneOf there."
     )
-
-
-def chances(seed: int, ids: Ints) -> Floats:
-    """A uniform number in [0, 1) for each row."""
-    return np.asarray(draw(seed, ids) / 2**32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +68,10 @@ class Donor:
         refuse_lost(partner)
         if (partner.same or partner.different) and rows.is_stream:
             raise OptionError(f"{partner} needs an index. Read the shards without stream=True.")
-        self.corpus = open_partner(partner, {CLIP: field}, rows.storage, Selection())
+        try:
+            self.corpus = open_partner(partner, {CLIP: field}, rows.storage, Selection())
+        except ExampleError as error:
+            raise ExampleError(f"{error} {NEVER_SKIPPED}") from error
         (self.axis,) = self.corpus.axes(apart=False)
         self.frames: Ints = self.axis.frames(self.corpus.lengths(CLIP).astype(np.int64))
         if not self.frames.any():

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from streambatch.arrays import Floats
-from streambatch.augment.clips import Donor, DonorLike, Lot, Wish, as_partner, chances, unprepared
+from streambatch.augment.clips import Donor, DonorLike, Lot, Wish, as_partner, unprepared
 from streambatch.augment.example import Example
 from streambatch.augment.transform import Range, Setting, Transform
 from streambatch.corpus.members import as_source, members_of
@@ -21,7 +21,7 @@ from streambatch.fields.base import SequenceField
 from streambatch.fields.fbank import Fbank
 from streambatch.fields.infer import infer_fields
 from streambatch.formats.refs import Form
-from streambatch.plan.integers import below
+from streambatch.plan.integers import below, chances
 from streambatch.plan.rows import Axis
 from streambatch.storage.settings import Storage
 
@@ -124,6 +124,10 @@ class Noise(Transform):
         if not axis.audio and (len(form.shape) != 1 or np.dtype(form.dtype or "f4").kind != "f"):
             raise OptionError(
                 f"Noise needs audio or (T, F) log-mel features, which {axis.name!r} is not. Name one with field=."
+            )
+        if self.fills_padding and setting.corpus.sequences[axis.name].pad_side != "right":
+            raise OptionError(
+                f"Noise fills only padding on the right. Leave out pad=, or the pad_side of {axis.name!r}."
             )
         field = self._noise_field(axis, form, setting.corpus.storage)
         donor = Donor(self.partner, field, setting.corpus, setting.salt)

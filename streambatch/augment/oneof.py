@@ -8,12 +8,12 @@ from typing import Self
 import numpy as np
 
 from streambatch.arrays import Ints
-from streambatch.augment.clips import Lot, Wish, chances
+from streambatch.augment.clips import Lot, Wish
 from streambatch.augment.example import Example
 from streambatch.augment.running import run_transform
 from streambatch.augment.transform import Growth, Setting, Transform, TransformLike, as_transforms
 from streambatch.errors import OptionError, fraction
-from streambatch.plan.integers import seed_of
+from streambatch.plan.integers import chances, seed_of
 from streambatch.plan.rows import Axis
 
 

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from streambatch.arrays import Floats
-from streambatch.augment.clips import Donor, DonorLike, Lot, Wish, as_partner, chances, unprepared
+from streambatch.augment.clips import Donor, DonorLike, Lot, Wish, as_partner, unprepared
 from streambatch.augment.example import Example
 from streambatch.augment.noise import mean_power
 from streambatch.augment.transform import Setting, Transform
 from streambatch.errors import OptionError, fraction
 from streambatch.fields.audio import Audio
+from streambatch.plan.integers import chances
 
 _LEAST_BLOCK = 4096
 _BLOCK_RESPONSES = 3  # A block is at least this many times as long as the response, which is what blocks overlap by.

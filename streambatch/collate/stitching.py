@@ -49,7 +49,7 @@ def _unpacked(pair: object) -> tuple[Mapping[str, Any], torch.Tensor | AnyArray]
     if lacking := [name for name in _ENTRIES if name not in batch]:
         raise OptionError(
             f"sb.stitch needs {lacking[0]!r} in each batch. Pass batches as a dataset with chunking= gives them, "
-            "with no RandomCrop, packing or collate_fn."
+            "with no RandomCrop, packing or collate_fn, and with the chunked field itself among the fields."
         )
     is_array = isinstance(outputs, np.ndarray) and outputs.dtype.kind in "biufc"
     if not is_array and not isinstance(outputs, torch.Tensor):

@@ -103,7 +103,8 @@ def _common_fields(sources: Sequence[Joined]) -> dict[str, Field]:
         if source.sequences.keys() != set(sequences):
             raise OptionError(
                 f"{source.name} has the sequence fields {list(source.sequences)}, but the mix has {sequences}. "
-                "Name the fields, and map them for each corpus with sb.Source(..., fields=...)."
+                "Name the fields, and map them for each corpus with sb.Source(..., fields=...). "
+                "The sequences that derived fields take must be the same too."
             )
     for name in fields:
         _refuse_other_layout(name, [source for source in sources if name in source.fields])
@@ -161,9 +162,9 @@ class Corpus:
         return self.sources[0].main.shards.identity is None
 
     @property
-    def fastest(self) -> int:
-        """The highest speed that any example is played at."""
-        return max(map(max, self._speeds))
+    def fastest(self) -> Ints:
+        """The highest speed that each example is played at."""
+        return np.repeat(list(map(max, self._speeds)), np.diff(self.firsts))
 
     @property
     def dropped(self) -> Counter[str]:
@@ -198,11 +199,13 @@ class Corpus:
         """The corpus that a field is read from."""
         return self._foreign.get(self.fields[name].partner, self)
 
-    def choice(self, partner: Partner, home: "Corpus", usable: Mask | bool = True) -> Choice:
+    def choice(
+        self, partner: Partner, home: "Corpus", usable: Mask | bool = True, has_rows: Mask | bool = True
+    ) -> Choice:
         """Which of the `usable` examples of `home` each of its own may get as this partner."""
         rows = Examples(self.index_tables(), self.keep())
         choice = choice_of(partner, rows, Examples(home.index_tables(), home.keep() & usable))
-        if choice.ranges is not None and (lacks := rows.kept & (choice.ranges.sizes == 0)).any():
+        if choice.ranges is not None and (lacks := rows.kept & has_rows & (choice.ranges.sizes == 0)).any():
             raise OptionError(
                 f"{self.describe(int(lacks.argmax()))} can have no {partner}: no example fits. "
                 "Leave it out with where=, or loosen the partner."

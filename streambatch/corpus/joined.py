@@ -72,7 +72,7 @@ class Joined:
         clips = [field for field in (wanted or {}).values() if isinstance(field, Clips)]
         optional = {name for name, field in (shared or {}).items() if field.optional}
         may_lack = set() if is_alone else optional - source.fields.keys()
-        may_lack.update(name for field in clips for name in field.takes[1:])
+        may_lack.update(name for field in clips for name in field.takes[int(is_alone) :])
         key = source.key
         sides: list[Side] = []
         if source.join is not None:
@@ -145,13 +145,14 @@ class Joined:
 
     def _derived_outputs(self, name: str, field: Derived) -> Outputs:
         """Only its rate is known before it runs."""
-        if field.rate or field.like is None:
+        like = field.takes[0] if isinstance(field, Clips) else field.like
+        if field.rate or like is None:
             return Outputs([Form(rate=field.rate or 0)], None)
-        model = self.sequences[field.like]
+        model = self.sequences[like]
         if model.partner is not None and model.partner.is_foreign:
-            raise OptionError(f"{name!r} cannot be like {field.like!r}, which is of another corpus. Give length=.")
-        forms, number = self.outputs(field.like)
-        return Outputs([Form(rate=model.axis(field.like, form).rate or 0) for form in forms], number)
+            raise OptionError(f"{name!r} cannot be like {like!r}, which is of another corpus. Give length=.")
+        forms, number = self.outputs(like)
+        return Outputs([Form(rate=model.axis(like, form).rate or 0) for form in forms], number)
 
     def outputs(self, name: str) -> Outputs:
         if isinstance(field := self.fields[name], Derived):

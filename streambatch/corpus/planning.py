@@ -1,33 +1,60 @@
 """A corpus as the planner's tables."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from streambatch.arrays import Ints
+from streambatch.arrays import Ints, Mask
 from streambatch.corpus.corpus import Corpus
 from streambatch.corpus.pairing import choice_mark, longest_partners
-from streambatch.corpus.partner import Partner
-from streambatch.corpus.regions import with_regions
+from streambatch.corpus.regions import regions_of
+from streambatch.plan.crops import CropGrid, Within
 from streambatch.plan.integers import seed_of
 from streambatch.plan.partners import Pairing
 from streambatch.plan.recipe import Recipe
+from streambatch.plan.regions import Regions
 from streambatch.plan.rows import Axis
 from streambatch.plan.table import Effects, Origin, Table
 
 
-def _pairing(corpus: Corpus, recipe: Recipe, number: int, partner: Partner) -> Pairing:
+class _Croppable(NamedTuple):
+    """The examples of a corpus that give a crop."""
+
+    mask: Mask
+    within: Within | None
+
+
+def _croppable(
+    corpus: Corpus, axes: Sequence[Axis], crop: CropGrid, regions: Regions | None, fastest: Ints
+) -> _Croppable:
+    frames = np.zeros((len(axes), len(corpus)), np.int64)
+    for at in crop.chunked:
+        frames[at] = axes[at].frames(corpus.lengths(axes[at].name).astype(np.int64))
+    if regions is None:
+        return _Croppable(crop.usable(crop.anywhere(frames), fastest) > 0, None)
+    within = Within(crop, regions, frames, fastest)
+    return _Croppable(within.usable > 0, within)
+
+
+def _pairing(corpus: Corpus, recipe: Recipe, number: int, regions: Sequence[Regions] | None) -> Pairing:
+    """A partner is drawn only from the examples that give a crop. Regions hold only in the row's own corpus."""
     axes = recipe.axes
+    partner = list(corpus.partners)[number]
     names = {at: axis.name for at, axis in enumerate(axes) if axis.partner == number}
     lengths = {at: corpus.home(name).lengths(name) for at, name in names.items()}
     crop = recipe.crops.get(number)
-    if crop is None or crop.short != "drop":
+    if crop is None or (crop.short != "drop" and regions is None):
         return Pairing(corpus.partners[partner], lengths)
-    frames = np.zeros((len(axes), len(lengths[crop.chunked[0]])), np.int64)
-    for at in crop.chunked:
-        frames[at] = axes[at].frames(lengths[at].astype(np.int64))
-    is_long_enough = crop.usable(crop.anywhere(frames), corpus.fastest) > 0
-    return Pairing(corpus.choice(partner, corpus.home(names[crop.chunked[0]]), is_long_enough), lengths)
+    joined = Regions.join(regions) if regions else None
+    own_crop = recipe.crops.get(None)
+    has_rows = own_crop is None or _croppable(corpus, axes, own_crop, joined, corpus.fastest).mask
+    home = corpus.home(names[crop.chunked[0]])
+    if home is corpus:
+        usable, within = _croppable(corpus, axes, crop, joined, corpus.fastest)
+    else:
+        usable, within = _croppable(home, axes, crop, None, np.full(len(home), corpus.fastest.max()))
+    return Pairing(corpus.choice(partner, home, usable, has_rows), lengths, within)
 
 
 def _lengths(corpus: Corpus, source: int, axes: Sequence[Axis], pairings: Sequence[Pairing]) -> list[Ints]:
@@ -56,7 +83,8 @@ def tables_of(corpus: Corpus, recipe: Recipe, effects: Sequence[Effects | None])
     """One for each source. `effects` are those of the sources that have transforms of their own."""
     axes = recipe.axes
     rates_differ = bool(axes) and axes[0].rate is None and len(corpus.outputs(axes[0].name)) > 1
-    pairings = [_pairing(corpus, recipe, number, partner) for number, partner in enumerate(corpus.partners)]
+    regions = regions_of(corpus, recipe)
+    pairings = [_pairing(corpus, recipe, number, regions) for number in range(len(corpus.partners))]
     tables = []
     for at, (source, columns) in enumerate(zip(corpus.sources, corpus.index_tables(), strict=True)):
         summary = source.main.summary
@@ -73,6 +101,7 @@ def tables_of(corpus: Corpus, recipe: Recipe, effects: Sequence[Effects | None])
             rates=columns[f"{axes[0].name}_rate"] if rates_differ else None,
             repeats=corpus.repeats[at],
             pairings=pairings,
+            regions=regions[at] if regions else None,
         )
         tables.append(table)
-    return with_regions(tables, corpus, recipe)
+    return tables

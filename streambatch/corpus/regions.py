@@ -1,10 +1,8 @@
 """Reads the regions that `RandomCrop(within=)` names into the planner's tables."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-
 import numpy as np
 
+from streambatch.arrays import Mask
 from streambatch.corpus.corpus import Corpus
 from streambatch.corpus.joined import Joined
 from streambatch.errors import ExampleError, OptionError, choices
@@ -12,7 +10,6 @@ from streambatch.fields.supervisions import Supervisions
 from streambatch.plan.chunking import RandomCrop
 from streambatch.plan.recipe import Recipe
 from streambatch.plan.regions import Regions
-from streambatch.plan.table import Table
 
 
 def _times(stored: object) -> list[tuple[float, float]]:
@@ -24,7 +21,7 @@ def _times(stored: object) -> list[tuple[float, float]]:
     return times
 
 
-def _regions(source: Joined, name: str, table: Table) -> Regions:
+def _regions(source: Joined, name: str, keep: Mask | None) -> Regions:
     column = source.metadata(name)
     if column is None:
         names = choices(name, source.metadata_names())
@@ -32,7 +29,7 @@ def _regions(source: Joined, name: str, table: Table) -> Regions:
     counts = np.zeros(len(column), np.int64)
     times = []
     for example, stored in enumerate(column):
-        if stored is None or (table.keep is not None and not table.keep[example]):
+        if stored is None or (keep is not None and not keep[example]):
             continue
         try:
             own = _times(stored)
@@ -43,10 +40,9 @@ def _regions(source: Joined, name: str, table: Table) -> Regions:
     return Regions(counts, np.array(times, np.float64).reshape(-1, 2).T)
 
 
-def with_regions(tables: Sequence[Table], corpus: Corpus, recipe: Recipe) -> Sequence[Table]:
-    """`tables` has one for each source."""
+def regions_of(corpus: Corpus, recipe: Recipe) -> list[Regions] | None:
+    """For each source, if crops must stay inside some."""
     crop = recipe.chunking
     if not isinstance(crop, RandomCrop) or crop.within is None:
-        return tables
-    pairs = zip(tables, corpus.sources, strict=True)
-    return [replace(table, regions=_regions(source, crop.within, table)) for table, source in pairs]
+        return None
+    return [_regions(source, crop.within, kept.mask) for source, kept in zip(corpus.sources, corpus.kept, strict=True)]

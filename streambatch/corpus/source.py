@@ -7,8 +7,10 @@ from typing import IO, NamedTuple, Union
 import numpy as np
 
 from streambatch.errors import OptionError, one_of, positive
+from streambatch.fields.audio import Audio
 from streambatch.fields.base import Field
 from streambatch.fields.binding import check_fields, reading, with_options_of
+from streambatch.fields.derived import Derived
 from streambatch.fields.infer import is_batch_entry
 from streambatch.fields.inputs import with_inputs
 from streambatch.fields.values import Value
@@ -108,6 +110,20 @@ def untagged(source: Source, fields: Mapping[str, Field]) -> dict[str, Field]:
     return {name: own for name, own in fields.items() if name not in source.tags}
 
 
+def _mapped_model(field: Field, shared: Mapping[str, Field], source: Source) -> str | None:
+    """For an input or a field of a partner: the batch's field that reads the same, if this source maps that one."""
+    is_foreign = field.partner is not None and field.partner.is_foreign
+    if is_foreign or isinstance(field, Derived) or not (field.hidden or field.partner is not None):
+        return None
+    for name, model in shared.items():
+        if name not in source.fields or isinstance(source.fields[name], Derived) or model.partner is not None:
+            continue
+        is_the_audio = isinstance(field, Audio) and isinstance(model, Audio) and field.stored is None
+        if field.stored == (model.stored or name) or (is_the_audio and model.stored is None):
+            return name
+    return None
+
+
 def wanted_fields(source: Source, shared: Mapping[str, Field] | None) -> dict[str, Field] | None:
     """The dataset's `shared` fields as this corpus has them. None if they are to be inferred."""
     fields = with_inputs(shared or {})
@@ -120,6 +136,9 @@ def wanted_fields(source: Source, shared: Mapping[str, Field] | None) -> dict[st
             fields[name] = with_options_of(fields[name], own)
         else:
             fields[name] = own
+    for name, own in with_inputs(shared or {}).items():
+        if name not in source.fields and (model := _mapped_model(own, shared or {}, source)):
+            fields[name] = reading(own, fields[model].stored or model)
     if fields or shared is not None:
         check_fields(fields)
     return untagged(source, with_inputs(fields)) or None

@@ -35,7 +35,7 @@ def check_fields(fields: Any) -> None:
                 f"fields[{name!r}] has a `decode` of its own, but audio is decoded straight into the batch. Change "
                 "the waveform with sb.Transform(function, stage='waveform'), or subclass sb.SequenceField."
             )
-        if is_batch_entry(name, fields) and name != PROVENANCE:
+        if is_batch_entry(name, fields) and name != PROVENANCE and not field.hidden:
             raise OptionError(f"A field cannot be called {name!r}: batches use that name themselves. Rename it.")
 
 

@@ -110,7 +110,7 @@ def derived_in_order(fields: Mapping[str, Field]) -> dict[str, Derived]:
         name = error.args[1][0]
         raise OptionError(
             f"{name!r} is derived from itself. For the stored value of that name, give a field as the input, such as "
-            f"sb.Text({name!r})."
+            f"sb.Audio({name!r}) or sb.Text({name!r})."
         ) from None
 
 

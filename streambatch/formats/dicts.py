@@ -24,6 +24,11 @@ def _may_be_rate(value: Any) -> bool:
     )
 
 
+def _is_pair(value: Any) -> bool:
+    """Of samples and their rate."""
+    return isinstance(value, tuple) and len(value) == 2 and bool(np.ndim(value[0])) and _may_be_rate(value[1])
+
+
 def _file_bytes(path: os.PathLike[str]) -> bytes:
     try:
         return Path(path).read_bytes()
@@ -65,13 +70,20 @@ def plain_value(value: Any) -> Any:
         return _file_bytes(value)
     if isinstance(value, Mapping):
         return _plain_mapping(value)
-    if isinstance(value, tuple) and len(value) == 2 and np.ndim(value[0]) and _may_be_rate(value[1]):
+    if _is_pair(value):
         return as_wave(*value)
     if isinstance(value, list | tuple) and (not value or isinstance(value[0], str | dict | None)):
         return list(value)
     if isinstance(value, list | tuple) or hasattr(value, "__array__"):
         return _plain_array(value)
     return value
+
+
+def _spread(name: str, value: Any) -> dict[str, Any]:
+    """A list of clips becomes NAME_0, NAME_1 and so on, as in every other corpus."""
+    if isinstance(value, list) and value and all(_is_pair(clip) and isinstance(clip[0], np.ndarray) for clip in value):
+        return {f"{name}_{place}": plain_value(clip) for place, clip in enumerate(value)}
+    return {name: plain_value(value)}
 
 
 def _key_name(example: Mapping[str, Any], chosen: str | None) -> str | None:
@@ -97,7 +109,7 @@ def split_key(example: Any, key: str | None = None) -> tuple[str | None, dict[st
     try:
         for name, value in example.items():
             if name != key_name and not name[:2] == name[-2:] == "__":
-                values[name] = plain_value(value)
+                values.update(_spread(name, value))
     except ExampleError as error:
         raise ExampleError(f"Example {found!r}: {error}") from error
     return found, values

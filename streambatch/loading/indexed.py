@@ -89,16 +89,19 @@ class IndexedSupply(Supply):
             self._settle_derived()
 
     def _first_examples(self) -> Iterator[list[int]]:
-        """A few that are kept, of each source."""
+        """A few that are kept, of each source. Then the longest, for each field to which those gave no frame."""
         keep = self.corpus.keep()
         for low, high in pairwise(self.corpus.firsts[: _TRIED_SOURCES + 1].tolist()):
             yield (low + np.flatnonzero(keep[low:high])[:_TRIED_EXAMPLES]).tolist()
+        for name, field in self.corpus.sequences.items():
+            if isinstance(field, Derived) and field.is_measured and not self.frame_of(name).dtype and not field.hidden:
+                yield [int((self.corpus.lengths(name) * keep).argmax())]
 
     def _settle_derived(self) -> None:
         """Makes a few rows, so that mistakes show now, and that the types of derived fields are known ahead."""
         derived = [name for name, field in self.corpus.sequences.items() if isinstance(field, Derived)]
         shown = [name for name in derived if not self.corpus.fields[name].hidden]
-        setup = self.config.setup(self.corpus, self._applied, seed=0)
+        setup = replace(self.config.setup(self.corpus, self._applied, seed=0), is_trial=True)
         for examples in self._first_examples():
             for rows in filter(len, map(self.schedule.rows_of, examples)):
                 Window(setup, [self._job(rows[:1])]).batch(0, Pool(shared=False), Failures(skip=True))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from streambatch.corpus.corpus import Corpus
 from streambatch.errors import OptionError
 from streambatch.fields.base import Field
+from streambatch.fields.clips import Clips
 from streambatch.fields.derived import Derived
 from streambatch.fields.inputs import lens_owner, origins
 from streambatch.formats.refs import Form
@@ -62,6 +63,17 @@ def _check_measured(name: str, recipe: Recipe, fields: Mapping[str, Field]) -> N
         raise OptionError(f"{name!r} cannot be filled up. Give it like=, or name the fields to cut in a dict.")
 
 
+def _check_bounded(name: str, recipe: Recipe, fields: Mapping[str, Field]) -> None:
+    """With a rate, it claims the row's time. It can know of a cut or a speed only through what it takes."""
+    taken = {lens_owner(own, fields) or own for own in origins(name, fields)}
+    cut, sped = _varying(recipe, fields)
+    if (recipe.cut_names and taken.isdisjoint(cut)) or (sped and taken.isdisjoint(sped)):
+        raise OptionError(
+            f"{name!r} has a rate, but takes nothing that is cut and sped up with the row. Derive it from the audio "
+            "or from supervisions, or store it as a field with rate=."
+        )
+
+
 def check_derived(recipe: Recipe, corpus: Corpus) -> None:
     rates = {axis.name: axis.rate for axis in recipe.axes}
     for source in corpus.sources:
@@ -70,5 +82,9 @@ def check_derived(recipe: Recipe, corpus: Corpus) -> None:
                 continue
             if field.is_measured:
                 _check_measured(name, recipe, source.fields)
+            if isinstance(field, Clips) and not recipe.cut_names.isdisjoint(field.takes):
+                raise OptionError(f"The clips of {name!r} cannot be cut. Name the other fields in a dict of sizes.")
+            if field.bound and field.rate and not isinstance(field, Clips):
+                _check_bounded(name, recipe, source.fields)
             if field.like and field.rate and not rates[field.like]:
                 raise OptionError(f"{name!r} has a rate, so {field.like!r} needs one too. Give it rate=.")

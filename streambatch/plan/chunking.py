@@ -113,6 +113,11 @@ def covered_axes(spec: Chunking | RandomCrop, axes: Sequence[Axis]) -> list[int]
     if not isinstance(spec.size, Mapping):
         timed = axes[0].timed or spec.size is None
         covered = [at for at, axis in enumerate(axes) if axis.timed == timed and not axis.follows]
+        if not timed and (rated := [axis.name for axis in axes if axis.rate and not axis.follows]):
+            raise OptionError(
+                f"A plain size is in frames of the lead {axes[0].name!r}, and would leave {rated[0]!r} whole. "
+                "Give a dict of sizes by field, or RandomCrop(seconds=)."
+            )
     if not covered:
         raise OptionError("chunking names no field. Give a size, or a dict of sizes by field.")
     for at in covered:
@@ -191,7 +196,10 @@ class Grid:
             return None
         length = frames[self.chunked]
         pace = self._pace
-        ahead = length * pace[0] - length[0] * pace  # In 1 / pace[0] of each axis's frames.
+        # A front end that keeps its windows inside the audio loses some frames.
+        lost = np.array([[max(-self._axes[at].bias, 0) // self._axes[at].hop] for at in self.chunked])
+        spanned = np.where(length > 0, length + lost, 0)
+        ahead = spanned * pace[0] - spanned[0] * pace  # In 1 / pace[0] of each axis's frames.
         overhang = self._overhang * pace[0] - self._overhang[0] * pace
         slack = np.where(self._by_rate | (pace != pace[0]), (SLACK + ROUNDING) * np.maximum(pace, pace[0]), 0)
         wrong = (ahead < np.minimum(overhang, 0) - slack) | (ahead > np.maximum(overhang, 0) + slack)

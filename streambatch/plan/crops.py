@@ -15,6 +15,7 @@ from streambatch.plan.regions import Regions
 from streambatch.plan.rows import NORMAL_SPEED, ROUNDING, Axis, before_speed
 
 _LONGEST_MOVE = 8  # In frames of the coarsest field. Sizes with no shorter whole move only come near the true ratio.
+_LEAST_FLOAT_SAMPLES = 100
 
 
 class Rooms(NamedTuple):
@@ -66,11 +67,13 @@ class CropGrid(Grid):
         super().__init__(Chunking(_in_frames(crop, axes)), axes, partner)
         self.crops = int(crop.count) if partner is None else 1
         self.short = crop.short
-        self.within = crop.within if partner is None else None
+        self.within = crop.within
         self.holds_size = holds_size
         self.fills = crop.short in ("pad", "wrap")
         self._cut = [axes[at] for at in self.chunked]
         reference = self._cut[0]
+        if isinstance(crop.size, float) and crop.size < _LEAST_FLOAT_SAMPLES and reference.audio and reference.hop == 1:
+            raise OptionError(f"RandomCrop({crop.size}) would be so many samples. For seconds, write seconds=.")
         if self.within is not None and not reference.rate:
             raise OptionError(f"Regions are in seconds, so {reference.name!r} needs one frame rate. Give it rate=.")
         self._by_rate = np.array([[bool(axis.rate and reference.rate)] for axis in self._cut])
@@ -188,5 +191,5 @@ def grids_of(spec: Chunking | RandomCrop, axes: Sequence[Axis]) -> Mapping[int |
         else:
             grids[owner] = CropGrid(RandomCrop(spec.size), axes, owner, holds_size=False)
     if isinstance(spec, RandomCrop) and spec.within is not None and None not in grids:
-        raise OptionError("within= does not apply to partners, and the crop names no other field. Leave it out.")
+        raise OptionError("within= needs a crop of one of the row's own fields. Name one, or leave it out.")
     return grids

@@ -184,19 +184,21 @@ class Numbering:
         return _Counted(rows, length, covered)
 
     def _spans(
-        self, ids: Ints, example: Ints, tag: Ints, frames: Ints, speed: Ints | int, seed: int, *, longest: bool
+        self, ids: Ints, example: Ints, partner: Ints | None, tag: Ints, frames: Ints, speed: Ints | int, seed: int
     ) -> tuple[Ints, Ints]:
-        """The start and size of what these rows take. No region gives a longer crop than the whole example does."""
+        """The start and size of what these rows take. With no `partner`, the longest, which no region exceeds."""
         grid = self.recipe.grid
         start: Ints = np.broadcast_to(np.int64(0), frames.shape)
         size = frames
         if grid and not grid.crops and self._first_rows is not None:
             start, size = grid.spans(frames, ids - self._first_rows[example], self._size_draws(example))
         for owner, crop in self.recipe.crops.items():
-            rooms = crop.anywhere(size)
-            if owner is None and self._within and not longest:
-                rooms = self._within.rooms(example, chances(seed_of(seed, "region"), tag))
             own_seed = seed if owner is None else seed_of(seed, "partner", owner)
+            within = self._within if owner is None else self.table.pairings[owner].within
+            rooms = crop.anywhere(size)
+            if within and partner is not None:
+                cropped = example if owner is None else partner[owner]
+                rooms = within.rooms(cropped, chances(seed_of(own_seed, "region"), tag))
             moved, size = crop.crop(size, rooms, speed, chances(own_seed, tag))
             start = start + moved
         return start, size
@@ -234,7 +236,9 @@ class Numbering:
             for effects, own in others:
                 speed[own] = speed_of(effects.speeds, tag[own])
         frames = self._frames(stored)
-        start, size = self._spans(ids, example, tag, frames, speed, crop_seed, longest=partner_seed is None)
+        start, size = self._spans(
+            ids, example, None if partner_seed is None else partner, tag, frames, speed, crop_seed
+        )
         crops = list(self.recipe.crops.values())
         length = _grown(first.axes, crops, start, size, stored, speed)
         if others:

@@ -136,6 +136,8 @@ class Packer:
         first = self.axes[self.first]
         for at in self.packed:
             axis = self.axes[at]
+            if not first.timed and not axis.rate and not axis.audio:  # Labels must stay under their ids.
+                gaps[at] = self.spec.gap
             if at == self.first or not axis.timed or not first.timed or axis.follows or (axis.rate and first.rate):
                 continue
             if axis.rate or first.rate:

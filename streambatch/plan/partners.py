@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streambatch.arrays import Ints
+from streambatch.plan.crops import Within
 from streambatch.plan.integers import below
 
 
@@ -49,3 +50,4 @@ class Pairing:
 
     choice: Choice
     lengths: Mapping[int, Ints]  # For each of its axes, the stored length of every example that it comes from.
+    within: Within | None = None  # The regions of those examples, if its crop must lie in one.

@@ -1,5 +1,6 @@
 """Makes the derived fields of a row, and holds them to the plan."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,10 +50,12 @@ class Deriver:
     def _argument(self, example: Example, name: str, rows: Rows, at: int) -> Any:
         if owner := self._lens_owners[name]:
             return self._length(example, owner, rows, at)
-        value: Any = example.get(name)
+        value: Any = example.get(name)  # The function gets a copy, which it may change.
         if name not in self._axes:
-            return [] if value is None and name in example.timed else value
-        frames = example.frames(name)[: example.lens.get(name)].copy()  # The function may change it.
+            if value is None and name in example.timed:
+                return []
+            return copy.deepcopy(value) if isinstance(value, list | dict | np.ndarray) else value
+        frames = example.frames(name)[: example.lens.get(name)].copy()
         return frames.T if name in example.time_last else frames
 
     def _check_like(self, name: str, field: Derived, frames: int, model_frames: int) -> None:

@@ -46,6 +46,7 @@ class Forms:
 
     def __init__(self) -> None:
         self._settled: dict[Hashable, _Settled] = {}
+        self._sides: dict[str, str] = {}
         self._entries: dict[str, _Entries] = {}  # A dict, since `setdefault` is atomic.
 
     def _hold(self, name: str, variant: Hashable, form: Form, key: str) -> None:
@@ -67,6 +68,15 @@ class Forms:
         elif settled := self.frame(name, stored):
             frames = np.zeros((0, *settled.shape), settled.dtype)
         return frames
+
+    def batch(self, name: str, stored: Form, rows: list[AnyArray], key: str) -> None:
+        """All rows of a sequence. Empty ones settle its form only if a whole batch of them is the first."""
+        if not any(map(len, rows)) and not self.frame(name, stored):
+            self._hold(name, stored, Form(_SEQUENCE, rows[0].dtype.str, rows[0].shape[1:]), key)
+
+    def side(self, name: str, found: str) -> str:
+        """Where an added sequence is padded: on the side that was `found` for it first."""
+        return self._sides.setdefault(name, found)
 
     def value(self, name: str, value: Any, entry: EntryType | None, key: str, *, is_unchanged: bool) -> None:
         """One row of an entry that has no time axis. `entry` is the type of what is stored under that name."""
@@ -94,5 +104,5 @@ class Forms:
 def _differs(name: str, form: Form, first: _Settled) -> OptionError:
     return OptionError(
         f"{name!r} is {_in_words(form)}, but for {first.key!r} it is {_in_words(first.form)}. Every batch has the same "
-        "types, so make that alike in all rows, as with 0.0 for 0, or with astype."
+        "types, so make that alike in all rows: 0.0 for 0, astype, or np.zeros((0, ...), dtype) for no frames."
     )

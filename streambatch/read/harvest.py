@@ -11,6 +11,7 @@ from streambatch.arrays import AnyArray
 from streambatch.augment.example import Example
 from streambatch.augment.transform import Transform
 from streambatch.errors import OptionError
+from streambatch.fields.derived import Derived
 from streambatch.fields.infer import is_batch_entry
 from streambatch.formats.refs import NO_FORM, Form
 from streambatch.plan.rows import Axis
@@ -36,6 +37,7 @@ class Harvest:
     ) -> None:
         self._corpus = setup.corpus
         self._forms = setup.forms
+        self._is_trial = setup.is_trial
         self._stored = stored
         self._shown = [axis.name for axis in carried if not axis.hidden]
         self._outputs = outputs
@@ -109,6 +111,12 @@ class Harvest:
 
     def draft(self, left: Draft) -> Draft:
         """`left` is the stored draft without the rows that were rejected."""
+        if left and not self._is_trial:
+            for name, own in self._arrays.items():
+                if isinstance(self._corpus.fields[name], Derived):
+                    self._forms.batch(name, self._outputs[name], own, left.keys[0])
+            for name, added in self._added.items():
+                self._forms.batch(name, NO_FORM, added.arrays, left.keys[0])
         arrays = {name: own for name, own in left.arrays.items() if name not in self._hidden} | self._arrays
         lens = left.lens | {name: np.array(own) for name, own in self._lens.items()}
         return Draft(left.job, left.rows, left.keys, lens, dict(self._values), arrays, self._added)

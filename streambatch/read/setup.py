@@ -40,4 +40,5 @@ class Setup:
     clocks: Mapping[str, int]  # For each field of segments, the axis whose time it keeps.
     seed: int  # For the transforms.
     provenance: bool
+    is_trial: bool = False  # Whether its batches only try the derived fields, and are not served.
     neighbours: Callable[[Job], Iterator[Job]] = _no_neighbours  # Where to find a row for a job that loses its own.

@@ -77,9 +77,9 @@ class Stages:
         return np.asarray(high << 32 | low)
 
     def _room(self, job: Job) -> dict[str, Ints]:
-        """For each sequence, each row's frames up to the longest row's end, or with packing up to the next piece."""
+        """For each sequence, each row's frames up to the batch's width, or with packing up to the next piece."""
         room = {
-            axis.name: np.full(len(job), own.max())
+            axis.name: np.full(len(job), axis.padded(own.max()))
             for axis, own in zip(self._recipe.axes, job.rows.length, strict=True)
         }
         if self._recipe.packing and self._fills_padding:

@@ -304,7 +304,7 @@ class Window:
     ) -> Batch | None:
         try:
             batch = assemble(self.setup.corpus, self.setup.recipe, draft, stored, padded, placed)
-            add_sequences(batch, self.setup.recipe, self.setup.corpus.sequences, draft, placed)
+            add_sequences(batch, self.setup, draft, placed)
             if self.setup.provenance:
                 batch[PROVENANCE] = provenance(draft.job, placed)
             return self._stages.finish(batch, draft.job)

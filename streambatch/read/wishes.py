@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from streambatch.arrays import Floats, Ints
-from streambatch.augment.clips import CLIP, ClipReader, Donor, Wish
+from streambatch.augment.clips import CLIP, NEVER_SKIPPED, ClipReader, Donor, Wish
 from streambatch.errors import Error, ExampleError
 from streambatch.plan.integers import stable_order
 from streambatch.read.decoding import Decoder
@@ -52,7 +52,9 @@ class Granted:
         try:
             return frames(at)
         except ExampleError as error:  # The example that was to get this clip is sound, so it must not be skipped.
-            raise Error(f"its clip, {self.donor.corpus.describe(self._clip.item(at))}: {error}") from error
+            raise Error(
+                f"its clip, {self.donor.corpus.describe(self._clip.item(at))}: {error} {NEVER_SKIPPED}"
+            ) from error
 
     def _of_row(self, frames: Callable[[int], Floats], row: int) -> list[ClipReader]:
         return [partial(self._read, frames, at) for at in range(self._edges[row], self._edges[row + 1])]

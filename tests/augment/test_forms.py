@@ -110,3 +110,29 @@ def test_noise_fills_the_gaps_of_packed_rows(shards):
     assert (quiet["audio"] == 0).sum() > 200
     assert (noisy["audio"] == 0).sum() < 20
     assert (noisy["audio"] - quiet["audio"]).std() == pytest.approx(0.01, rel=0.1)
+
+
+def test_noise_fills_all_the_padding_or_is_refused(shards):
+    noise = sb.Noise(shards, p=1, pad=True)
+    for batch in dataset(shards, noise, field=sb.Audio(pad_to=6000)):
+        assert (batch["audio"] == 0).sum() < 20
+    with pytest.raises(sb.OptionError, match="only padding on the right"):
+        dataset(shards, noise, field=sb.Audio(pad_side="left"))
+
+
+def test_features_that_lose_frames_at_the_edges_are_cropped_beside_their_audio(shards):
+    fields = {"mel": sb.Mel("audio", n_fft=512, hop=64, bins=20, center=False), "audio": sb.Audio()}
+    (batch,) = sb.BatchDataset(shards, fields, max_cuts=5, chunking=sb.RandomCrop(4))
+    assert (batch["mel"].shape, batch["audio"].shape) == ((5, 4, 20), (5, 256))
+
+
+def test_chance_does_not_move_an_added_sequence_to_another_side(shards):
+    ids = sb.Derived(lambda n: [7] * (n + 1), ["n"], pad_side="left", pad_to=9)
+
+    def add(example, _):
+        example.update(three=np.ones(3, np.int64), copy=example["ids"].copy())
+
+    fields = {"audio": sb.Audio(), "ids": ids}
+    for batch in sb.BatchDataset(shards, fields, max_cuts=1, ordering="stored", transforms=[add]):
+        assert batch["three"].tolist() == [[1, 1, 1]]
+        assert torch.equal(batch["copy"], batch["ids"])

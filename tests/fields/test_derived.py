@@ -193,6 +193,43 @@ def test_a_field_is_derived_in_all_sources_or_in_none(shards):
         sb.BatchDataset(sources, {"ids": sb.Tokens("text", lambda words: [1])}, max_cuts=8)
 
 
+def test_labels_stay_under_their_ids_across_gaps(shards):
+    field = sb.Derived(lambda words: list(words.encode()), ["text"])
+    fields = {"ids": field, "labels": sb.Derived(list, ["ids"]), "more": sb.Derived(list, ["ids"], length=20)}
+    for batch in sb.BatchDataset(shards, fields, max_cuts=3, packing=sb.Packing(64, gap=2)):
+        assert torch.equal(batch["ids"], batch["labels"])
+        assert torch.equal(batch["ids"], batch["more"])
+
+
+def test_a_plain_size_is_refused_where_it_would_cut_tokens_and_not_their_audio(shards):
+    fields = {"ids": sb.Tokens("text", lambda words: [1]), "audio": sb.Audio()}
+    with pytest.raises(sb.OptionError, match="leave 'audio' whole"):
+        sb.BatchDataset(shards, fields, max_cuts=3, chunking=sb.RandomCrop(400))
+
+
+def test_a_field_that_is_mostly_empty_has_one_form(shards):
+    fields = {"x": sb.Derived(lambda key: [[0.5, 1.5]] * (key == "33"), ["key"])}
+    batches = list(sb.BatchDataset(shards, fields, max_cuts=1, ordering="stored"))
+    assert {(batch["x"].dtype, batch["x"].shape[2]) for batch in batches} == {(torch.float64, 2)}
+
+
+def test_a_function_shares_nothing_with_the_batch(shards):
+    reused = np.zeros(1, np.int64)
+
+    def careless(turns, audio, lang):
+        turns.pop()
+        audio[:] = 0
+        reused[0] = lang
+        return reused
+
+    fields = {"audio": sb.Audio(), "supervisions": sb.Supervisions(), "lang": sb.Value()}
+    fields["x"] = sb.Derived(careless, ["supervisions", "audio", "lang"], length=1)
+    for batch in sb.BatchDataset(shards, fields, max_cuts=8):
+        assert torch.equal(batch["x"][:, 0], batch["lang"])
+        assert all(batch["supervisions"])
+        assert batch["audio"][:, 1].all()
+
+
 def test_a_measured_field_can_be_split_between_rows(shards):
     fields = {"ids": sb.Derived(lambda words: list(words.encode()), "text")}
     dataset = sb.BatchDataset(shards, fields, max_cuts=2, packing=sb.Packing(9, split=True), ordering="stored")
@@ -234,6 +271,13 @@ def test_a_dataset_with_derived_fields_can_be_pickled(shards):
         (lambda: sb.Derived(len, ["text"]), {}, "list or array of numbers"),
         (lambda: sb.Derived(pieces, ["text"], random=True), {}, "length= or like="),
         (lambda: sb.Derived(list, ["x"]), {}, "derived from itself"),
+        (lambda: sb.Derived(range, ["lang"], rate=50, length=9), {"chunking": 160}, "takes nothing that is cut"),
+        (lambda: sb.Derived(range, ["lang"], rate=50, length=9), {"transforms": [sb.Speed()]}, "takes nothing"),
+        (
+            lambda: sb.Derived(lambda key: [[1, 2]] * (key == "33"), ["key"], length=1),
+            {"ordering": "stored"},
+            "np.zeros",
+        ),
         (lambda: sb.Derived(list, ["txet"]), {}, "txet"),
         (lambda: sb.Derived(list, ["audio"]), {"transforms": [sb.Speed()]}, "cannot be measured"),
         (lambda: sb.Derived(range, ["audio_lens"]), {"chunking": 100}, "cannot be measured"),
@@ -256,15 +300,13 @@ def test_a_list_of_clips_lies_end_to_end(tmp_path):
     def clips(number):
         return [samples(number + place) for place in range(number % 4)]
 
-    examples = (
-        {"key": str(n), "n": n, **{f"clips_{at}": (clip, RATE) for at, clip in enumerate(clips(n))}} for n in range(12)
-    )
+    examples = ({"key": str(n), "n": n, "clips": [(clip, RATE) for clip in clips(n)] or None} for n in range(12))
     sb.write(examples, tmp_path / "s")
     fields = {
         "audio": sb.Clips(sb.Audio("clips"), most=5),
         "ids": sb.Derived(lambda sizes: [size // 80 for size in sizes], ["audio_sizes"], dtype="int64"),
     }
-    dataset = sb.BatchDataset(tmp_path / "s", fields, max_frames=9000, shuffle=False)
+    dataset = sb.BatchDataset(tmp_path / "s", fields, max_duration=9000 / RATE, shuffle=False)
     for (key, audio), (_, sizes), (_, ids) in zip(
         *(rows(dataset, own) for own in dataset.fields if own != "ids"), rows(dataset, "ids")
     ):

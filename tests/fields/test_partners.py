@@ -127,6 +127,28 @@ def test_the_supervisions_of_a_partner_lie_under_its_own_frames(tmp_path):
     assert [row[round(own["start"] * 10)] % 1000 for row, (own,) in zip(batch["other"], batch["turns"])] == [2] * 9
 
 
+def test_a_second_view_stays_within_regions_and_short_examples_need_none(tmp_path):
+    regions = [{"start": 0.5, "end": 1.5}]
+    sb.write(({"x": frames(n), "regions": regions} for n in range(30)), tmp_path / "s", rates={"x": 10})
+    fields = {"x": sb.Array(), "view": sb.Partner(same="key").field(sb.Array("x"))}
+    crop = sb.RandomCrop(4, within="regions", short="drop")
+    (batch,) = sb.BatchDataset(tmp_path / "s", fields, max_cuts=30, chunking=crop)
+    assert len(batch["keys"]) == sum(len(frames(n)) >= 9 for n in range(30))
+    assert set((batch["view"] % 1000).flatten().tolist()) == set(range(5, 15))
+
+
+def test_partners_and_inputs_follow_the_names_that_a_source_maps(shards):
+    fields = {
+        "x": sb.Array(),
+        "label": sb.Text(),
+        "other": sb.Partner(same="key").field(sb.Text("label")),
+        "size": sb.Derived(lambda label: [len(label)], [sb.Text("label")]),
+    }
+    for batch in sb.BatchDataset(sb.Source(shards, fields={"label": "speaker"}), fields, max_cuts=16):
+        assert batch["other"] == batch["label"] == [speaker(int(key)) for key in batch["keys"]]
+        assert batch["size"][:, 0].tolist() == list(map(len, batch["label"]))
+
+
 def test_a_damaged_partner_is_named(shards, tmp_path):
     folder = write(tmp_path / "one", [100])
     (shard,) = (tmp_path / "one").glob("*.tar")
