@@ -4,7 +4,7 @@
 from numpy import ma  # np.unique would import it.
 
 from streambatch.corpus import corpus, members, originals, planning
-from streambatch.formats import dicts, memory, tables, writing
+from streambatch.formats import dicts, memory, tables, writing, yamlfiles
 from streambatch.loading import book, config, figures, fingerprint
-from streambatch.plan import schedule
-from streambatch.read import copying, deriving, draft, exiting, wishes
+from streambatch.plan import schedule, shares
+from streambatch.read import copying, deriving, draft, exiting, segments, wishes
