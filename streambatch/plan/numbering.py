@@ -291,6 +291,17 @@ class Numbering:
         """A slice at a time."""
         return (self.longest(np.arange(part.start, part.stop)) for part in slices(len(self)))
 
+    def first_chunks(self) -> Iterator[Rows] | None:
+        """Each example's first row, a slice at a time, if it has several and none of the others can be longer."""
+        grid = self.recipe.grid
+        if grid is None or self._first_rows is None or self.recipe.chunks_vary:
+            return None
+        for axes, speeds in self._effects:
+            if speeds != (NORMAL_SPEED,) or any(axis.growth or axis.follows for axis in axes):
+                return None
+        firsts = self._first_rows[:-1][np.diff(self._first_rows) > 0]
+        return (self.longest(firsts[part]) for part in slices(len(firsts)))
+
     def sample(self, count: int) -> Rows:
         """Up to so many of the longest rows, drawn with replacement."""
         picks = np.arange(min(len(self), count))

@@ -45,6 +45,13 @@ class NoStepsError(OptionError):
     """Nothing is left to serve."""
 
 
+def refuse_oversize(batcher: Batcher, series: Series, name: Callable[[int], str]) -> None:
+    """Chunks are many, so they are all looked at only if a first one breaks a limit."""
+    firsts = series.numbering.first_chunks()
+    if firsts is None or not all(batcher.caps(rows).all() for rows in firsts):
+        batcher.refuse_oversize(longest_rows(series, batcher.budget, name))
+
+
 def no_rows(who: str, examples: int) -> NoStepsError:
     return NoStepsError(
         f"{who} no rows to batch, so an epoch would have zero steps: the {examples} example(s) are all filtered out, "

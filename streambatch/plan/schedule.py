@@ -30,7 +30,7 @@ from streambatch.plan.quotas import QuotaPasses, part_count
 from streambatch.plan.recipe import Budget
 from streambatch.plan.rest import Rest
 from streambatch.plan.rows import Rows
-from streambatch.plan.sampler import Sampler, longest_rows
+from streambatch.plan.sampler import Sampler, refuse_oversize
 from streambatch.plan.stock import Stock
 from streambatch.plan.table import Table
 
@@ -82,7 +82,7 @@ class Schedule(Epochs[LapPosition]):
         if self._sampler is None:
             self._sampler = sampler
             if budget.oversize == "error":  # Fail now, and not hours into a job.
-                sampler.batcher.refuse_oversize(longest_rows(sampler.series, budget, stock.name))
+                refuse_oversize(sampler.batcher, sampler.series, stock.name)
         kind = QuotaPasses if part_count(sampler) > 1 else CountedPasses
         return kind(sampler, partial(self._mark, budget, holdings), stock.remember)
 
