@@ -123,11 +123,13 @@ class Derived(SequenceField):
         """One row, with time first."""
         try:
             result = self.function(*arguments, rng=rng) if self.random else self.function(*arguments)
-            array = np.asarray(result).copy()  # The function may use that memory again.
+            array = np.asarray(result)
         except (Error, MemoryError):
             raise
         except Exception as error:
             raise Error(f"{self} failed with {error!r}. To reject an example, raise sb.ExampleError.") from error
+        if not isinstance(result, list) and not any(result is own for own in arguments):
+            array = array.copy()  # The function may use that memory again.
         if not array.ndim or array.dtype.kind not in "biufc":
             raise OptionError(f"{self} must give a list or array of numbers, but gave {result!r:.80}.")
         if isinstance(result, list | tuple) and not result:  # NumPy takes it for floats, but it is mostly ids.

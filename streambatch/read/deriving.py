@@ -1,7 +1,8 @@
 """Makes the derived fields of a row, and holds them to the plan."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,18 @@ from streambatch.plan.rows import Rows
 class Deriver:
     """The derived fields of one source."""
 
-    def __init__(self, fields: Mapping[str, Field], recipe: Recipe, *, inputs_may_change: bool) -> None:
+    def __init__(self, fields: Mapping[str, Field], recipe: Recipe, stages: Set[str]) -> None:
+        """`stages` are those at which there are transforms."""
         self._fields = fields
         self._derived = derived_in_order(fields)
         self._axes = {axis.name: axis for axis in recipe.axes}
         self._numbers = {axis.name: at for at, axis in enumerate(recipe.axes)}
         self._lens_owners = {own: lens_owner(own, fields) for field in self._derived.values() for own in field.takes}
         self._cut = recipe.cut_names
-        self._exact = {name for name in self._derived if not inputs_may_change and not self._takes_lens(name)}
+        uses = Counter(own for field in self._derived.values() for own in field.takes)
+        # Nothing looks at these after their one function has, so it may change them.
+        self._spent = {own for own in self._axes if fields[own].hidden and uses[own] == 1 and "features" not in stages}
+        self._exact = {name for name in self._derived if "waveform" not in stages and not self._takes_lens(name)}
 
     def _takes_lens(self, name: str) -> bool:
         return any(lens_owner(own, self._fields) for own in origins(name, self._fields))
@@ -55,7 +60,9 @@ class Deriver:
             if value is None and name in example.timed:
                 return []
             return copy.deepcopy(value) if isinstance(value, list | dict | np.ndarray) else value
-        frames = example.frames(name)[: example.lens.get(name)].copy()
+        frames = example.frames(name)[: example.lens.get(name)]
+        if name not in self._spent:
+            frames = frames.copy()
         return frames.T if name in example.time_last else frames
 
     def _check_like(self, name: str, field: Derived, frames: int, model_frames: int) -> None:

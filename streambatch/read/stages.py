@@ -50,8 +50,7 @@ class Stages:
         self._has_transforms = not self._stages <= {"batch"}
         self._derivers = []
         if corpus.derives:
-            changes = "waveform" in self._stages
-            self._derivers = [Deriver(own.fields, self._recipe, inputs_may_change=changes) for own in corpus.sources]
+            self._derivers = [Deriver(own.fields, self._recipe, self._stages) for own in corpus.sources]
         taken = {name for deriver in self._derivers for name in deriver.taken}
         taken.update(name for name, field in self._fields.items() if _needs_waveform(field))
         self._draws = self._has_transforms or any(map(_needs_waveform, self._fields.values()))
