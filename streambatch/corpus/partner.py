@@ -15,10 +15,12 @@ F = TypeVar("F", bound=Field)
 
 
 def _columns(option: str, names: str | Sequence[str] | None) -> list[str]:
-    listed = list(names) if isinstance(names, list | tuple) else [] if names is None else [names]
-    if not all(isinstance(name, str) for name in listed):
+    if names is None:
+        return []
+    listed = [names] if isinstance(names, str) else names
+    if not isinstance(listed, Sequence) or not all(isinstance(name, str) for name in listed):
         raise OptionError(f"{option}= names columns, such as 'speaker', but is {names!r:.60}.")
-    return listed  # type: ignore[return-value]
+    return list(listed)
 
 
 class Partner:

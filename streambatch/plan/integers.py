@@ -78,7 +78,9 @@ def permuted(seed: int, places: Ints, count: int) -> Ints:
         left = found[pending] >> half_bits
         right = found[pending] & mask
         for turn in range(_FEISTEL_ROUNDS):
-            left, right = right, left ^ (draw(seed_of(seed, turn), right) & mask)
+            mixed = left ^ (draw(seed_of(seed, turn), right) & mask)
+            left = right
+            right = mixed
         found[pending] = (left << half_bits) | right
         pending = pending[found[pending] >= count]
     return found

@@ -77,14 +77,11 @@ class Stages:
 
     def _room(self, job: Job) -> dict[str, Ints]:
         """For each sequence, each row's frames up to the batch's width, or with packing up to the next piece."""
-        room = {
-            axis.name: np.full(len(job), axis.padded(own.max()))
-            for axis, own in zip(self._recipe.axes, job.rows.length, strict=True)
-        }
+        pairs = zip(self._recipe.axes, job.rows.length, strict=True)
+        room = {axis.name: np.full(len(job), axis.padded(own.max())) for axis, own in pairs}
         if self._recipe.packing and self._fills_padding:
-            room |= {
-                name: own.room for name, own in layouts(self._recipe, self._fields, list(job.rows.length), job).items()
-            }
+            placed = layouts(self._recipe, self._fields, list(job.rows.length), job)
+            room |= {name: layout.room for name, layout in placed.items()}
         return room
 
     def wishes(self, rows: Rows, jobs: Sequence[Job]) -> Iterator[Wish]:
