@@ -92,7 +92,7 @@ class Case:
 
     @property
     def packed_names(self):
-        return [name for name in self.shapes if self.packed and name in (self.packed.fields or self.shapes)]
+        return list(self.packed.fields or self.shapes) if self.packed else []
 
     def rooms(self, example):
         """Those that give a crop: where each starts in the lead, and its frames in each chunked field."""

@@ -121,7 +121,8 @@ def _packed_room(case, row, name):
     if name == "z" or not {"x", "y"} <= lens.keys():
         return lens[name] + (gap if name == names[0] else 0)
     hop = case.kind.hop
-    lead = max(oracles.round_up(lens["x"], hop), lens["y"] * hop) + oracles.round_up(gap, hop)
+    lead_gap = {"x": oracles.round_up(gap, hop), "y": gap * hop, "z": 0}[names[0]]
+    lead = max(oracles.round_up(lens["x"], hop), lens["y"] * hop) + lead_gap
     return lead // case.hop(name)
 
 
