@@ -79,7 +79,9 @@ class Donor:
         self.form = next(iter(self.corpus.outputs(CLIP)))
         self._choice = rows.choice(partner, self.corpus, self.frames > 0)
         self._salt = salt
-        self.keeps_clips = int(self.frames[self._choice.candidates].sum()) * self.form.frame_bytes <= _KEPT_BYTES
+        self._keeps_clips = int(self.frames[self._choice.candidates].sum()) * self.form.frame_bytes <= _KEPT_BYTES
+        # Whole row groups would be held for all of a window, so those are read when a row needs them.
+        self.is_fetched_ahead = not self._keeps_clips and not self.corpus.unranged_bytes
         self._kept: dict[int, Floats] = {}
 
     def seed(self, *what: object) -> int:
@@ -89,12 +91,17 @@ class Donor:
         """A clip for each row."""
         return self._choice.draw(self.seed("clip", nth), lot.ids, lot.example)
 
-    def kept(self, clip: int) -> Floats:
-        """All of a clip, which must not be changed."""
+    def _decoded(self, clip: int, start: int, size: int) -> Floats:
+        (pick,) = self.corpus.picks(CLIP, np.array([clip]))
+        return read_span(pick, start, size, verified=size == self.frames[clip])
+
+    def span(self, clip: int, start: int, size: int) -> Floats:
+        """Of a clip that is not fetched ahead. It must not be changed."""
+        if not self._keeps_clips:
+            return self._decoded(clip, start, size)
         if clip not in self._kept:
-            (pick,) = self.corpus.picks(CLIP, np.array([clip]))
-            self._kept[clip] = read_span(pick, 0, int(self.frames[clip]), verified=True)
-        return self._kept[clip]
+            self._kept[clip] = self._decoded(clip, 0, int(self.frames[clip]))
+        return self._kept[clip][start : start + size]
 
 
 class Wish(NamedTuple):

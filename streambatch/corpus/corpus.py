@@ -162,6 +162,11 @@ class Corpus:
         return self.sources[0].main.shards.identity is None
 
     @property
+    def unranged_bytes(self) -> int:
+        """Those of the blocks that can only be read whole."""
+        return sum(int(source.block_bytes()[~source.ranged()].sum()) for source in self.sources)
+
+    @property
     def fastest(self) -> Ints:
         """The highest speed that each example is played at."""
         return np.repeat(list(map(max, self._speeds)), np.diff(self.firsts))

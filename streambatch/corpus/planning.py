@@ -9,6 +9,8 @@ from streambatch.arrays import Ints, Mask
 from streambatch.corpus.corpus import Corpus
 from streambatch.corpus.pairing import choice_mark, longest_partners
 from streambatch.corpus.regions import regions_of
+from streambatch.errors import OptionError
+from streambatch.plan.batches import MOST_WINDOW_BYTES
 from streambatch.plan.crops import CropGrid, Within
 from streambatch.plan.integers import seed_of
 from streambatch.plan.partners import Pairing
@@ -43,6 +45,12 @@ def _pairing(corpus: Corpus, recipe: Recipe, number: int, regions: Sequence[Regi
     partner = list(corpus.partners)[number]
     names = {at: axis.name for at, axis in enumerate(axes) if axis.partner == number}
     lengths = {at: corpus.home(name).lengths(name) for at, name in names.items()}
+    is_scattered = partner.is_foreign or partner.same != ["key"]
+    if names and is_scattered and corpus.home(next(iter(names.values()))).unranged_bytes > MOST_WINDOW_BYTES:
+        raise OptionError(
+            f"{partner} is read from all over its corpus, which can only be read in whole row groups or archives, "
+            "and would have to be held in memory. Run `streambatch convert` on it."
+        )
     crop = recipe.crops.get(number)
     if crop is None or (crop.short != "drop" and regions is None):
         return Pairing(corpus.partners[partner], lengths)

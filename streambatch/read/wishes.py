@@ -28,7 +28,7 @@ class Granted:
         self._clip = np.concatenate([wish.clip for wish in wishes])[order]
         self._start = np.concatenate([wish.start for wish in wishes])[order]
         self._size = np.concatenate([wish.size for wish in wishes])[order]
-        self._spans = None if self.donor.keeps_clips else self._fetched(turn[rows[order]])
+        self._spans = self._fetched(turn[rows[order]]) if self.donor.is_fetched_ahead else None
         self.needs = [] if self._spans is None else Decoder.needs(self._spans)
 
     def _fetched(self, turn: Ints) -> Spans:
@@ -36,9 +36,8 @@ class Granted:
         values = party.values[CLIP]
         return spans_of(values, self.donor.axis, party.place, turn, self._start, self._size, reach=0, waveform=False)
 
-    def _kept(self, at: int) -> Floats:
-        start = self._start.item(at)
-        return self.donor.kept(self._clip.item(at))[start : start + self._size.item(at)]
+    def _on_demand(self, at: int) -> Floats:
+        return self.donor.span(self._clip.item(at), self._start.item(at), self._size.item(at))
 
     def _decoded(self, decoder: Decoder, at: int) -> Floats:
         try:
@@ -62,7 +61,7 @@ class Granted:
     def readers(self, buffer: Buffer) -> Callable[[int], list[ClipReader]]:
         """From a row to its clips. The buffer serves the `needs`."""
         if self._spans is None:
-            return partial(self._of_row, self._kept)
+            return partial(self._of_row, self._on_demand)
         decoder = Decoder(self._spans, buffer, buffer.ranges(self.needs))
         return partial(self._of_row, partial(self._decoded, decoder))
 

@@ -3,6 +3,8 @@
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import scipy.signal
 
@@ -76,6 +78,15 @@ def test_clips_are_fetched_with_the_window(folders, monkeypatch):
     rows(folders, sb.Noise(folders / "noise", p=1))
     assert len({buffer for buffer, _ in served}) == 1
     assert len(served) == 2
+
+
+def test_clips_in_whole_row_groups_are_read_on_demand(folders, tmp_path, monkeypatch):
+    monkeypatch.setattr("streambatch.augment.clips._KEPT_BYTES", 0)
+    clips = [{"array": [0.5] * 700, "sampling_rate": RATE}] * 6
+    pq.write_table(pa.table({"audio": clips}), tmp_path / "noise.parquet", row_group_size=2, compression="zstd")
+    monkeypatch.setattr("streambatch.read.wishes.Party", None)
+    for row in rows(folders, sb.Noise(tmp_path / "noise.parquet", snr=0, p=1)).values():
+        np.testing.assert_allclose(row, 0.25, atol=1e-4)
 
 
 def test_a_transform_that_is_given_twice_draws_twice(folders):

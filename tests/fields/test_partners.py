@@ -8,6 +8,8 @@ from itertools import islice
 from random import Random
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -147,6 +149,21 @@ def test_partners_and_inputs_follow_the_names_that_a_source_maps(shards):
     for batch in sb.BatchDataset(sb.Source(shards, fields={"label": "speaker"}), fields, max_cuts=16):
         assert batch["other"] == batch["label"] == [speaker(int(key)) for key in batch["keys"]]
         assert batch["size"][:, 0].tolist() == list(map(len, batch["label"]))
+
+
+def test_partners_that_would_hold_all_row_groups_are_refused(tmp_path, monkeypatch):
+    table = pa.table({"x": [frames(n) for n in range(COUNT)]})
+    pq.write_table(table, tmp_path / "rows.parquet", row_group_size=10, compression="zstd")
+    monkeypatch.setattr("streambatch.corpus.planning.MOST_WINDOW_BYTES", 1000)
+
+    def build(partner):
+        return sb.BatchDataset(
+            tmp_path / "rows.parquet", {"x": sb.Array(), "y": partner.field(sb.Array("x"))}, max_cuts=4
+        )
+
+    assert all(torch.equal(batch["x"], batch["y"]) for batch in build(sb.Partner(same="key")))
+    with pytest.raises(sb.OptionError, match="streambatch convert"):
+        build(sb.Partner())
 
 
 def test_a_damaged_partner_is_named(shards, tmp_path):
