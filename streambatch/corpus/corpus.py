@@ -12,7 +12,7 @@ import numpy as np
 from streambatch.arrays import AnyArray, Floats, Ints, Mask
 from streambatch.corpus.cache import remembered_array
 from streambatch.corpus.catalog import spelt
-from streambatch.corpus.joined import Joined, is_foreign
+from streambatch.corpus.joined import Joined
 from streambatch.corpus.opening import open_shards
 from streambatch.corpus.pairing import Examples, choice_of
 from streambatch.corpus.partner import Partner
@@ -27,7 +27,7 @@ from streambatch.fields.base import Field, SequenceField, mixed_forms
 from streambatch.fields.binding import unknown_field
 from streambatch.fields.derived import Derived
 from streambatch.fields.entries import ABSENT, NO_NUMBER, EntryType, form_of
-from streambatch.fields.inputs import hidden_last
+from streambatch.fields.inputs import hidden_last, is_foreign
 from streambatch.formats.refs import NO_FORM, Form
 from streambatch.plan.integers import edges_of
 from streambatch.plan.partners import Choice
@@ -223,7 +223,7 @@ class Corpus:
         field = source.fields[name]
         if not isinstance(field, Derived):
             return source.lengths(name)
-        table = self.index_tables()[at]
+        table = IndexTable(source, next(iter(self.sequences)), {})
         return np.asarray(np.maximum.reduce([table.at_speed(speed)[f"{name}_lens"] for speed in self._speeds[at]]))
 
     def lengths(self, name: str) -> Ints:

@@ -5,14 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from streambatch.corpus.corpus import Corpus, open_sources
-from streambatch.corpus.joined import is_foreign
 from streambatch.corpus.members import as_source, members_of
 from streambatch.corpus.partner import Partner
 from streambatch.corpus.selection import Selection
 from streambatch.corpus.summary import BlockSize
 from streambatch.errors import OptionError
 from streambatch.fields.base import Field
-from streambatch.fields.inputs import with_inputs
+from streambatch.fields.inputs import is_foreign, with_inputs
 from streambatch.storage.settings import Storage
 
 

@@ -1,6 +1,5 @@
 """One source, opened: its shards, with the rows of its side files matched to them by key."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,17 +18,13 @@ from streambatch.corpus.summary import NO_OUTPUT, BlockSize, Outputs
 from streambatch.corpus.values import Pick
 from streambatch.errors import OptionError
 from streambatch.fields.base import Field, SequenceField
+from streambatch.fields.binding import reading
 from streambatch.fields.clips import Clips
 from streambatch.fields.derived import Derived
-from streambatch.fields.inputs import Named, as_stored, laid_out
+from streambatch.fields.inputs import Named, as_stored, is_foreign, laid_out
 from streambatch.fields.tokens import Tokens
 from streambatch.fields.values import Value
 from streambatch.formats.refs import Form
-
-
-def is_foreign(field: Field) -> bool:
-    """Whether it is read from another corpus."""
-    return field.partner is not None and bool(field.partner.is_foreign)
 
 
 def is_stored_here(field: Field) -> bool:
@@ -113,8 +108,7 @@ class Joined:
 
     def _refuse_more_clips(self, clips: Clips) -> None:
         """Any shard may have them, not only the sampled ones."""
-        excess = copy.copy(self.fields[clips.takes[0]])
-        excess.stored = clips.excess
+        excess = reading(self.fields[clips.takes[0]], clips.excess)
         shards = self._binder.shards_of(self._bound[clips.takes[0]])
         if Catalog(shards, {"excess": excess}, None, BlockSize(), may_lack=["excess"]).summary.found:
             raise OptionError(f"{self.name} has {clips.excess!r}, and so more than {clips.most} clips. Raise most=.")
@@ -149,7 +143,7 @@ class Joined:
         if field.rate or like is None:
             return Outputs([Form(rate=field.rate or 0)], None)
         model = self.sequences[like]
-        if model.partner is not None and model.partner.is_foreign:
+        if is_foreign(model):
             raise OptionError(f"{name!r} cannot be like {like!r}, which is of another corpus. Give length=.")
         forms, number = self.outputs(like)
         return Outputs([Form(rate=model.axis(like, form).rate or 0) for form in forms], number)

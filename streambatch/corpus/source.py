@@ -12,7 +12,7 @@ from streambatch.fields.base import Field
 from streambatch.fields.binding import check_fields, reading, with_options_of
 from streambatch.fields.derived import Derived
 from streambatch.fields.infer import is_batch_entry
-from streambatch.fields.inputs import with_inputs
+from streambatch.fields.inputs import is_foreign, with_inputs
 from streambatch.fields.values import Value
 from streambatch.formats.member_names import DOTS, Dots
 from streambatch.manifests.options import Columns, CorpusFormat, Intake
@@ -112,8 +112,7 @@ def untagged(source: Source, fields: Mapping[str, Field]) -> dict[str, Field]:
 
 def _mapped_model(field: Field, shared: Mapping[str, Field], source: Source) -> str | None:
     """For an input or a field of a partner: the batch's field that reads the same, if this source maps that one."""
-    is_foreign = field.partner is not None and field.partner.is_foreign
-    if is_foreign or isinstance(field, Derived) or not (field.hidden or field.partner is not None):
+    if is_foreign(field) or isinstance(field, Derived) or not (field.hidden or field.partner is not None):
         return None
     for name, model in shared.items():
         if name not in source.fields or isinstance(source.fields[name], Derived) or model.partner is not None:
@@ -126,7 +125,8 @@ def _mapped_model(field: Field, shared: Mapping[str, Field], source: Source) -> 
 
 def wanted_fields(source: Source, shared: Mapping[str, Field] | None) -> dict[str, Field] | None:
     """The dataset's `shared` fields as this corpus has them. None if they are to be inferred."""
-    fields = with_inputs(shared or {})
+    expanded = with_inputs(shared or {})
+    fields = dict(expanded)
     for name, own in source.fields.items():
         if isinstance(own, str) and name not in fields:
             raise OptionError(f"A Source renames {name!r}, which is not among the dataset's fields {list(fields)}.")
@@ -136,7 +136,7 @@ def wanted_fields(source: Source, shared: Mapping[str, Field] | None) -> dict[st
             fields[name] = with_options_of(fields[name], own)
         else:
             fields[name] = own
-    for name, own in with_inputs(shared or {}).items():
+    for name, own in expanded.items():
         if name not in source.fields and (model := _mapped_model(own, shared or {}, source)):
             fields[name] = reading(own, fields[model].stored or model)
     if fields or shared is not None:

@@ -9,10 +9,10 @@ import numpy as np
 
 from streambatch.arrays import AnyArray, Floats, Ints, Mask
 from streambatch.corpus.deriving import Measurer, measured_lengths
-from streambatch.corpus.joined import Joined, is_foreign
+from streambatch.corpus.joined import Joined
 from streambatch.errors import NoColumnError, OptionError, choices
 from streambatch.fields.derived import Derived
-from streambatch.fields.inputs import lens_owner, origins
+from streambatch.fields.inputs import is_foreign, lens_owner, origins
 from streambatch.formats.refs import NO_FORM, Form
 from streambatch.plan.following import PlannedLengths
 from streambatch.plan.rows import NORMAL_SPEED, Axis, stretched

@@ -134,3 +134,8 @@ def origins(name: str, fields: Mapping[str, Field]) -> list[str]:
         return []
     found = (own for taken in field.takes for own in [taken, *origins(taken, fields)])
     return list(dict.fromkeys(found))
+
+
+def is_foreign(field: Field) -> bool:
+    """Whether it is read from another corpus."""
+    return field.partner is not None and bool(field.partner.is_foreign)
