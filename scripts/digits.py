@@ -137,3 +137,19 @@ def note(arguments, epoch, step, batch):
     keys = [key for key, again in zip(batch["keys"], batch["repeated"].tolist(), strict=True) if not again]
     with (arguments.work / f"seen-{os.environ.get('RANK', os.environ.get('LOCAL_RANK', 0))}.txt").open("a") as file:
         print(epoch, step, *keys, file=file)
+
+
+def train(arguments, parameters, loader, loss_of, peak_rate):
+    """AdamW under a one-cycle schedule. `loss_of` takes a batch."""
+    optimizer = torch.optim.AdamW(parameters)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, peak_rate, total_steps=arguments.epochs * len(loader))
+    for epoch in range(arguments.epochs):
+        total = 0
+        for batch in loader:
+            batch_loss = loss_of(batch)
+            optimizer.zero_grad()
+            batch_loss.backward()
+            optimizer.step()
+            schedule.step()
+            total += batch_loss.item()
+        print(f"epoch {epoch} loss {total / len(loader):.3f}")

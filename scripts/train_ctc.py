@@ -27,25 +27,17 @@ def main():
     torch.manual_seed(0)
     encoder = digits.Encoder()
     out = nn.Linear(64, len(letters))
-    optimizer = torch.optim.AdamW([*encoder.parameters(), *out.parameters()])
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=arguments.epochs * len(loader))
 
     def scores(batch):
         return out(encoder(batch["features"], batch["features_lens"])).log_softmax(2), (batch["features_lens"] + 1) // 2
 
-    for epoch in range(arguments.epochs):
-        total = 0
-        for batch in loader:
-            logs, lens = scores(batch)
-            loss = nn.functional.ctc_loss(
-                logs.transpose(0, 1), batch["tokens"], lens, batch["tokens_lens"], zero_infinity=True
-            )
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            schedule.step()
-            total += loss.item()
-        print(f"epoch {epoch} loss {total / len(loader):.3f}")
+    def loss(batch):
+        logs, lens = scores(batch)
+        return nn.functional.ctc_loss(
+            logs.transpose(0, 1), batch["tokens"], lens, batch["tokens_lens"], zero_infinity=True
+        )
+
+    digits.train(arguments, [*encoder.parameters(), *out.parameters()], loader, loss, 4e-3)
     right = []
     for batch in digits.loader(arguments, "test", fields):
         for logs, length, text in zip(*scores(batch), batch["text"], strict=True):

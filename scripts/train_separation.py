@@ -79,19 +79,8 @@ def main():
     held_out = digits.loader(arguments, "test", fields)  # Unshuffled, so its mixtures are always the same.
     torch.manual_seed(0)
     model = Separator()
-    optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=arguments.epochs * len(loader))
     untrained = evaluate(model, held_out)
-    for epoch in range(arguments.epochs):
-        total = 0
-        for batch in loader:
-            loss = -improvement(model, batch).mean()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            schedule.step()
-            total += loss.item()
-        print(f"epoch {epoch} loss {total / len(loader):.3f}")
+    digits.train(arguments, model.parameters(), loader, lambda batch: -improvement(model, batch).mean(), 3e-3)
     gains = evaluate(model, held_out)
     print(f"SI-SDR improvement {gains.mean():.2f} dB on {len(gains)} mixtures (untrained {untrained.mean():.2f} dB)")
 

@@ -83,19 +83,8 @@ def main():
     held_out = list(digits.loader(arguments, "test", fields))
     torch.manual_seed(0)
     model = Embedder()
-    optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=arguments.epochs * len(loader))
     untrained = equal_error_rate(model, held_out)
-    for epoch in range(arguments.epochs):
-        total = 0
-        for batch in loader:
-            loss = contrastive_loss(model(batch))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            schedule.step()
-            total += loss.item()
-        print(f"epoch {epoch} loss {total / len(loader):.3f}")
+    digits.train(arguments, model.parameters(), loader, lambda batch: contrastive_loss(model(batch)), 3e-3)
     trained = equal_error_rate(model, held_out)
     count = sum(len(batch["keys"]) for batch in held_out)
     print(f"EER {trained:.3f} on all pairs of {count} recordings (untrained {untrained:.3f}, chance 0.5)")
